@@ -1,0 +1,58 @@
+"""The attention mixer, on Transformers' attention interface."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+from .configuration_tokenmill import TokenmillConfig
+from .layers import ResidualProjection, RMSNorm
+from .rotary import rotate
+
+
+class Attention(nn.Module):
+    is_causal = True
+
+    def __init__(self, config: TokenmillConfig, layer_idx: int) -> None:
+        super().__init__()
+        assert config.head_dim and config.num_attention_heads and config.num_key_value_heads
+        self.config = config
+        self.layer_idx = layer_idx
+        self.head_dim = config.head_dim
+        self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
+        width, bias = config.hidden_size, config.attention_bias
+        self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
+        self.o_proj = ResidualProjection(self.q_proj.out_features, width, bool(config.attention_output_bias))
+        self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: tuple[Tensor, Tensor] | None,
+        mask: Tensor | None,
+        cache: Cache | None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        by_head = (*x.shape[:2], -1, self.head_dim)  # -1: a tensor-parallel rank holds only some of the heads
+        query = self.q_norm(self.q_proj(x).view(by_head))
+        key = self.k_norm(self.k_proj(x).view(by_head))
+        value = self.v_proj(x).view(by_head)
+        if rotation is not None:
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)
+
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        mixed, weights = attend(self, query, key, value, mask, dropout=dropout, scaling=self.head_dim**-0.5, **kwargs)
+        return self.o_proj(mixed.flatten(2)), weights
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Forward and backward FLOPs per token beyond the projections, by the usual count: the whole square."""
+        return 12 * self.q_proj.out_features * seq_len

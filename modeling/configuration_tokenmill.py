@@ -1,0 +1,34 @@
+"""The model's configuration, as Transformers saves and loads it."""
+
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+from .architecture import Architecture
+
+FORMAT_VERSION = 1
+
+
+class TokenmillConfig(Architecture, PreTrainedConfig):
+    """One configuration for every model that tokenmill trains. `Architecture` lists the fields."""
+
+    model_type = "tokenmill"
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache"]
+
+    format_version: int = FORMAT_VERSION
+    use_cache: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"This model has format version {self.format_version}. Upgrade tokenmill to load it.")
+        self.complete()
+        super().__post_init__(**kwargs)
+        # Saving records only the class that was saved, but a folder should open with each of the Auto classes.
+        self.auto_map = {
+            "AutoConfig": "configuration_tokenmill.TokenmillConfig",
+            "AutoModel": "modeling_tokenmill.TokenmillModel",
+            "AutoModelForCausalLM": "modeling_tokenmill.TokenmillForCausalLM",
+        }

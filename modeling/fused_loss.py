@@ -1,0 +1,96 @@
+"""The head and the cross-entropy as one operation that never holds all the logits.
+
+Rows go through in chunks. A chunk's gradient is formed while its logits are at hand, so nothing is computed twice.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORE = -100
+
+
+def chunk_rows(vocab_size: int, device_type: str) -> int:
+    """Large enough for efficient products: 32 MB of logits on a CPU, 512 MB in bf16 on a GPU."""
+    logits = 2**23 if device_type == "cpu" else 2**28
+    return max(256, logits // vocab_size // 256 * 256)
+
+
+def fused_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, real_vocab_size: int, compiled: bool = False
+) -> Tensor:
+    """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding."""
+    score = _compiled_score() if compiled else _score
+    wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _FusedCrossEntropy.apply(
+        hidden.flatten(0, -2), weight, targets.flatten(), real_vocab_size, score, wants_gradients
+    )
+
+
+def _score(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
+    """A chunk's summed loss, and softmax minus one-hot: its gradient by the logits, for rows that count."""
+    dtype = logits.dtype
+    if torch.compiler.is_compiling():  # written without writes in place, so that it becomes one kernel
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        log_p = logits.float().masked_fill(ids >= real_vocab_size, -torch.inf).log_softmax(-1)
+        is_target = ids == targets[:, None]
+        return -torch.where(is_target, log_p, 0.0).sum(), (log_p.exp() - is_target.float()).to(dtype)
+    logits = logits.float()
+    logits[:, real_vocab_size:] = -torch.inf
+    columns = targets.clamp(min=0)[:, None]
+    # The top logit has the top probability, so the two give the normaliser without another pass of exponentials.
+    margins = logits.amax(-1, keepdim=True) - logits.gather(1, columns)
+    probabilities = torch.softmax(logits, -1, out=logits)
+    losses = margins - probabilities.amax(-1, keepdim=True).log()
+    probabilities.scatter_add_(1, columns, torch.full_like(losses, -1.0))
+    return torch.where(targets != IGNORE, losses[:, 0], 0.0).sum(), probabilities.to(dtype)
+
+
+@functools.cache
+def _compiled_score() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+    return torch.compile(_score, fullgraph=True)
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        real_vocab_size: int,
+        score: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]],
+        wants_gradients: bool,
+    ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        rows = chunk_rows(len(weight), device)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        if wants_gradients:
+            hidden_grad = torch.empty_like(hidden)
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            ctx.gradients = hidden_grad, weight_grad
+        with torch.autocast(device, enabled=False):
+            weight = weight.to(dtype)
+            for start in range(0, len(hidden), rows):
+                x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows]
+                loss, logits_grad = score(x @ weight.T, y, real_vocab_size)
+                total += loss
+                if not wants_gradients:
+                    continue
+                counts = (y != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
+                hidden_grad[start : start + rows] = (logits_grad @ weight) * counts
+                if dtype == torch.float32:
+                    weight_grad.addmm_(logits_grad.T, x * counts)
+                else:
+                    weight_grad += logits_grad.T @ (x * counts)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.gradients
+        del ctx.gradients  # they are scaled in place, so a second backward pass must fail
+        return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None

@@ -1,0 +1,59 @@
+"""Norms, the MLP, and how each kind of parameter starts."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from .configuration_tokenmill import TokenmillConfig
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # Under autocast a head's input is bf16 and the gain fp32, a mix that torch's fused kernel does not take.
+        return nn.functional.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+NORMS = {"rmsnorm": RMSNorm, "layernorm": nn.LayerNorm}
+
+
+def build_norm(config: TokenmillConfig) -> nn.Module:
+    return NORMS[config.norm_type](config.hidden_size, eps=config.rms_norm_eps)
+
+
+class ResidualProjection(nn.Linear):
+    """A linear layer whose output is added to the residual stream, so that its start may shrink with depth."""
+
+
+class MLP(nn.Module):
+    def __init__(self, config: TokenmillConfig) -> None:
+        super().__init__()
+        assert config.intermediate_size is not None
+        width, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.gate_proj = nn.Linear(width, inner, bias) if config.gated_mlp else None
+        self.up_proj = nn.Linear(width, inner, bias)
+        self.down_proj = ResidualProjection(inner, width, bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate_proj is None:
+            return self.down_proj(self.act_fn(self.up_proj(x)))
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def initialize(
+    tensor: Tensor, module: nn.Module, name: str, config: TokenmillConfig, generator: torch.Generator | None = None
+) -> Tensor:
+    """Fill `tensor` as the parameter `name` of `module` starts.
+
+    Only `nn.init` may write here: Transformers makes those calls skip the weights that it has just loaded.
+    """
+    if name == "bias":
+        return nn.init.zeros_(tensor)
+    if isinstance(module, nn.RMSNorm | nn.LayerNorm):
+        return nn.init.ones_(tensor)
+    spread = config.initializer_range
+    if isinstance(module, ResidualProjection) and config.depth_scaled_init:
+        spread /= math.sqrt(2 * config.num_hidden_layers)
+    return nn.init.normal_(tensor, std=spread, generator=generator)

@@ -1,0 +1,189 @@
+"""The model: embeddings, blocks of a mixer and an MLP, and a head. Parameter names are Llama's."""
+
+import hashlib
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import capture_outputs
+
+from .attention import Attention
+from .configuration_tokenmill import TokenmillConfig
+from .fused_loss import IGNORE, fused_cross_entropy
+from .layers import MLP, build_norm, initialize
+from .rotary import Rotary
+
+MIXERS = {"attention": Attention}
+
+# Transformers renamed the cache within the range of versions that we support. `forward` takes both names.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class Block(GradientCheckpointingLayer):
+    def __init__(self, config: TokenmillConfig, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = build_norm(config)
+        self.self_attn = MIXERS[config.layer_pattern[index % len(config.layer_pattern)]](config, index)
+        self.post_attention_layernorm = build_norm(config)
+        self.mlp = MLP(config)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(self, x: Tensor, **context: Any) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), **context)[0])
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class TokenmillPreTrainedModel(PreTrainedModel):
+    config: TokenmillConfig
+    config_class = TokenmillConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    _supports_attention_backend = True
+    _no_split_modules: ClassVar[list[str]] = ["Block"]
+    _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": Block, "attentions": Attention}
+
+    def _init_weights(self, module: nn.Module) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            initialize(parameter, module, name, self.config)
+
+    def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
+        """A parameter's first value, from the seed and its name alone: the same however the model is sharded."""
+        digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
+        owner, _, leaf = name.rpartition(".")
+        return initialize(torch.empty(shape), self.get_submodule(owner), leaf, self.config, generator)
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        if new_num_tokens is not None:
+            self.config.unpadded_vocab_size = new_num_tokens
+        return embeddings
+
+
+class TokenmillModel(TokenmillPreTrainedModel):
+    def __init__(self, config: TokenmillConfig) -> None:
+        super().__init__(config)
+        positions, width = config.position_embedding_type, config.hidden_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, width)
+        self.embed_positions = nn.Embedding(config.max_position_embeddings, width) if positions == "learned" else None
+        self.rotary = Rotary(config) if positions == "rope" else None
+        self.dropout = nn.Dropout(config.embedding_dropout)
+        self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
+        self.norm = build_norm(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """Without a mask or a cache, `position_ids` that restart mark documents, and attention stays within each."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cache = past_key_values if cache is None else cache
+        # Only given positions are passed on: looking through them for documents makes a GPU wait.
+        mask = create_causal_mask(self.config, x, attention_mask, **{CACHE: cache}, position_ids=position_ids)
+        positions = position_ids
+        if positions is None:
+            positions = torch.arange(x.shape[1], device=x.device)[None] + (cache.get_seq_length() if cache else 0)
+        use_cache = self.config.use_cache if use_cache is None else use_cache
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            cache = None  # a recomputed block would write to it twice
+        elif use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+
+        if self.embed_positions is not None:
+            self._check_length(x.shape[1] + int(cache.get_seq_length() if cache else 0), positions)
+            x = x + self.embed_positions(positions)
+        rotation = self.rotary(positions) if self.rotary else None
+        x = self.dropout(x)
+        for block in self.layers:
+            x = block(x, rotation=rotation, mask=mask, cache=cache, position_ids=position_ids, **kwargs)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **{CACHE: cache})
+
+    def _check_length(self, length: int, positions: Tensor) -> None:
+        limit = self.config.max_position_embeddings
+        if length > limit and int(positions.max()) >= limit:  # padded or packed rows may be longer than their positions
+            raise ValueError(f"This model has learned positions for {limit} tokens, not {length}. Shorten the input.")
+
+
+class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: TokenmillConfig) -> None:
+        super().__init__(config)
+        self.model = TokenmillModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.compile_loss = False
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        past_key_values: Cache | None = None,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        return_logits: bool = True,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole."""
+        body = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
+        )
+        real_vocab_size = self.config.unpadded_vocab_size or self.config.vocab_size
+        if shift_labels is None and labels is not None:
+            shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+        logits = loss = None
+        if return_logits:
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(body.last_hidden_state[:, kept])
+            logits[..., real_vocab_size:] = torch.finfo(logits.dtype).min
+        if shift_labels is not None:
+            targets = shift_labels.to(body.last_hidden_state.device)
+            if logits is None:
+                loss = fused_cross_entropy(
+                    body.last_hidden_state, self.lm_head.weight, targets, real_vocab_size, self.compile_loss
+                )
+            else:
+                loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+            loss = loss / ((targets != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            hidden_states=body.hidden_states,
+            attentions=body.attentions,
+            **{CACHE: body.get(CACHE)},
+        )
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Training FLOPs: 6 per weight of a matrix product, the head included, plus what each layer's mixer adds."""
+        linears = (module for module in self.modules() if isinstance(module, nn.Linear))
+        mixers = (block.self_attn for block in self.modules() if isinstance(block, Block))
+        weights = sum(linear.in_features * linear.out_features for linear in linears)
+        return 6 * weights + sum(mixer.mixing_flops(seq_len) for mixer in mixers)

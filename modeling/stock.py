@@ -1,0 +1,102 @@
+"""Transformers' own architectures in our terms: their configuration and their weights."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from .architecture import Architecture
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+LLAMA_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
+    *("num_key_value_heads", "hidden_act", "max_position_embeddings", "rope_parameters", "rms_norm_eps"),
+    *("attention_bias", "mlp_bias", "attention_dropout", "initializer_range", "tie_word_embeddings"),
+)
+LLAMA_FAMILY: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {"attention_bias": True, "attention_output_bias": False},
+    "qwen3": {"qk_norm": True},
+}
+GPT2_FIELDS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "hidden_act": "activation_function",
+    "max_position_embeddings": "n_positions",
+    "rms_norm_eps": "layer_norm_epsilon",
+    "attention_dropout": "attn_pdrop",
+    "hidden_dropout": "resid_pdrop",
+    "embedding_dropout": "embd_pdrop",
+    "initializer_range": "initializer_range",
+    "tie_word_embeddings": "tie_word_embeddings",
+}
+GPT2_STYLE = {
+    "norm_type": "layernorm",
+    "gated_mlp": False,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "position_embedding_type": "learned",
+    "depth_scaled_init": True,
+}
+GPT2_MODULES = {
+    "embed_tokens": "wte",
+    "embed_positions": "wpe",
+    "norm": "ln_f",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    "self_attn.q_proj": "attn.c_attn",
+    "self_attn.k_proj": "attn.c_attn",
+    "self_attn.v_proj": "attn.c_attn",
+    "self_attn.o_proj": "attn.c_proj",
+    "mlp.up_proj": "mlp.c_fc",
+    "mlp.down_proj": "mlp.c_proj",
+}
+# Fields that change what a model computes, with the only value that ours honours.
+FIXED_FIELDS = {
+    "sliding_window": None,
+    "quantization_config": None,
+    "partial_rotary_factor": 1.0,
+    "rope_interleaved": False,
+    "is_causal": True,
+    "add_cross_attention": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
+
+
+def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
+    """The `TokenmillConfig` fields of the same model. Raises ValueError, naming the field, where there is none."""
+    for name, honoured in FIXED_FIELDS.items():
+        if (value := getattr(config, name, None)) not in (None, honoured):
+            raise ValueError(f"its config has {name}={value!r}, which tokenmill's model cannot honour")
+    fields = {name: getattr(config, name, None) for name in TOKEN_IDS}
+    if config.model_type == "tokenmill":
+        return fields | {name: getattr(config, name) for name in Architecture.__dataclass_fields__}
+    if config.model_type == "gpt2":
+        return fields | {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()} | GPT2_STYLE
+    if config.model_type in LLAMA_FAMILY:
+        fields |= {name: getattr(config, name) for name in LLAMA_FIELDS if hasattr(config, name)}
+        return fields | LLAMA_FAMILY[config.model_type]
+    raise ValueError(f"its model_type is {config.model_type}, not one of tokenmill, gpt2, {', '.join(LLAMA_FAMILY)}")
+
+
+def weight_from(model_type: str, stored: Collection[str], read: Callable[[str], Tensor], name: str) -> Tensor:
+    """Our parameter `name`, from the tensors that a model of `model_type` has `stored`."""
+    if model_type != "gpt2" or name == "lm_head.weight":
+        return read(name if name in stored else name.removeprefix("model."))
+    match = re.fullmatch(r"model\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
+    assert match is not None
+    layer, module, leaf = match.groups()
+    theirs = f"{f'h.{layer}.' if layer else ''}{GPT2_MODULES[module]}.{leaf}"
+    tensor = read(theirs if theirs in stored else f"transformer.{theirs}")
+    if module.endswith("_proj") and leaf == "weight":
+        tensor = tensor.T  # GPT-2 stores its matrices as [in, out]
+    if GPT2_MODULES[module] == "attn.c_attn":
+        tensor = tensor.chunk(3)["qkv".index(module[len("self_attn.")])]
+    return tensor.contiguous()
