@@ -1,0 +1,1 @@
+"""Text to tokens to batches. Nothing here imports torch."""

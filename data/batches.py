@@ -1,0 +1,73 @@
+"""Rows of inputs and targets, read from token streams, ahead of the step that needs them."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tokenmill.data.formats.shard import Integers
+from tokenmill.data.stream import TokenStream
+
+IGNORE = -100
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each array is [rows, seq_len]. Targets are already shifted; positions exist only under isolation."""
+
+    inputs: Integers
+    targets: Integers
+    positions: Integers | None
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    seq_len: int
+    vocab_size: int
+    separator: int | None = None
+    isolate_documents: bool = False
+    mask_borders: bool = False
+
+    def read(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Batch:
+        """One row per stream and first token. What lies past a stream's end, and a row for None, has no targets."""
+        shape = (len(windows), self.seq_len)
+        inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        starts_document = np.zeros((len(windows), self.seq_len + 1), bool)
+        for row, window in enumerate(windows):
+            if window is None:
+                continue
+            stream, start = window
+            tokens = stream.read(start, self.seq_len + 1, self.vocab_size)
+            inputs[row, : len(tokens)] = tokens[: self.seq_len]
+            targets[row, : len(tokens) - 1] = tokens[1:]
+            if self.isolate_documents or self.mask_borders:
+                if stream.indexed:
+                    starts_document[row, stream.document_starts(start, len(tokens))] = True
+                else:
+                    starts_document[row, 1 : len(tokens)] = tokens[:-1] == self.separator
+        if self.mask_borders:
+            targets[starts_document[:, 1:]] = IGNORE
+        if not self.isolate_documents:
+            return Batch(inputs, targets, None)
+        columns = np.arange(self.seq_len)
+        return Batch(inputs, targets, columns - np.maximum.accumulate(columns * starts_document[:, :-1], axis=1))
+
+
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """`map`, with up to `threads` items worked on ahead of the one that is asked for."""
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,53 @@
+"""Which source gives sample number n, without counting up to n.
+
+The count is split down a Huffman tree of the weights, rounding at each node. Weights at least halve every two
+levels, so the roundings on a source's path add up to less than two samples.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class _Node:
+    weight: int
+    source: int = -1
+    children: "tuple[_Node, _Node] | None" = None
+
+    def to_first(self, count: int) -> int:
+        assert self.children is not None
+        return (2 * count * self.children[0].weight + self.weight) // (2 * self.weight)
+
+
+class Blend:
+    def __init__(self, weights: Sequence[float]) -> None:
+        self.size = len(weights)
+        # Integers keep the rounding exact at any count.
+        leaves = (_Node(max(1, round(weight / sum(weights) * 2**50)), i) for i, weight in enumerate(weights))
+        heap = sorted((leaf.weight, leaf.source, leaf) for leaf in leaves)
+        while len(heap) > 1:
+            (_, a, first), (_, b, second) = heapq.heappop(heap), heapq.heappop(heap)
+            parent = _Node(first.weight + second.weight, children=(first, second))
+            heapq.heappush(heap, (parent.weight, min(a, b), parent))
+        self.root = heap[0][2]
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` come from each source."""
+        counts, pending = [0] * self.size, [(self.root, samples)]
+        for node, count in pending:
+            if node.children is None:
+                counts[node.source] = count
+            else:
+                first = node.to_first(count)
+                pending += zip(node.children, (first, count - first), strict=True)
+        return counts
+
+    def locate(self, sample: int) -> tuple[int, int]:
+        """The source of a sample, and how many that source gave before it."""
+        node = self.root
+        while node.children is not None:
+            first = node.to_first(sample)
+            goes_first = node.to_first(sample + 1) > first
+            node, sample = (node.children[0], first) if goes_first else (node.children[1], sample - first)
+        return node.source, sample

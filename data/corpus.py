@@ -1,0 +1,66 @@
+"""Named sources of text, as `pack` and `tokenizer` take them, and a bounded sample of them."""
+
+import logging
+import os
+import random
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.progress import progress_bar
+from tokenmill.data.text import Record, TextInput, TextOptions, find_inputs, read_records
+
+log = logging.getLogger(__name__)
+
+Corpus = Mapping[str, Sequence[TextInput]]
+
+
+def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
+    """Group [NAME=]TEXT arguments by name. Those without one are a single source."""
+    groups: dict[str | None, list[str]] = {}
+    for argument in arguments:
+        match = None if os.path.exists(argument) else re.fullmatch(r"(\w[\w.-]*)=(.+)", argument)
+        groups.setdefault(match[1] if match else None, []).append(match[2] if match else argument)
+    if unnamed := groups.pop(None, None):
+        stem = Path(unnamed[0].partition("?")[0]).name.partition(".")[0]
+        groups.setdefault(stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text", []).extend(unnamed)
+    corpus = {name: [i for text in texts for i in find_inputs(text, options)] for name, texts in groups.items()}
+    seen = set()
+    for source in (source for sources in corpus.values() for source in sources):
+        if (identity := (os.path.realpath(source.location), source.options)) in seen:
+            raise InputError(f"{source.location} is given twice, so its text would repeat. Give it once.")
+        seen.add(identity)
+    return corpus
+
+
+def admit(record: Record, skip_broken: bool) -> bool:
+    """Whether a record can be used. A broken one is an error, unless skipping was asked for."""
+    if record.fault and not skip_broken:
+        raise InputError(f"{record.fault}. Mend it, or pass --skip-broken to leave such records out.")
+    return record.fault is None
+
+
+def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterator[str]:
+    """About `limit` characters, shared equally by the sources, and within each by up to 256 of its files."""
+    taken = broken = 0
+    with progress_bar("Reading text") as update:
+        for sources_left, inputs in zip(range(len(corpus), 0, -1), corpus.values(), strict=True):
+            source_end = taken + (limit - taken) // sources_left
+            shuffled = random.Random(0).sample(list(inputs), len(inputs))
+            for inputs_left, source in zip(range(len(inputs), 0, -1), shuffled, strict=True):
+                if taken >= source_end:
+                    break
+                input_end = taken + (source_end - taken) // min(inputs_left, 256)
+                for record in read_records(source):
+                    broken += not admit(record, skip_broken)
+                    if record.text.strip():
+                        yield record.text
+                        taken += len(record.text)
+                        update(note=f"{taken / 1e6:.1f}M characters")
+                        if taken >= input_end:
+                            break
+    if broken:
+        log.warning(f"Broken records skipped: {broken:,}.")
+    if not taken:
+        raise InputError("The input holds no text. Check the files and --column.")

@@ -1,0 +1,106 @@
+"""Finding the files that a path names, and writing files so that a kill leaves them whole or absent."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tokenmill import InputError
+
+HUB = "hf://"
+
+
+def is_glob(path: str) -> bool:
+    return bool(re.search(r"[*?[]", path)) and not os.path.exists(path)
+
+
+def natural_order(paths: Iterable[Path]) -> list[Path]:
+    """shard_2 before shard_10."""
+
+    def key(path: Path) -> tuple[list[Any], str]:
+        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))], str(path)
+
+    return sorted(paths, key=key)
+
+
+def matches(path: str) -> list[Path]:
+    """The file or folder at `path`, or all that it matches as a glob."""
+    if is_glob(path):
+        if found := glob.glob(path, recursive=True):
+            return natural_order(map(Path, found))
+        raise InputError(f"Nothing matches {path}. Check the pattern; relative paths start at {Path.cwd()}.")
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist. Check the path; relative paths start at {Path.cwd()}.")
+    return [Path(path)]
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Every file below `folder`, links followed, hidden ones left out."""
+    found = glob.glob("**", root_dir=folder, recursive=True)
+    return natural_order(path for name in found if not (path := folder / name).is_dir())
+
+
+def download(url: str) -> str:
+    """Fetch hf://[datasets/]OWNER/NAME[@REVISION][/PATH] into the Hub's cache, and give the same path there."""
+    from huggingface_hub import snapshot_download
+
+    match = re.fullmatch(r"hf://(datasets/)?([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)", url)
+    if match is None:
+        raise InputError(f"{url} is no Hub path. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+    is_dataset, repository, revision, inner = match.groups()
+    stem = re.sub(r"\.(bin|idx|ds)$", "", inner.rstrip("/"))  # a shard needs its index too
+    try:
+        root = snapshot_download(
+            repository,
+            repo_type="dataset" if is_dataset else "model",
+            revision=revision,
+            allow_patterns=[stem, f"{stem}.*", f"{stem}/*"] if inner else None,
+        )
+    except Exception as error:  # the client raises its own errors and those of its HTTP library
+        raise InputError(f"{url} cannot be fetched: {error}\nCheck the name, the network and `hf auth login`.") from None
+    return os.path.join(root, inner)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears at `path`, on the disk, only when the block ends without an error."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read one of our own JSON files, whose `version` may be at most `newest`."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path.") from None
+    if version > newest:
+        raise InputError(f"{path} has format version {version}, and this release reads {newest}. Upgrade tokenmill.")
+    return content
+
+
+def require_vacant(folder: Path) -> None:
+    """Refuse an output folder that holds anything but hidden files."""
+    if folder.exists() and (not folder.is_dir() or any(glob.iglob("*", root_dir=folder))):
+        raise InputError(f"{folder} already holds something else. Choose a new or empty output folder.")

@@ -1,0 +1,39 @@
+"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenmill.data.formats.shard import Shard, StoredArray, damaged, require_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DatatroveShard(Shard):
+    ends: StoredArray
+
+    @property
+    def documents(self) -> int:
+        return self.ends.length
+
+    def document_start(self, index: int) -> int:
+        return self.ends[index - 1] if index else 0
+
+
+def read(path: Path, head: bytes) -> Shard | None:
+    index, metadata = Path(f"{path}.index"), Path(f"{path}.metadata")
+    if not index.exists():
+        return None
+    documents, stray_bytes = divmod(index.stat().st_size, 8)
+    if stray_bytes:
+        raise damaged(index, "it ends within an entry")
+    ends = StoredArray.at(index, "<u8", 0, documents)
+    count = ends[documents - 1] if documents else 0
+    width = 4 if path.stat().st_size == 4 * count else 2
+    if metadata.exists():  # without it, a 32-bit file cut to exactly half would pass for a 16-bit one
+        width = 4 if metadata.read_bytes().split(b"\n")[0].strip().endswith(b"|4") else 2
+    require_size(path, count * width, index.name)
+    if Path(f"{path}.loss").exists():
+        log.warning(f"{path}.loss is not applied: every token of {path.name} counts in the loss.")
+    return DatatroveShard("datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends)

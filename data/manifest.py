@@ -1,0 +1,57 @@
+"""manifest.json, which makes a folder of shards a blend with a known tokenizer."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.files import read_versioned, write_json
+
+VERSION = 1
+NAME = "manifest.json"
+UNFINISHED = "packing.json"  # the same content, while `pack` is at work
+TOKENIZER = "tokenizer"
+
+
+@dataclass
+class PackedSource:
+    tokens: int = 0
+    weight: float = 0.0
+    documents: int = 0
+    shards: list[str] = field(default_factory=list)
+    valid_tokens: int = 0
+    valid_documents: int = 0
+    valid_shards: list[str] = field(default_factory=list)
+    empty_documents: int = 0
+    broken_records: int = 0
+    read_up_to: list[int] = field(default_factory=lambda: [0, 0])  # input and record at which packing goes on
+    input_sizes: str = ""  # a digest of the sizes of the inputs before that one
+    complete: bool = False
+
+
+@dataclass
+class Manifest:
+    tokenizer_fingerprint: str
+    separator: int
+    request: str  # a digest of the inputs and options, to tell a second start from another job
+    sources: dict[str, PackedSource]
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Manifest":
+        content = read_versioned(path, VERSION)
+        try:
+            sources = {name: PackedSource(**source) for name, source in content["sources"].items()}
+            return cls(content["tokenizer_fingerprint"], content["separator"], content["request"], sources)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is not what `tokenmill pack` writes ({error}). Pack again.") from None
+
+    @classmethod
+    def of(cls, folder: Path) -> "Manifest | None":
+        """The manifest of a packed folder, or None for any other path."""
+        if (folder / NAME).is_file() and (folder / TOKENIZER).is_dir():
+            return cls.load(folder / NAME)
+        if (folder / UNFINISHED).is_file():
+            raise InputError(f"Packing {folder} did not finish. Run the same `tokenmill pack` command to complete it.")
+        return None

@@ -1,0 +1,106 @@
+"""The order of a whole run: a short list of segments, from which any step's samples follow at once."""
+
+import math
+from bisect import bisect_left
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenmill.data.blend import Blend
+from tokenmill.data.files import read_versioned, write_json
+from tokenmill.data.shuffle import shuffled
+from tokenmill.data.spec import Shuffle
+
+VERSION = 1
+NAME = "data_order.json"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps with one blend and one batch shape. A stage, a change of weights or a skip starts another."""
+
+    stage: int
+    start: int  # steps before it
+    steps: int
+    rows: int
+    seq_len: int
+    weights: dict[str, float]  # by source key
+    cursors: dict[str, int]  # tokens that each source had given when this blend began
+    drawn: int = 0  # samples that the blend had given before this segment, skipped ones included
+
+    @property
+    def end(self) -> int:
+        return self.start + self.steps
+
+    @cached_property
+    def blend(self) -> Blend:
+        return Blend(list(self.weights.values()))
+
+    def cursors_after(self, steps: int) -> dict[str, int]:
+        counts = self.blend.counts(self.drawn + steps * self.rows)
+        moved = {key: self.cursors[key] + n * self.seq_len for key, n in zip(self.weights, counts, strict=True)}
+        return self.cursors | moved
+
+
+@dataclass(frozen=True)
+class KnownSource:
+    name: str
+    path: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Order:
+    seed: int
+    shuffle: Shuffle
+    block: int  # tokens that the shuffle moves together: the longest seq_len, which every other one divides
+    sources: dict[str, KnownSource] = field(default_factory=dict)
+    segments: list[Segment] = field(default_factory=list)
+    request: str = ""  # a digest of what was asked for; while it stays, so does the plan
+
+    @property
+    def steps(self) -> int:
+        return self.segments[-1].end if self.segments else 0
+
+    def segment_of(self, step: int) -> Segment:
+        """Steps count from 1."""
+        return self.segments[bisect_left(self.segments, step, key=lambda segment: segment.end)]
+
+    def up_to(self, step: int) -> "Order":
+        kept = [replace(s, steps=min(s.steps, step - s.start)) for s in self.segments if s.start < step]
+        return replace(self, segments=kept)
+
+    def tokens_after(self, step: int) -> int:
+        return sum(min(s.steps, step - s.start) * s.rows * s.seq_len for s in self.segments if s.start < step)
+
+    def epoch_tokens(self, key: str) -> int:
+        """A last window that lacks only its final target counts as whole."""
+        return self.sources[key].tokens // self.block * self.block
+
+    def tokens_allowed(self, key: str, max_epochs: float) -> float:
+        return math.inf if math.isinf(max_epochs) else int(self.epoch_tokens(key) * max_epochs)
+
+    def windows(self, step: int, rows: range | None = None) -> list[tuple[str, int]]:
+        """The source key and first token of each row of a step's global batch, or of some rows."""
+        segment = self.segment_of(step)
+        keys, before = list(segment.weights), segment.drawn + (step - 1 - segment.start) * segment.rows
+        windows = []
+        for row in range(segment.rows) if rows is None else rows:
+            source, count = segment.blend.locate(before + row)
+            key = keys[source]
+            place, within = divmod(segment.cursors[key] + count * segment.seq_len, self.block)
+            blocks = self.sources[key].tokens // self.block
+            epoch, index = divmod(place, blocks)
+            windows.append((key, shuffled(index, blocks, self.shuffle, f"{self.seed}/{key}/{epoch}") * self.block + within))
+        return windows
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / NAME, {"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Order":
+        content: dict[str, Any] = read_versioned(folder / NAME, VERSION)
+        sources = {key: KnownSource(**source) for key, source in content["sources"].items()}
+        segments = [Segment(**segment) for segment in content["segments"]]
+        return cls(content["seed"], content["shuffle"], content["block"], sources, segments, content["request"])

@@ -1,0 +1,128 @@
+"""Laying a run's stages over its sources, so that no source runs past its epochs."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill import InputError
+from tokenmill.data.order import KnownSource, Order, Segment
+
+log = logging.getLogger(__name__)
+
+MARGIN = 0.98
+ENDLESS = 10**12  # the steps of a stage that only a deadline ends
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one stage asks of the data. Sources are given by key."""
+
+    rows: int
+    seq_len: int
+    steps: int | None
+    tokens: int | None
+    weights: dict[str, float]
+    max_epochs: dict[str, float]
+
+    def steps_left(self, done: Sequence[Segment]) -> int:
+        by_steps = ENDLESS if self.steps is None else self.steps - sum(segment.steps for segment in done)
+        if self.tokens is None:
+            return max(0, by_steps)
+        tokens_left = self.tokens - sum(segment.steps * segment.rows * segment.seq_len for segment in done)
+        return max(0, min(by_steps, tokens_left // (self.rows * self.seq_len)))
+
+
+def plan_order(
+    earlier: Order, step: int, sources: Mapping[str, KnownSource], demands: Sequence[Demand], skips: Mapping[int, int]
+) -> Order:
+    """Keep the first `step` steps of `earlier` and plan the rest. `skips` passes over batches before given steps."""
+    request = hashlib.sha256(repr((list(demands), sorted(skips.items()))).encode()).hexdigest()[:16]
+    earlier = replace(earlier, sources={**earlier.sources, **sources})
+    if request == earlier.request:
+        return earlier
+    order = replace(earlier.up_to(step), request=request)
+    for stage in range(order.segments[-1].stage if order.segments else 0, len(demands)):
+        _check_lengths(order, demands[stage])
+        promised = sum(max(0, s.end - max(s.start, step)) for s in earlier.segments if s.stage == stage)
+        order = replace(order, segments=order.segments + _plan_stage(order, stage, demands[stage], skips, promised))
+    return order
+
+
+def _check_lengths(order: Order, demand: Demand) -> None:
+    if order.block % demand.seq_len:
+        raise InputError(
+            f"data.seq_len {demand.seq_len} does not divide {order.block}, the length by which this run's data is "
+            "shuffled, so tokens would come twice. Use a divisor, or start a new run with init_from."
+        )
+    for key in demand.weights:
+        if (source := order.sources[key]).tokens < order.block:
+            raise InputError(
+                f"{source.path} has {source.tokens:,} tokens for {source.name}, less than one sample of "
+                f"{order.block:,}. Add data, remove that source, or lower data.seq_len."
+            )
+
+
+def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, int], promised: int) -> list[Segment]:
+    first = _next_segment(order, stage, demand)
+    allowed = {key: order.tokens_allowed(key, epochs) for key, epochs in demand.max_epochs.items()}
+
+    def fits(steps: int) -> bool:
+        if steps == 0:
+            return True
+        last = _with_skips(first, steps, skips)[-1]
+        cursors = last.cursors_after(last.steps)
+        return all(cursors[key] <= allowed[key] for key in demand.weights)
+
+    wanted = demand.steps_left([segment for segment in order.segments if segment.stage == stage])
+    if fits(wanted):
+        return _with_skips(first, wanted, skips)
+
+    used = first.cursors_after(0)
+    reach = {key: (allowed[key] - used[key]) / weight for key, weight in demand.weights.items()}
+    limiting = min(reach, key=reach.__getitem__)
+    step_tokens = demand.rows * demand.seq_len
+    steps = max(0, min(wanted, math.floor(MARGIN * reach[limiting] / step_tokens)))
+    while not fits(steps):  # skipped batches, or the blend's rounding on a tiny source
+        steps -= 1
+    if steps < promised <= wanted and fits(promised):  # a budget that was cut once is not cut again
+        steps = promised
+
+    source, before = order.sources[limiting], order.tokens_after(order.steps)
+    cause = (
+        f"{source.name} has {source.tokens:,} tokens, weight {demand.weights[limiting]:.3g} "
+        f"and max_epochs {demand.max_epochs[limiting]:g}"
+    )
+    fix = "To allow repeats, raise data.max_epochs, or set it to null."
+    if order.steps + steps == 0:
+        raise InputError(f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the batch. {fix}")
+    old = "the deadline alone" if wanted == ENDLESS else f"{before + wanted * step_tokens:,} tokens"
+    log.warning(
+        f"The budget is cut from {old}{'' if wanted == ENDLESS else f' ({order.steps + wanted:,} steps)'} "
+        f"to {before + steps * step_tokens:,} tokens ({order.steps + steps:,} steps), because {cause}. {fix}"
+    )
+    return _with_skips(first, steps, skips)
+
+
+def _next_segment(order: Order, stage: int, demand: Demand) -> Segment:
+    """An empty segment that goes on where the order ends."""
+    last = order.segments[-1] if order.segments else None
+    if last and (last.weights, last.seq_len) == (demand.weights, demand.seq_len):
+        drawn = last.drawn + last.steps * last.rows
+        return replace(last, stage=stage, start=last.end, steps=0, rows=demand.rows, drawn=drawn)
+    cursors = last.cursors_after(last.steps) if last else {}
+    for key in demand.weights:  # after shorter rows, a source passes over the rest of a row that it had begun
+        cursors[key] = -(-cursors.get(key, 0) // demand.seq_len) * demand.seq_len
+    return Segment(stage, order.steps, 0, demand.rows, demand.seq_len, demand.weights, cursors)
+
+
+def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Segment]:
+    end = first.start + steps
+    segments = [replace(first, steps=steps)]
+    for step, batches in sorted(skips.items()):
+        if first.start < step <= end:
+            before = replace(segments[-1], steps=step - 1 - segments[-1].start)
+            drawn = before.drawn + (before.steps + batches) * before.rows
+            segments[-1:] = [before, replace(before, start=step - 1, steps=end - step + 1, drawn=drawn)]
+    return [segment for segment in segments if segment.steps]

@@ -1,0 +1,47 @@
+"""The progress bar of every long job, and the terminal that it shares with the log."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+class Terminal(Console):
+    """A console whose loss, as when an SSH connection drops, does not end the job."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+        self.quiet = True
+
+
+# Markup is off: paths and samples are the user's text.
+stdout = Terminal(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = Terminal(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, terminal: Terminal = stderr, show: bool = True) -> Iterator[Callable[..., None]]:
+    """Gives `update(completed=, total=, note=)`. It draws only on a terminal."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=terminal,
+        transient=True,
+        refresh_per_second=4,
+        disable=not (show and terminal.is_terminal),
+    )
+    with bar:
+        task = bar.add_task(label, total=None, note="")
+        yield lambda **fields: bar.update(task, **fields)

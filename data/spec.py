@@ -1,0 +1,16 @@
+"""How a recipe names token data. This module is light, so that a recipe is checked at once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
+Shuffle = Literal["full", "block", "none"]
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    path: str
+    weight: float | None = None  # without any in the blend, sources count by size; beside others, 1
+    name: str | None = None
+    max_epochs: float | None = None  # overrides data.max_epochs; .inf is no limit
+    dtype: Dtype | None = None  # of a headerless array

@@ -1,0 +1,77 @@
+"""The tokens of many shards as one sequence, with random access."""
+
+import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from tokenmill import InputError
+from tokenmill.data.formats.shard import Integers, Shard
+
+PROBES, PROBE_TOKENS = 32, 2048
+
+
+class TokenStream:
+    """Tokens `start` to `stop` of the shards, laid end to end. Positions count from `start`."""
+
+    def __init__(self, shards: Sequence[Shard], start: int = 0, stop: int | None = None) -> None:
+        self.shards = [shard for shard in shards if shard.tokens.length]
+        self.offsets = [0, *accumulate(shard.tokens.length for shard in self.shards)]
+        self.start = start
+        self.stop = self.offsets[-1] if stop is None else stop
+        self.indexed = all(shard.documents is not None for shard in self.shards)
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def pieces(self, position: int, count: int) -> Iterator[tuple[Shard, int, int]]:
+        """The shard, the place in it and the length of each piece of a range. It ends with the stream."""
+        at, stop = self.start + position, min(self.start + position + count, self.stop)
+        while at < stop:
+            index = bisect_right(self.offsets, at) - 1
+            length = min(stop, self.offsets[index + 1]) - at
+            yield self.shards[index], at - self.offsets[index], length
+            at += length
+
+    def read(self, position: int, count: int, vocab_size: int = 2**31) -> Integers:
+        """Up to `count` tokens as int64, each checked to be below `vocab_size`."""
+        parts = []
+        for shard, at, length in self.pieces(position, count):
+            ids = shard.tokens.read(at, length).astype(np.int64)
+            unsigned = ids.view(np.uint64)  # makes negative ids huge, so that one pass finds both faults
+            if unsigned.max() >= vocab_size:
+                worst = int(unsigned.argmax())
+                raise InputError(
+                    f"{shard.tokens.path} has the token id {ids[worst]} at position {at + worst:,}, outside the "
+                    f"vocabulary of {vocab_size:,}. Use the tokenizer that made this data, or raise model.vocab_size."
+                )
+            parts.append(ids)
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
+
+    def sample(self, vocab_size: int = 2**31) -> Integers:
+        """A few evenly spaced runs from the first token to the last; a short stream whole."""
+        if len(self) <= PROBES * PROBE_TOKENS:
+            return self.read(0, len(self), vocab_size)
+        starts = (i * (len(self) - PROBE_TOKENS) // (PROBES - 1) for i in range(PROBES))
+        return np.concatenate([self.read(start, PROBE_TOKENS, vocab_size) for start in starts])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """From the length and the sample alone, so moving, re-sharding or converting the data keeps it."""
+        return hashlib.sha256(str(len(self)).encode() + self.sample().astype("<i8").tobytes()).hexdigest()[:16]
+
+    def document_starts(self, position: int, count: int) -> list[int]:
+        """Where the index says that documents start within a range, counted from its beginning."""
+        starts, passed = [], 0
+        for shard, at, length in self.pieces(position, count):
+            documents = range(shard.documents or 0)
+            first = bisect_left(documents, at, key=shard.document_start)
+            for document in documents[first:]:
+                if (start := shard.document_start(document)) >= at + length:
+                    break
+                starts.append(passed + start - at)
+            passed += length
+        return starts
