@@ -1,0 +1,33 @@
+"""The tokenmill command. It parses and prints; each command imports what it needs, so that --help comes at once."""
+
+from typing import Annotated
+
+import typer
+
+from tokenmill import __version__
+from tokenmill.cli import data, demo, text, training
+from tokenmill.data.progress import stderr, stdout
+from tokenmill.train.logs import exit_on_errors, messages_to
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo.demo, text.tokenizer, text.pack, training.plan, training.train, training.doctor):
+    app.command()(command)
+app.add_typer(data.app, name="data")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        stdout.print(f"tokenmill {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """From raw text or token shards to a Hub-ready language model."""
+
+
+def main() -> None:
+    with exit_on_errors(), messages_to(stderr):
+        app()

@@ -20,7 +20,9 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
         raise InputError(f"The input has {available:,} tokens, and {max_tokens or 1:,} are needed. Add shards.")
     stream = TokenStream(shards, stop=max_tokens)
     if to == "llmc" and len(stream) > llmc.MOST_TOKENS:
-        raise InputError(f"An llm.c shard holds at most {llmc.MOST_TOKENS:,} tokens. Use --max-tokens or --to megatron.")
+        raise InputError(
+            f"An llm.c shard holds at most {llmc.MOST_TOKENS:,} tokens. Use --max-tokens or --to megatron."
+        )
     prefix = output.with_suffix("") if output.suffix in (".bin", ".idx") else output
     for file in [output] if to == "llmc" else [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]:
         if file.exists():

@@ -61,7 +61,9 @@ def download(url: str) -> str:
             allow_patterns=[stem, f"{stem}.*", f"{stem}/*"] if inner else None,
         )
     except Exception as error:  # the client raises its own errors and those of its HTTP library
-        raise InputError(f"{url} cannot be fetched: {error}\nCheck the name, the network and `hf auth login`.") from None
+        raise InputError(
+            f"{url} cannot be fetched: {error}\nCheck the name, the network and `hf auth login`."
+        ) from None
     return os.path.join(root, inner)
 
 
@@ -94,7 +96,9 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         version = int(content["version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path.") from None
+        raise InputError(
+            f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path."
+        ) from None
     if version > newest:
         raise InputError(f"{path} has format version {version}, and this release reads {newest}. Upgrade tokenmill.")
     return content
@@ -104,3 +108,13 @@ def require_vacant(folder: Path) -> None:
     """Refuse an output folder that holds anything but hidden files."""
     if folder.exists() and (not folder.is_dir() or any(glob.iglob("*", root_dir=folder))):
         raise InputError(f"{folder} already holds something else. Choose a new or empty output folder.")
+
+
+def sync_folder(folder: Path) -> None:
+    """Put a folder's files and entries on the disk, so that a power cut after its renaming finds it whole."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

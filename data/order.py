@@ -92,7 +92,9 @@ class Order:
             place, within = divmod(segment.cursors[key] + count * segment.seq_len, self.block)
             blocks = self.sources[key].tokens // self.block
             epoch, index = divmod(place, blocks)
-            windows.append((key, shuffled(index, blocks, self.shuffle, f"{self.seed}/{key}/{epoch}") * self.block + within))
+            windows.append(
+                (key, shuffled(index, blocks, self.shuffle, f"{self.seed}/{key}/{epoch}") * self.block + within)
+            )
         return windows
 
     def save(self, folder: Path) -> None:

@@ -42,7 +42,9 @@ class PackOptions:
     shard_tokens: int = 100_000_000
 
 
-def pack(corpus: Corpus, tokenizer: Tokenizer, output: Path, options: PackOptions, skip_broken: bool = False) -> Manifest:
+def pack(
+    corpus: Corpus, tokenizer: Tokenizer, output: Path, options: PackOptions, skip_broken: bool = False
+) -> Manifest:
     weights = _weights(corpus, options)
     tokenizer = _with_separator(tokenizer, options.eos)
     separator = tokenizer.id_of("eos_token")
@@ -114,7 +116,9 @@ def _earlier_job(output: Path, manifest: Manifest) -> Manifest | None:
 def _holds_only_tokenizer(output: Path, manifest: Manifest) -> bool:
     """Training the tokenizer into OUTPUT/tokenizer first is natural."""
     names = [name for name in os.listdir(output) if not name.startswith(".")]
-    return names == [layout.TOKENIZER] and load_tokenizer(output / names[0]).fingerprint == manifest.tokenizer_fingerprint
+    return (
+        names == [layout.TOKENIZER] and load_tokenizer(output / names[0]).fingerprint == manifest.tokenizer_fingerprint
+    )
 
 
 def _sizes(inputs: Sequence[TextInput]) -> str:
@@ -152,7 +156,9 @@ class _SourcePacker:
                         done, total = (packed.tokens, self.limit) if self.limit < math.inf else (place[0], len(inputs))
                         update(completed=done, total=total if total > 1 else None, note=f"{packed.tokens:,} tokens")
                 if not packed.tokens:
-                    raise InputError(f"{inputs[0].location} gives no text to train on for {self.name}. Check the files.")
+                    raise InputError(
+                        f"{inputs[0].location} gives no text to train on for {self.name}. Check the files."
+                    )
                 if packed.complete:
                     packed.read_up_to = [len(inputs), 0]
                 packed.input_sizes = _sizes(inputs[: packed.read_up_to[0]])

@@ -26,8 +26,12 @@ class Demand:
     weights: dict[str, float]
     max_epochs: dict[str, float]
 
+    @property
+    def is_endless(self) -> bool:
+        return self.steps is None and self.tokens is None
+
     def steps_left(self, done: Sequence[Segment]) -> int:
-        by_steps = ENDLESS if self.steps is None else self.steps - sum(segment.steps for segment in done)
+        by_steps = (self.steps or ENDLESS) - sum(segment.steps for segment in done)
         if self.tokens is None:
             return max(0, by_steps)
         tokens_left = self.tokens - sum(segment.steps * segment.rows * segment.seq_len for segment in done)
@@ -97,11 +101,9 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
     fix = "To allow repeats, raise data.max_epochs, or set it to null."
     if order.steps + steps == 0:
         raise InputError(f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the batch. {fix}")
-    old = "the deadline alone" if wanted == ENDLESS else f"{before + wanted * step_tokens:,} tokens"
-    log.warning(
-        f"The budget is cut from {old}{'' if wanted == ENDLESS else f' ({order.steps + wanted:,} steps)'} "
-        f"to {before + steps * step_tokens:,} tokens ({order.steps + steps:,} steps), because {cause}. {fix}"
-    )
+    old, new = (f"{before + n * step_tokens:,} tokens ({order.steps + n:,} steps)" for n in (wanted, steps))
+    change = f"The run will end by {new}" if demand.is_endless else f"The budget is cut from {old} to {new}"
+    log.warning(f"{change}, because {cause}. {fix}")
     return _with_skips(first, steps, skips)
 
 

@@ -12,8 +12,8 @@ from tokenmill.data import formats
 from tokenmill.data.files import HUB, download
 from tokenmill.data.formats.shard import Shard
 from tokenmill.data.manifest import TOKENIZER, Manifest
-from tokenmill.data.stream import TokenStream
 from tokenmill.data.spec import SourceSpec
+from tokenmill.data.stream import TokenStream
 
 log = logging.getLogger(__name__)
 

@@ -87,7 +87,9 @@ def read_records(source: TextInput) -> Iterator[Record]:
     except InputError:
         raise
     except Exception as error:  # each decompressor, codec and client has errors of its own
-        raise InputError(f"{source.location} cannot be read: {error}\nCheck the name; copy it again if cut short.") from None
+        raise InputError(
+            f"{source.location} cannot be read: {error}\nCheck the name; copy it again if cut short."
+        ) from None
 
 
 def _suffix(path: Path) -> str:

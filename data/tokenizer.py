@@ -105,7 +105,11 @@ def load_tokenizer(where: str | Path | Mapping[str, str]) -> Tokenizer:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith(".json") or os.path.isdir(os.path.dirname(name)):
+    if (
+        not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        or name.endswith(".json")
+        or os.path.isdir(os.path.dirname(name))
+    ):
         raise FileNotFoundError("it does not exist")
     folder = Path(snapshot_download(name, allow_patterns=FILES))
     return folder if (folder / FILES[0]).exists() else Path(snapshot_download(name, allow_patterns=OLDER_FILES))
@@ -142,7 +146,8 @@ def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
     merged = {"".join(pair) for pair in merges}
     specials = [token for token in vocabulary if re.fullmatch("<.+>", token) and token not in merged]
     backend.add_special_tokens(specials)
-    return Tokenizer(backend, {"eos_token": token for token in ("</s>", END_OF_TEXT) if token in specials})
+    eos = next((token for token in (END_OF_TEXT, "</s>") if token in specials), None)
+    return Tokenizer(backend, {"eos_token": eos} if eos else {})
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

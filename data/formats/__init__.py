@@ -1,5 +1,6 @@
 """Token files, told apart by their content. A new format is a module with a `read` function and a line in READERS."""
 
+import glob
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -39,9 +40,17 @@ def read_shard(path: Path, dtype: str | None = None) -> Shard:
         raise InputError(f"{path} cannot be read: {error}. Check the file and its permissions.") from None
 
 
+def is_at_hand(path: str) -> bool:
+    return Path(path).exists() or _is_prefix(path) or (is_glob(path) and any(glob.iglob(path, recursive=True)))
+
+
+def _is_prefix(path: str) -> bool:
+    """Megatron names a .bin and its .idx without the ending."""
+    return not Path(path).is_file() and any(Path(path + suffix).exists() for suffix in (".bin", ".idx"))
+
+
 def token_files(path: str) -> list[Path]:
-    if not Path(path).is_file() and any(Path(path + suffix).exists() for suffix in (".bin", ".idx")):
-        path += ".bin"  # Megatron's prefix
+    path += ".bin" if _is_prefix(path) else ""
     files = []
     for match in matches(path):
         if match.is_dir():

@@ -1,0 +1,6 @@
+# DDP on two CPU processes. Accelerate starts several only for its GPU types, so this uses one and hides the GPUs.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_processes: 2
+gpu_ids: "-1,-1"
+main_process_ip: 127.0.0.1

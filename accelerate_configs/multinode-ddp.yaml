@@ -1,0 +1,7 @@
+# DDP on several nodes. On each, add --machine_rank R --main_process_ip FIRST_NODE.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_machines: 2
+num_processes: 16 # over all nodes
+main_process_port: 29500
+rdzv_backend: static

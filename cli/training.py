@@ -1,0 +1,92 @@
+"""`plan`, `train` and `doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenmill import InputError
+from tokenmill.cli.common import AsJson, count_option, print_facts, print_json
+from tokenmill.data.progress import stdout
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4.")]
+
+
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    devices: Annotated[int | None, count_option("Devices to plan for; by default those here.")] = None,
+    mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The share of the peak rate to assume.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a recipe will do and cost, without training."""
+    from tokenmill.train.recipe_files import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())
+    from tokenmill.train import plan as planning
+
+    result = planning.plan(loaded, devices, mfu)
+    if as_json:
+        return print_json(result)
+    print_facts(
+        {key: result[key] or "until the deadline" for key in ("parameters", "steps", "tokens")}
+        | ({"FLOPs": f"{result['flops']:.2e}"} if result["flops"] else {})
+        | {
+            "devices": f"{result['devices']} x {result['device']}",
+            "engine": f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}",
+            "hours": f"{result['hours']:.3g} at {result['assumed_mfu']:.0%} of the peak rate",
+            "memory": f"{result['memory_bytes'] / 2**30:.1f} GiB per device",
+            "checkpoint": f"{result['checkpoint_bytes'] / 1e9:.3g} GB",
+        }
+    )
+    stdout.print("\n".join(["sources", *planning.describe_sources(result["sources"])]))
+
+
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train on all visible GPUs, or resume what is in the recipe's output."""
+    from tokenmill.train import launcher, pretrain
+
+    arguments = [recipe, *(overrides or ())]
+    pretrain.check(arguments)
+    launcher.spread_over_gpus(["-m", "tokenmill.train.pretrain", *arguments])
+    pretrain.main(arguments)
+
+
+def doctor(
+    bench: Annotated[
+        bool, typer.Option("--bench", help="Measure devices, links and disks, under any launcher.")
+    ] = False,
+    disk: Annotated[
+        list[Path] | None, typer.Option(help="A folder whose disk to measure; by default this one.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show devices, versions and kernels, and how to get the missing ones."""
+    from tokenmill.train import launcher
+
+    folders = disk or [Path.cwd()]
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"--disk {missing[0]} is no folder. Name one on the disk that will hold data or checkpoints.")
+    if bench:
+        flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
+        launcher.spread_over_gpus(["-m", "tokenmill.cli", "doctor", "--bench", *flags])
+        launcher.adopt_slurm_ranks()
+        launcher.take_accelerate_settings()
+    from tokenmill.train import doctor as examining
+
+    findings = examining.examine()
+    if (rows := examining.bench(folders) if bench else []) is None:
+        return None
+    slow = examining.outliers(rows)
+    if as_json:
+        return print_json(findings | ({"bench": rows, "outliers": slow} if bench else {}))
+    print_facts(findings)
+    for row in rows:
+        link = f", all-reduce {row['all_reduce_gb_s']:.2f} GB/s" if row["all_reduce_gb_s"] else ""
+        stdout.print(
+            f"{row['host']} rank {row['rank']}: {row['matmul_tflops']:.3g} TFLOP/s{link}; {row['folder']} writes "
+            f"{row['write_gb_s']:.2f} GB/s, reads {row['read_gb_s']:.2f} GB/s, has {row['free_gib']:.0f} GiB free"
+        )
+    if len(rows) > len(folders):
+        stdout.print("\n".join(f"Outlier: {line}" for line in slow) or "No outliers.")

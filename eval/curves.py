@@ -1,0 +1,50 @@
+"""A run's metrics, read back and drawn."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The records of a metrics.jsonl, without a line that a kill cut short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+def series(records: list[dict[str, Any]], key: str) -> tuple[list[float], list[float]]:
+    """Millions of tokens, and the values measured there."""
+    measured = [record for record in records if record.get(key) is not None]
+    return [record["tokens"] / 1e6 for record in measured], [record[key] for record in measured]
+
+
+def save_loss_curve(records: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="tokens (millions)", ylabel="loss (nats per token)")
+    axes.plot(*series(records, "loss"), label="training", linewidth=1.2)
+    axes.plot(*series(records, "valid_loss"), "o-", label="validation")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=130)
+
+
+def loss_curve_as_text(records: list[dict[str, Any]], width: int = 60, height: int = 8) -> str:
+    tokens, losses = series(records, "loss")
+    columns = np.interp(np.linspace(tokens[0], tokens[-1], width), tokens, losses).tolist()
+    low, high = min(columns), max(columns)
+    eighths = [1 + round((loss - low) / (high - low or 1) * (8 * height - 1)) for loss in columns]
+    labels = {height - 1: f"{high:5.2f}", 0: f"{low:5.2f}"}
+    rows = [
+        f"{labels.get(row, ''):>5} │" + "".join(BLOCKS[min(8, max(0, level - 8 * row))] for level in eighths)
+        for row in reversed(range(height))
+    ]
+    return "\n".join([*rows, f"{'':5} └{'─' * width}", f"{'':7}0{records[-1]['tokens']:>{width - 8},} tokens"])

@@ -1,0 +1,44 @@
+"""From what a user calls a model (a run, a checkpoint, a folder or a Hub id) to a folder."""
+
+import re
+from pathlib import Path
+
+from tokenmill import InputError
+
+FINAL, CHECKPOINTS = "final", "checkpoints"
+DESCRIPTION_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"]
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def step_of(name: str) -> int | None:
+    match = re.fullmatch(r"step-(\d+)", name)
+    return int(match[1]) if match else None
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """The complete checkpoints, oldest first."""
+    found = {step_of(path.name): path for path in (run / CHECKPOINTS).glob("step-*")}
+    return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+
+def model_folder(model: str | Path, weights: bool = True) -> Path:
+    """For a run, that is final/, or else its newest checkpoint. Only safetensors are ever fetched."""
+    path = Path(model)
+    if path.exists():
+        for folder in (path, path / FINAL, *reversed(checkpoints_of(path).values())):
+            if (folder / "config.json").is_file():
+                return folder
+        raise InputError(f"{model} holds no config.json. Give a run, a checkpoint, a model folder or a Hub id.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = DESCRIPTION_FILES + (["model*.safetensors", "model.safetensors.index.json"] if weights else [])
+        return Path(snapshot_download(str(model), allow_patterns=patterns))
+    except Exception as error:  # the client raises its own errors and those of its HTTP library
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"{model} is no folder here, nor a Hub model within reach ({cause}). Check the name."
+        ) from None

@@ -1,0 +1,101 @@
+"""Sets of safetensors files under a Transformers shard index."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tokenmill import InputError
+from tokenmill.data.files import atomic_write, write_json
+
+LARGEST_FILE = 5 * 10**9
+TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+Shapes = Mapping[str, torch.Size]
+
+
+def divide(stem: str, shapes: Shapes, dtype: torch.dtype, writers: int = 1) -> dict[str, Shapes]:
+    """File names with their tensors: of like size, and a multiple of `writers` where there are enough tensors."""
+    total = sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
+    count = min(len(shapes), writers * math.ceil(total / LARGEST_FILE / writers))
+    files: list[dict[str, torch.Size]] = [{} for _ in range(count)]
+    sizes = [0] * count
+    for name in sorted(shapes, key=lambda name: -shapes[name].numel()):
+        emptiest = sizes.index(min(sizes))
+        files[emptiest][name] = shapes[name]
+        sizes[emptiest] += shapes[name].numel()
+    if count == 1:
+        return {f"{stem}.safetensors": files[0]}
+    return {f"{stem}-{i:05}-of-{count:05}.safetensors": file for i, file in enumerate(files, 1)}
+
+
+def write_index(folder: Path, stem: str, files: Mapping[str, Shapes], dtype: torch.dtype) -> None:
+    if len(files) > 1:
+        total = sum(shape.numel() for shapes in files.values() for shape in shapes.values()) * dtype.itemsize
+        weight_map = {name: Path(file).name for file, shapes in files.items() for name in shapes}
+        write_json(
+            folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
+        )
+
+
+def write_file(path: Path, shapes: Shapes, dtype: torch.dtype, read: Callable[[str], Tensor]) -> str:
+    """Write one safetensors file a tensor at a time, and return its SHA-256.
+
+    The library's writer wants all tensors at once and offers no hash, which would mean reading each file back.
+    """
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, shape in shapes.items():
+        start, offset = offset, offset + shape.numel() * dtype.itemsize
+        header[name] = {"dtype": TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, offset]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    digest = hashlib.sha256(start_of_file := len(text).to_bytes(8, "little") + text)
+    with atomic_write(path) as file:
+        file.write(start_of_file)
+        for name in shapes:
+            tensor = read(name).to(dtype).flatten()
+            if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+                raise ArithmeticError(f"{name} is not finite")
+            data = tensor.view(torch.uint8).numpy().data
+            digest.update(data)
+            file.write(data)
+    return digest.hexdigest()
+
+
+class StoredTensors:
+    """Reads tensors by name, one at a time."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        index, single = folder / f"{stem}.safetensors.index.json", folder / f"{stem}.safetensors"
+        self.folder = folder
+        self.files: dict[str, Path] = {}
+        try:
+            if index.exists() and not single.exists():
+                self.files = {
+                    name: folder / file for name, file in json.loads(index.read_bytes())["weight_map"].items()
+                }
+            else:
+                with safe_open(single, "pt") as tensors:
+                    self.files = dict.fromkeys(tensors.keys(), single)
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise InputError(
+                f"{folder} has no readable {single.name} ({error}). Pickled weights are never loaded: "
+                "save the model as safetensors, or download it again."
+            ) from None
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "StoredTensors":
+        return cls(folder, "model")
+
+    def read(self, name: str) -> Tensor:
+        try:
+            with safe_open(self.files[name], "pt") as tensors:
+                return tensors.get_tensor(name)
+        except (OSError, KeyError, SafetensorError) as error:
+            raise InputError(f"{self.folder} lacks the tensor {name} ({error!r}). Copy or download it again.") from None

@@ -1,0 +1,114 @@
+"""What the loop asks of an engine, and the part of it that all engines share."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill.modeling import TokenmillForCausalLM
+from tokenmill.modeling.fused_loss import IGNORE
+from tokenmill.train.feed import MicroBatch
+from tokenmill.train.model_setup import empty_model
+from tokenmill.train.recipe import Optimizer
+from tokenmill.train.runtime import Runtime
+from tokenmill.train.world import World
+
+WEIGHT, GRADIENT = "weight", "gradient"  # with the optimizer's MOMENTS, the kinds of tensor that a parameter has
+
+
+class Engine(ABC):
+    """Owns the model and the optimizer. All ranks call every method together; none makes the host wait for a GPU."""
+
+    model: TokenmillForCausalLM
+    wrapped: nn.Module  # what is called for a forward pass
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, runtime: Runtime, settings: Optimizer, world: World, updates: int) -> None:
+        """Builds with storage unfilled: `load` comes next. `updates` is how many steps the optimizer has taken."""
+        self.runtime = runtime
+        self.settings = settings
+        self.world = world
+        self.config = copy.deepcopy(runtime.config)
+        self.config._attn_implementation = runtime.attention
+        self.shapes = {name: parameter.shape for name, parameter in empty_model(runtime.config).named_parameters()}
+        self.build(updates)
+
+    @abstractmethod
+    def build(self, updates: int) -> None:
+        """Set `model`, `wrapped` and `optimizer`."""
+
+    @abstractmethod
+    def read(self, name: str, kind: str) -> Tensor:
+        """One whole tensor in fp32. It may be the engine's own storage, so copy what must last."""
+
+    @abstractmethod
+    def write(self, name: str, kind: str, value: Tensor) -> None:
+        """Take this rank's part of a whole tensor."""
+
+    @abstractmethod
+    def grad_norm(self) -> Tensor:
+        """Over all ranks, with the loss scale still in it."""
+
+    def load(self, readers: Mapping[str, Callable[[str], Tensor]]) -> None:
+        """Fill each kind of tensor by parameter name, one tensor at a time."""
+        with torch.no_grad():
+            for kind, read in readers.items():
+                for name in self.shapes:
+                    self.write(name, kind, read(name).float())
+
+    def forward_backward(self, micro_batches: list[MicroBatch], loss_scale: float) -> Tensor:
+        """Gradients of the mean loss over the targets of all ranks and micro-batches. Returns that loss."""
+        targets = torch.stack([(micro["shift_labels"] != IGNORE).sum() for micro in micro_batches]).sum()
+        targets = self.world.sum(targets).clamp(min=1)
+        total = torch.zeros((), device=self.world.device)
+        for micro in micro_batches:
+            with self.accumulating(last=micro is micro_batches[-1]):
+                loss = self.summed_loss(micro) / targets
+                self.backward(loss * (loss_scale * self.world.size))  # every engine averages over the ranks
+            total += loss.detach()
+        return self.world.sum(total)
+
+    def summed_loss(self, micro: MicroBatch) -> Tensor:
+        with self.autocast():
+            return self.wrapped(**micro, num_items_in_batch=1, use_cache=False, return_logits=False).loss
+
+    def step(self, rate: float, grad_norm: Tensor, loss_scale: float, discard: Tensor) -> None:
+        """Clip, unscale and update in one pass, or change nothing if `discard` is true. Clears the gradients."""
+        excess = (grad_norm + 1e-6) / self.settings.clip if self.settings.clip else torch.ones_like(grad_norm)
+        optimizer: Any = self.optimizer
+        optimizer.grad_scale = (excess.clamp(min=1.0) * loss_scale).float().to(self.optimizer_device)
+        optimizer.found_inf = discard.float().to(self.optimizer_device)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        self.update()
+
+    def speed_up(self, model: TokenmillForCausalLM) -> TokenmillForCausalLM:
+        """Call before sharding, so that an engine's hooks stay outside what is compiled."""
+        if self.runtime.recompute:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.runtime.compiled:
+            model.compile_loss = self.runtime.device == "cuda"  # on a CPU the eager form is as fast
+            for block in model.model.layers:  # blocks are alike, so one compilation serves them all
+                block.forward = torch.compile(block.forward)
+        return model
+
+    @property
+    def optimizer_device(self) -> torch.device:
+        return self.world.device
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()

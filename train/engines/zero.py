@@ -1,0 +1,170 @@
+"""DeepSpeed's ZeRO, driven directly: through Accelerate, `backward` would also step, and no step could be discarded.
+
+DeepSpeed shards and communicates. Clipping and the loss scale are left off in it, since `Engine.step` does both the
+same way for every engine. The gradient norm and the state come from its optimizers' internals, so pyproject.toml
+names the versions that are tested.
+"""
+
+import logging
+import os
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from torch import Tensor
+
+from tokenmill import InputError
+from tokenmill.modeling import TokenmillForCausalLM
+from tokenmill.modeling.modeling_tokenmill import Block
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
+from tokenmill.train.model_setup import empty_model
+from tokenmill.train.optimizer import allocate_state, build_optimizer
+
+
+def import_deepspeed(device: str) -> ModuleType:
+    os.environ.setdefault("DS_ACCELERATOR", device)
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise InputError(f"ZeRO needs the deepspeed extra ({error}): pip install '.[deepspeed]'") from None
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of C++ that gloo does not need
+    return deepspeed
+
+
+class Zero(Engine):
+    wrapped: Any
+
+    def build(self, updates: int) -> None:
+        self.deepspeed = import_deepspeed(self.runtime.device)
+        self.world.ensure_process_group()
+        with patch_environment(local_rank=self.world.accelerator.local_process_index):
+            self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+            self.model = self.speed_up(self.build_model())
+            self.optimizer = build_optimizer(self.model, self.settings)
+            self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
+                model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
+            )
+        allocate_state(self.optimizer, self.masters(), updates)
+
+    @abstractmethod
+    def build_model(self) -> TokenmillForCausalLM: ...
+
+    @abstractmethod
+    def masters(self) -> list[Tensor]:
+        """This rank's flat fp32 partitions, which the optimizer steps."""
+
+    def deepspeed_config(self) -> dict[str, Any]:
+        runtime, on_gpu = self.runtime, self.runtime.device == "cuda"
+        parameters = sum(shape.numel() for shape in self.shapes.values())
+        bucket = min(parameters, 200_000_000)
+        zero: dict[str, Any] = {"stage": int(runtime.engine[-1]), "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
+        if runtime.offload != "none":
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+        if runtime.offload == "all":
+            zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpu}
+        return {
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,
+            "train_micro_batch_size_per_gpu": 1,
+            # Any count above 1 makes offload accumulate; `accumulating` says where a step really ends.
+            "gradient_accumulation_steps": 2,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": runtime.precision == "bf16"},
+            "fp16": {"enabled": runtime.precision == "fp16", "loss_scale": 1.0},
+            "data_types": {"grad_accum_dtype": "fp32"},
+        }
+
+    @property
+    def optimizer_device(self) -> torch.device:
+        return self.masters()[0].device
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self.wrapped.set_gradient_accumulation_boundary(last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        self.wrapped.backward(loss, scale_wrt_gas=False)
+
+    def update(self) -> None:
+        self.wrapped.step()
+
+    def read(self, name: str, kind: str) -> Tensor:
+        parameter, tools = self.model.get_parameter(name), self.deepspeed.utils
+        if kind == WEIGHT:
+            return tools.safe_get_full_fp32_param(parameter).detach()
+        if kind == GRADIENT:
+            return tools.safe_get_full_grad(parameter)
+        return tools.safe_get_full_optimizer_state(parameter, kind)
+
+    @staticmethod
+    def _as_norm(norm: Tensor) -> Tensor:
+        return torch.where(norm < 0, torch.nan, norm).float()  # DeepSpeed reports a non-finite norm as -1
+
+
+class Zero12(Zero):
+    """Stages 1 and 2: every rank holds the working weights."""
+
+    def build(self, updates: int) -> None:
+        super().build(updates)
+        # Left to its first step, DeepSpeed would link only the first parameter group to its moments.
+        self.zero._lazy_init_hp_params_optimizer_state()
+
+    def build_model(self) -> TokenmillForCausalLM:
+        model = empty_model(self.config).to(self.runtime.dtype).to_empty(device=self.world.device)
+        model.tie_weights()
+        return model
+
+    def masters(self) -> list[Tensor]:
+        return self.zero.single_partition_of_fp32_groups
+
+    def write(self, name: str, kind: str, value: Tensor) -> None:
+        parameter, tools, value = self.model.get_parameter(name), self.deepspeed.utils, value.contiguous()
+        if kind == WEIGHT:
+            tools.safe_set_full_fp32_param(parameter, value)
+            parameter.data.copy_(value)
+        else:
+            tools.safe_set_full_optimizer_state(parameter, value, kind)
+
+    def grad_norm(self) -> Tensor:
+        return self._as_norm(self.zero.scaled_global_norm())
+
+
+class Zero3(Zero):
+    """Stage 3: the weights too are sharded, from the moment that each is created."""
+
+    def build_model(self) -> TokenmillForCausalLM:
+        from transformers.initialization import no_init_weights
+
+        with (
+            self.deepspeed.zero.Init(config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False),
+            no_init_weights(),
+        ):
+            model = TokenmillForCausalLM(self.config)
+        model.tie_weights()
+        self.deepspeed.utils.set_z3_leaf_modules(model, [Block])  # one gather per block
+        # The fused loss uses the head's weight without calling the head.
+        self.deepspeed.zero.register_external_parameter(model, model.lm_head.weight)
+        return model
+
+    def masters(self) -> list[Tensor]:
+        return self.zero.fp32_partitioned_groups_flat
+
+    def write(self, name: str, kind: str, value: Tensor) -> None:
+        parameter, tools = self.model.get_parameter(name), self.deepspeed.utils
+        share, rank = parameter.ds_tensor.numel(), self.world.rank
+        part = value.flatten()[share * rank : share * (rank + 1)]
+        part = torch.nn.functional.pad(part, (0, share - len(part)))
+        if kind == WEIGHT:
+            tools.safe_set_local_fp32_param(parameter, part)
+            parameter.partition()  # drops a gathered copy, which small parameters keep
+            parameter.ds_tensor.data.copy_(part)
+        else:
+            tools.safe_set_local_optimizer_state(parameter, part, kind)
+
+    def grad_norm(self) -> Tensor:
+        norms = [self._as_norm(torch.as_tensor(norm)).to(self.world.device) for norm in self.zero._get_norm_groups()]
+        return torch.stack(norms).norm()

@@ -1,0 +1,159 @@
+"""A recipe's data: its sources opened and checked, its order planned, and each step's micro-batches on the device."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenmill import InputError
+from tokenmill.data.batches import Batch, RowFormat, in_threads
+from tokenmill.data.order import KnownSource, Order
+from tokenmill.data.planner import Demand, plan_order
+from tokenmill.data.sources import Catalog, Source, file_identities
+from tokenmill.data.spec import SourceSpec
+from tokenmill.data.split import split
+from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.release.locate import model_folder
+from tokenmill.train.recipe import Data, Recipe, Stage
+
+log = logging.getLogger(__name__)
+
+MicroBatch = dict[str, Any]  # the model's keyword arguments
+STEPS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class StageData:
+    stage: Stage
+    train: list[Source]
+    valid: list[Source]
+    rows: RowFormat
+
+
+def all_specs(recipe: Recipe) -> list[SourceSpec]:
+    return [spec for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid if spec.weight != 0]
+
+
+def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None) -> Tokenizer | None:
+    """The recipe's, else that of the model it starts from, else the packed data's. All of them must agree."""
+    packed = {spec.path: scan for spec in all_specs(recipe) if (scan := catalog.scan(spec)).manifest}
+    base_folder = model_folder(base, weights=False) if base else None
+    has_own = base_folder and any((base_folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
+    own = load_tokenizer(base_folder) if base_folder and has_own else None
+    where = recipe.tokenizer or (None if own else next((scan.tokenizer for scan in packed.values()), None))
+    tokenizer = load_tokenizer(where) if where else own
+    if tokenizer is None:
+        return None
+    if own and not own.vocabulary.items() <= tokenizer.vocabulary.items():
+        raise InputError(f"The tokenizer {where} is not the one of {base}. Leave `tokenizer` out of the recipe.")
+    for path, scan in packed.items():
+        assert scan.manifest is not None
+        if scan.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise InputError(
+                f"{path} was packed with another tokenizer than {where or base}. "
+                f"Pack the text again with that one, or train with {scan.tokenizer}."
+            )
+        # The model learns to end a document with the token that `pack` put there.
+        tokenizer.settings["eos_token"] = tokenizer.backend.id_to_token(scan.manifest.separator)
+    return tokenizer
+
+
+def open_stages(recipe: Recipe, catalog: Catalog, tokenizer: Tokenizer | None, vocab_size: int) -> list[StageData]:
+    separator = recipe.data.separator
+    if separator is None and tokenizer:
+        separator = tokenizer.id_of("eos_token")
+    stages = []
+    for stage in recipe.all_stages:
+        data = stage.data
+        train, valid = _train_and_valid(data, catalog, separator)
+        for source in train + valid:
+            source.stream.sample(vocab_size)
+            if (data.isolate_documents or data.mask_borders) and not source.stream.indexed and separator is None:
+                raise InputError(f"{source.spec.path} stores no document borders. Set data.separator, or `tokenizer`.")
+        rows = RowFormat(data.seq_len, vocab_size, separator, data.isolate_documents, data.mask_borders)
+        stages.append(StageData(stage, train, valid, rows))
+    return stages
+
+
+def _train_and_valid(data: Data, catalog: Catalog, separator: int | None) -> tuple[list[Source], list[Source]]:
+    train = catalog.open(data.train)
+    if data.split:
+        parts = [(source, split(source.stream, data.shares, separator, source.name)) for source in train]
+        valid = [replace(source, stream=streams[1]) for source, streams in parts if len(streams[1]) > 1]
+        return [replace(source, stream=streams[0]) for source, streams in parts], valid
+    with_held_out = [s for s in data.train if s.weight != 0 and any(part.held_out for part in catalog.scan(s).parts)]
+    valid = catalog.open(data.valid or with_held_out, held_out=True)
+    trained = {file for source in train for file in file_identities(source)} if valid else set()
+    for source in valid:
+        if trained & file_identities(source).keys():
+            log.warning(f"{source.spec.path} is both trained and validated on, so the validation loss will flatter.")
+    return train, valid
+
+
+def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order | None, step: int) -> Order:
+    demands, known = [], {}
+    for data in stages:
+        stage, default_epochs = data.stage, data.stage.data.max_epochs or math.inf
+        known |= {source.key: KnownSource(source.name, source.spec.path, len(source.stream)) for source in data.train}
+        weights = {source.key: source.weight for source in data.train}
+        epochs = {source.key: float(source.spec.max_epochs or default_epochs) for source in data.train}
+        budget = stage.budget
+        demands.append(Demand(stage.batch.global_, stage.data.seq_len, budget.steps, budget.tokens, weights, epochs))
+    earlier = earlier or Order(recipe.seed, recipe.data.shuffle, recipe.longest_seq_len)
+    return plan_order(earlier, step, known, demands, recipe.data.skip_batches)
+
+
+@dataclass(frozen=True)
+class Feed:
+    stages: list[StageData]
+    order: Order
+    micro_rows: list[int]  # by stage
+    rank: int
+    world_size: int
+    device: torch.device
+    attention: str
+
+    def steps(self, first: int) -> Iterator[list[MicroBatch]]:
+        """This rank's micro-batches for each step from `first` on, read ahead in threads."""
+        for stage, batch in in_threads(self._read, range(first, self.order.steps + 1), STEPS_AHEAD):
+            yield self.micro_batches(batch, self.micro_rows[stage])
+
+    def _read(self, step: int) -> tuple[int, Batch]:
+        segment = self.order.segment_of(step)
+        data, rows = self.stages[segment.stage], segment.rows // self.world_size
+        streams = {source.key: source.stream for source in data.train}
+        windows = self.order.windows(step, range(self.rank * rows, (self.rank + 1) * rows))
+        return segment.stage, data.rows.read([(streams[key], start) for key, start in windows])
+
+    def micro_batches(self, batch: Batch, rows: int) -> list[MicroBatch]:
+        parts = (slice(start, start + rows) for start in range(0, len(batch.inputs), rows))
+        return [self._micro_batch(batch, part) for part in parts]
+
+    def _micro_batch(self, batch: Batch, rows: slice) -> MicroBatch:
+        micro = {"input_ids": self._to_device(batch.inputs[rows]), "shift_labels": self._to_device(batch.targets[rows])}
+        if batch.positions is None:
+            return micro
+        positions = micro["position_ids"] = self._to_device(batch.positions[rows])
+        # Left to itself the model would find the documents from the positions, but would make the host wait.
+        if self.attention == "flash_attention_2":
+            starts = np.flatnonzero(np.append(batch.positions[rows], 0) == 0).astype(np.int32)
+            borders, longest = self._to_device(starts), positions.shape[1]
+            lengths = {
+                "cu_seq_lens_q": borders,
+                "cu_seq_lens_k": borders,
+                "max_length_q": longest,
+                "max_length_k": longest,
+            }
+            return {name: tensor.view(1, -1) for name, tensor in micro.items()} | lengths
+        columns = torch.arange(positions.shape[1], device=self.device)
+        visible = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
+        return micro | {"attention_mask": visible[:, None]}
+
+    def _to_device(self, array: np.ndarray[Any, Any]) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

@@ -1,0 +1,79 @@
+"""A recipe with everything looked up and checked: all that is known before the first tensor exists."""
+
+import uuid
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.order import Order
+from tokenmill.data.sources import Catalog
+from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.train import resume
+from tokenmill.train.checkpoint import Checkpoint
+from tokenmill.train.feed import StageData, open_stages, resolve_order, resolve_tokenizer
+from tokenmill.train.hardware import Device
+from tokenmill.train.model_setup import architecture_of, resolve_config
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.run_folder import RunFolder
+from tokenmill.train.runtime import Runtime, resolve_runtime
+from tokenmill.train.state import State
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with every model field filled in
+    device: Device
+    tokenizer: Tokenizer | None
+    stages: list[StageData]
+    order: Order
+    runtime: Runtime
+    state: State
+    origin: Checkpoint | None  # where the tensors come from, unless the run starts afresh
+
+    @property
+    def folder(self) -> RunFolder:
+        assert self.recipe.output is not None
+        return RunFolder(Path(self.recipe.output))
+
+    @property
+    def steps_left(self) -> int:
+        ended_at = self.state.ended_at_minutes
+        out_of_time = ended_at is not None and (self.recipe.budget.minutes or float("inf")) <= ended_at
+        return 0 if out_of_time else self.order.steps - self.state.step
+
+    def tokens_by_source(self, step: int) -> dict[str, int]:
+        """By source key, up to a step."""
+        segments = self.order.up_to(step).segments
+        return segments[-1].cursors_after(segments[-1].steps) if segments else {}
+
+
+def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, own: Checkpoint | None = None) -> Job:
+    """`own` is the run's own checkpoint, if it has one. Raises InputError for all that can be known to be wrong."""
+    branching = own is None and recipe.resume_from is not None
+    origin = own or (resume.branch_point(recipe.resume_from) if recipe.resume_from else None)
+    recipe = resume.with_remembered_skips(recipe, origin.recipe if origin else None)
+    started_from_weights = recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from)
+    base = origin.path if origin and started_from_weights else recipe.init_from
+
+    tokenizer = resolve_tokenizer(recipe, catalog, origin.path if origin else base)
+    config = resolve_config(recipe, tokenizer, base)
+    recipe = replace(recipe, model=architecture_of(config))
+    stages = open_stages(recipe, catalog, tokenizer, config.unpadded_vocab_size or config.vocab_size)
+
+    state = origin.state() if origin else State()
+    if origin:
+        resume.check_changes(origin.recipe, recipe, state.step, branching)
+        resume.check_sources(origin.order, state.step, stages, branching)
+    if branching:
+        state = replace(state, run_id=uuid.uuid4().hex, seconds=0.0, ended_at_minutes=None)
+    order = resolve_order(recipe, stages, origin.order if origin else None, state.step)
+    runtime = resolve_runtime(recipe, config, order.tokens_after(order.steps), device, devices)
+    job = Job(recipe, device, tokenizer, stages, order, runtime, state, origin)
+    if branching and not job.steps_left:
+        raise InputError(
+            f"{recipe.resume_from} is at step {state.step:,} and {state.tokens:,} tokens, which leaves nothing of the "
+            "budget or the data. A budget counts from the first run's start: raise it."
+        )
+    if origin and job.steps_left and (order.steps > origin.order.steps or origin.state().ended_at_minutes):
+        resume.check_rate(recipe, state)
+    return job

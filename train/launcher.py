@@ -1,0 +1,137 @@
+"""What the launcher asked for: processes, engine and offload. Several wrong launches look right, so this checks."""
+
+import logging
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from tokenmill import InputError
+from tokenmill.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+SLURM_VARIABLES = {
+    "RANK": "SLURM_PROCID",
+    "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
+    "LOCAL_RANK": "SLURM_LOCALID",
+    "LOCAL_WORLD_SIZE": "SLURM_NTASKS_PER_NODE",
+}
+
+
+def is_launched() -> bool:
+    """Whether something else has started this process as one of a group."""
+    return "WORLD_SIZE" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def adopt_slurm_ranks() -> None:
+    if is_launched() and "WORLD_SIZE" not in os.environ:
+        os.environ.update({ours: os.environ[slurm] for ours, slurm in SLURM_VARIABLES.items() if slurm in os.environ})
+        if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        if "MASTER_ADDR" not in os.environ:
+            raise InputError("The tasks do not know where to meet. Export MASTER_ADDR, the first node's name.")
+        os.environ.setdefault("MASTER_PORT", "29500")
+
+
+def seconds_since_launch() -> float:
+    """A deadline includes the launcher's own start-up."""
+    return max(0.0, time.time() - (_launcher() or psutil.Process()).create_time())
+
+
+def spread_over_gpus(arguments: list[str]) -> None:
+    """With several GPUs and no launcher yet, become one that runs `python ARGUMENTS` on each. Otherwise return."""
+    if is_launched() or not (shutil.which("nvidia-smi") or shutil.which("rocm-smi")):
+        return
+    import torch
+
+    if (gpus := torch.cuda.device_count()) > 1:
+        os.execve(
+            sys.executable,
+            torchrun_command(gpus) + arguments,
+            {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"} | dict(os.environ),
+        )
+
+
+def torchrun_command(processes: int) -> list[str]:
+    """What `accelerate launch` runs on one node, but passing on SIGUSR1, which would kill that."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
+        *("--master-addr=127.0.0.1", f"--master-port={port}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1"),
+    ]
+
+
+def take_accelerate_settings() -> dict[str, str]:
+    """The variables are consumed, or Accelerate would set up an engine of its own."""
+    _check_process_count()
+    return {
+        name: os.environ.pop(name).lower()
+        for name in list(os.environ)
+        if re.match("ACCELERATE_(USE_DEEPSPEED|USE_FSDP|DEEPSPEED_|MIXED_PRECISION|GRADIENT_|DYNAMO_)", name)
+    }
+
+
+def with_launcher_choices(recipe: Recipe) -> Recipe:
+    """Settle `engine` and `offload`."""
+    taken = take_accelerate_settings()
+    asked: Any = "fsdp2" if taken.get("ACCELERATE_USE_FSDP") == "true" else None
+    offload = recipe.offload
+    if taken.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        asked = f"zero{taken.get('ACCELERATE_DEEPSPEED_ZERO_STAGE', 2)}"
+        if asked not in ("zero1", "zero2", "zero3") or taken.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
+            raise InputError(
+                "Of DeepSpeed's settings, a launcher may give only zero_stage (1, 2 or 3) and CPU offload."
+            )
+        for part, choice in (("OPTIMIZER", "optimizer"), ("PARAM", "all")):
+            if (device := taken.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE", "none")) not in ("none", "cpu"):
+                raise InputError(f"The launcher asks for offload to {device}. Only cpu is supported.")
+            offload = choice if device == "cpu" else offload  # type: ignore[assignment]
+    if asked and recipe.engine not in ("auto", asked):
+        raise InputError(
+            f"The launcher asks for {asked}, the recipe for {recipe.engine}. Set engine=auto, or match it."
+        )
+    for name, key in (
+        ("MIXED_PRECISION", "precision"),
+        ("GRADIENT_ACCUMULATION_STEPS", "batch"),
+        ("GRADIENT_CLIPPING", "optimizer.clip"),
+        ("DYNAMO_BACKEND", "compile"),
+    ):
+        if (value := taken.get(f"ACCELERATE_{name}", "no")) not in ("no", "none", "auto", "1", recipe.precision):
+            log.warning(f"The launcher's {name.lower()} ({value}) is ignored: the recipe's {key} decides.")
+    return replace(recipe, engine=asked or recipe.engine, offload=offload)
+
+
+def _launcher() -> psutil.Process | None:
+    try:
+        parent = psutil.Process().parent()
+        command = " ".join(parent.cmdline()[:4]) if parent and "python" in Path(parent.exe()).name.lower() else ""
+    except psutil.Error:  # another user's process is no launcher of ours
+        return None
+    return parent if re.search(r"accelerate(.commands)?.launch|torchrun|torch\.distributed\.run", command) else None
+
+
+def _check_process_count() -> None:
+    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` starts one process whatever it was asked."""
+    if is_launched() or (launcher := _launcher()) is None:
+        return
+    words = [part for word in launcher.cmdline() for part in word.split("=", 1)]
+    flags = {flag.replace("-", "_"): value for flag, value in pairwise(words)}
+    asked = flags.get("__num_processes")
+    if asked is None and "__config_file" in flags:
+        asked = yaml.safe_load(Path(flags["__config_file"]).read_bytes()).get("num_processes")
+    if int(asked or 1) > 1 and not {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
+        raise InputError(
+            f"{asked} processes were asked for, but Accelerate started one. "
+            "Launch with --config_file accelerate_configs/cpu-ddp.yaml on CPUs, or with --multi_gpu on GPUs."
+        )

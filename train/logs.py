@@ -1,0 +1,68 @@
+"""Where messages go: the terminal, and a run's train.log. And how bad input ends a command."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.progress import Terminal, stderr
+from tokenmill.train.guard import RunFailed
+
+STYLES = {logging.WARNING: ("Note: ", "yellow"), logging.ERROR: ("Error: ", "red")}
+
+
+class Messages(logging.Handler):
+    """Says each thing once, on the main rank. Lines wait for the file until the run has a folder."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__()
+        self.terminal = terminal
+        self.file: Path | None = None
+        self.unwritten: list[str] = []
+        self.warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = STYLES.get(record.levelno, ("", None))
+        text = prefix + record.getMessage()
+        if text in self.warned or int(os.environ.get("RANK", 0)):
+            return
+        if record.levelno == logging.WARNING:
+            self.warned.add(text)
+        if record.levelno < logging.ERROR:  # an error is also raised, and shown by whoever catches it
+            self.terminal.print(text, style=style)
+        self.unwritten.append(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
+        if self.file:
+            with suppress(OSError), self.file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(self.unwritten)  # on a full disk, they wait for the next try
+                file.flush()
+                self.unwritten.clear()
+
+
+@contextmanager
+def messages_to(terminal: Terminal) -> Iterator[Messages]:
+    """Show tokenmill's log for the length of the block, in place of whatever showed it before."""
+    logger, handler = logging.getLogger("tokenmill"), Messages(terminal)
+    earlier = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield handler
+    finally:
+        logger.handlers, level, logger.propagate = earlier
+        logger.setLevel(level)
+
+
+@contextmanager
+def exit_on_errors() -> Iterator[None]:
+    """For commands: status 2 for bad input and 1 for a run that failed, with the message and no traceback."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if stderr.is_terminal else "1")
+    try:
+        yield
+    except (InputError, RunFailed, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        fix = " Choose another path." if isinstance(error, OSError) else ""
+        stderr.print(f"Error: {error}{fix}", style="red")
+        sys.exit(1 if isinstance(error, RunFailed) else 2)

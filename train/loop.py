@@ -1,0 +1,162 @@
+"""The training loop. It knows no engine by name, and every rank takes the same decisions in it."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from tokenmill.train.deadline import Deadline
+from tokenmill.train.engines import Engine
+from tokenmill.train.engines.base import GRADIENT, WEIGHT
+from tokenmill.train.feed import Feed, MicroBatch
+from tokenmill.train.guard import Guard
+from tokenmill.train.interrupts import Interrupts
+from tokenmill.train.job import Job
+from tokenmill.train.metrics import Recorder, progress_of
+from tokenmill.train.run_folder import STOP
+from tokenmill.train.saver import Saver
+from tokenmill.train.schedule import Schedule
+from tokenmill.train.validation import validate
+
+log = logging.getLogger(__name__)
+
+STOP_FILE = 1000  # as a reason to pause, beside the numbers of the signals
+SAVE_BYTES_PER_SECOND = 150e6  # per rank; what a deadline assumes of the last checkpoint and final/
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        engine: Engine,
+        saver: Saver,
+        recorder: Recorder,
+        interrupts: Interrupts,
+        clock: Callable[[], float],
+    ) -> None:
+        """`clock` gives the seconds since this launch began."""
+        self.job, self.recipe, self.state = job, job.recipe, job.state
+        self.engine, self.world = engine, engine.world
+        self.saver, self.recorder, self.interrupts, self.clock = saver, recorder, interrupts, clock
+        world, runtime = engine.world, job.runtime
+        self.feed = Feed(
+            job.stages, job.order, runtime.micro_rows, world.rank, world.size, world.device, runtime.attention
+        )
+        self.schedule = Schedule(job.recipe, job.order, job.state)
+        self.guard = Guard(job.recipe, runtime.precision, job.state)
+        self.deadline = Deadline(
+            job.recipe.budget.minutes,
+            job.order.steps,
+            job.recipe.validation.batches if job.stages[-1].valid else 0,
+            runtime.checkpoint_bytes * (1 / world.size + 1 / 3) / SAVE_BYTES_PER_SECOND,
+        )
+        self.byte_lengths = torch.from_numpy(job.tokenizer.byte_lengths()).to(world.device) if job.tokenizer else None
+        self.earlier_seconds = job.state.seconds
+        self.saved_step, self.saved_at = job.state.step, self.earlier_seconds + world.max(clock())[0]
+
+    def run(self, show_progress: Callable[..., None]) -> str:
+        """Train until the run is finished, paused or failed, and say which."""
+        state, deadline = self.state, self.deadline
+        with closing(self.feed.steps(state.step + 1)) as batches:
+            while True:
+                started = time.perf_counter()
+                micro_batches = next(batches)
+                waited = time.perf_counter() - started
+                values, tokens = self.step(micro_batches), state.tokens
+                state.tokens = self.job.order.tokens_after(state.step)
+                self.recorder.count(state.tokens - tokens, time.perf_counter() - started, waited)
+
+                pause = self.agree_on_time_and_pause()
+                deadline.observe(state.step, state.seconds)
+                self.schedule.advance(deadline.last_step)
+                finished = state.step == deadline.last_step
+                state.ended_at_minutes = (
+                    self.recipe.budget.minutes if finished and self.job.order.steps > state.step else None
+                )
+
+                if finished or (self.every(self.recipe.validation.every_steps) and not deadline.is_near):
+                    values |= self.validate()
+                if finished or self.is_logged(values):
+                    self.recorder.record(values, deadline.last_step)
+                show_progress(completed=state.step, total=deadline.last_step, note=f"loss {values['loss']:.3f}")
+
+                if self.guard.has_given_up or (finished and not math.isfinite(values.get("valid_loss", 0))):
+                    return "failed"
+                if finished or pause or self.checkpoint_is_due():
+                    self.saver.save(state, progress_of(self.job, "finished" if finished else "paused"))
+                    self.saved_step, self.saved_at = state.step, state.seconds
+                if finished:
+                    return "finished"
+                if pause:
+                    log.info(f"Pausing at step {state.step}: {pause}.")
+                    return "paused"
+
+    def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
+        engine, state, rate, scale = self.engine, self.state, self.schedule.rate, self.guard.loss_scale
+        state.step += 1
+        # Dropout is a function of seed, step and rank, so a checkpoint needs no generator state.
+        torch.manual_seed(hash((self.recipe.seed, state.step, self.world.rank)) % 2**63)
+
+        loss = engine.forward_backward(micro_batches, scale)
+        norm = engine.grad_norm().to(loss.device) / scale
+        requested = self.requested_statistics()
+        is_sound = (norm < self.guard.norm_limit) & loss.isfinite()
+        engine.step(rate, norm, scale, discard=~is_sound)
+
+        # The one place where the host waits for the device, after the whole step has been queued.
+        loss_value, norm_value, applied = torch.stack((loss, norm, is_sound)).tolist()
+        self.guard.record(norm_value, bool(applied))
+        values = {"loss": loss_value, "lr": rate, "grad_norm": norm_value} | {k: v.item() for k, v in requested.items()}
+        if self.guard.scales_loss:
+            values |= {"loss_scale": scale, "overflows": state.overflows}
+        return values | {"skipped_steps": state.skipped} | ({} if applied else {"skipped": True})
+
+    def requested_statistics(self) -> dict[str, torch.Tensor]:
+        settings, read, names = self.recipe.log, self.engine.read, self.engine.shapes
+        statistics = {}
+        if settings.param_norm and self.every(settings.every_steps):
+            statistics["param_norm"] = torch.stack([read(name, WEIGHT).norm() for name in names]).norm()
+        if settings.zero_grads and self.every(settings.every_steps):
+            statistics["zero_grads"] = torch.stack([(read(name, GRADIENT) == 0).sum() for name in names]).sum()
+        return statistics
+
+    def agree_on_time_and_pause(self) -> str | None:
+        """Ranks have their own clocks and get their own signals, so they take the largest of each."""
+        has_stop_file = self.world.is_main and (self.job.folder.path / STOP).exists()
+        request, seconds = self.world.max(STOP_FILE if has_stop_file else self.interrupts.received, self.clock())
+        self.state.seconds, settings = self.earlier_seconds + seconds, self.recipe.checkpoint
+        if request:
+            return (
+                f"a file named {STOP} appeared" if request == STOP_FILE else f"got {signal.Signals(int(request)).name}"
+            )
+        if self.state.step == settings.pause_at_step:
+            return "checkpoint.pause_at_step"
+        return "checkpoint.pause_after_minutes" if seconds >= 60 * (settings.pause_after_minutes or math.inf) else None
+
+    def validate(self) -> dict[str, float]:
+        stage, asked = self.job.order.segment_of(self.state.step).stage, self.recipe.validation.batches
+        if not self.job.stages[stage].valid:
+            return {}
+        if (batches := self.deadline.validation_batches or asked) < asked:
+            log.warning("To leave the minutes to training, validation takes fewer batches than validation.batches.")
+        return validate(self.engine, self.feed, stage, batches, self.byte_lengths)
+
+    def every(self, steps: int | None) -> bool:
+        return steps is not None and self.state.step % steps == 0
+
+    def is_logged(self, values: dict[str, Any]) -> bool:
+        notable = self.state.step == 1 or "valid_loss" in values or "skipped" in values
+        return notable or self.every(self.recipe.log.every_steps)
+
+    def checkpoint_is_due(self) -> bool:
+        """After a skipped step it waits: the weights may have diverged, and must not push good checkpoints out."""
+        settings, state = self.recipe.checkpoint, self.state
+        intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
+        by_steps = any(state.step // steps > self.saved_step // steps for steps in intervals)
+        by_time = state.seconds - self.saved_at >= 60 * (settings.every_minutes or math.inf)
+        return (by_steps or by_time) and not self.guard.just_skipped and not self.deadline.is_near

@@ -1,0 +1,150 @@
+"""What a run records about itself: metrics.jsonl, trackers, the log line and progress.json."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import tracking
+
+from tokenmill import InputError
+from tokenmill.data.files import write_text
+from tokenmill.data.planner import ENDLESS
+from tokenmill.eval.curves import read_metrics
+from tokenmill.train.job import Job
+from tokenmill.train.model_setup import empty_model
+from tokenmill.train.run_folder import METRICS
+from tokenmill.train.schema import to_plain
+
+log = logging.getLogger(__name__)
+
+
+def check_trackers(names: list[str]) -> None:
+    for name in names:
+        if name not in (available := [str(tracker) for tracker in tracking.get_available_trackers()]):
+            raise InputError(f"log.trackers names {name}. Install it, or use what is here: {', '.join(available)}.")
+
+
+def progress_of(job: Job, status: str) -> dict[str, Any]:
+    state = job.state
+    return {
+        "status": status,
+        "step": state.step,
+        "tokens": state.tokens,
+        "seconds": round(state.seconds, 2),
+        "skipped_steps": state.skipped,
+        "overflows": state.overflows,
+        "engine": job.runtime.engine,
+        "world_size": job.runtime.devices,
+        "parallel": to_plain(job.recipe.parallel),
+    }
+
+
+@dataclass
+class Timers:
+    """Sums over the steps since the last record. Validation and checkpoints are left out."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+
+
+class Recorder:
+    """On the main rank it writes; on the others it does nothing. A failure to record never costs the run."""
+
+    def __init__(self, job: Job, is_main: bool) -> None:
+        self.job = job
+        self.is_main = is_main
+        self.timers = Timers()
+        self.latest: dict[str, Any] = {}
+        self.trackers: list[Any] = []
+        self.path: Path = job.folder.path / METRICS
+        model = empty_model(job.runtime.config)
+        self.flops_per_token = [model.flops_per_token(stage.rows.seq_len) for stage in job.stages]
+        if is_main:
+            # Steps after the checkpoint are taken again, and each must appear once.
+            kept = [record for record in read_metrics(self.path) if record["step"] <= job.state.step]
+            write_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+            self.latest = kept[-1] if kept else {}
+            self.trackers = [self._start_tracker(name) for name in job.recipe.log.trackers]
+
+    def _start_tracker(self, name: str) -> Any:
+        kind, folder = tracking.LOGGER_TYPE_TO_CLASS[name], self.job.folder.path
+        if name == "tensorboard":
+            tracker = kind(name, folder, purge_step=self.job.state.step + 1)
+        else:
+            tracker = kind(folder.name, folder) if kind.requires_logging_directory else kind(folder.name)
+        tracker.start()
+        return tracker
+
+    def count(self, tokens: int, seconds: float, data_seconds: float) -> None:
+        self.timers.steps += 1
+        self.timers.tokens += tokens
+        self.timers.seconds += seconds
+        self.timers.data_seconds += data_seconds
+
+    def record(self, values: dict[str, Any], last_step: int) -> None:
+        job, timers, self.timers = self.job, self.timers, Timers()
+        segment, rate = job.order.segment_of(job.state.step), timers.tokens / timers.seconds
+        peak = job.recipe.log.peak_tflops or job.device.peak_tflops
+        record = {"step": job.state.step, "tokens": job.state.tokens, **values}
+        record |= {
+            "tokens_per_second": rate,
+            "mfu": rate * self.flops_per_token[segment.stage] / (peak * 1e12 * job.runtime.devices) if peak else None,
+            "batch_size": segment.rows,
+            "step_seconds": timers.seconds / timers.steps,
+            "data_seconds": timers.data_seconds / timers.steps,
+            "seconds": job.state.seconds,
+        }
+        self.latest = record
+        if not self.is_main:
+            return
+        log.info(describe(record, last_step))
+        finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+        with _forgiving(METRICS), self.path.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+        for tracker in self.trackers:
+            with _forgiving(tracker.name):
+                tracker.log({key: value for key, value in finite.items() if value is not None}, step=job.state.step)
+        self.report("running")
+
+    def report(self, status: str, **details: str) -> None:
+        if self.is_main:
+            with _forgiving("progress.json"):
+                self.job.folder.write_progress(progress_of(self.job, status) | details)
+
+    def close(self) -> None:
+        for tracker in self.trackers:
+            with _forgiving(tracker.name):
+                tracker.finish()
+
+
+@contextmanager
+def _forgiving(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a full disk, or whatever a tracker's service raises
+        log.warning(f"{what} could not be written: {error}. The run goes on.")
+
+
+def describe(record: dict[str, Any], last_step: int) -> str:
+    step = f"{record['step']:>{len(str(last_step))}}/{last_step}" if last_step < ENDLESS else record["step"]
+    line = (
+        f"step {step}  loss {record['loss']:.4f}  lr {record['lr']:.2e}"
+        f"  norm {record['grad_norm']:.2f}  {record['tokens_per_second']:,.0f} tokens/s"
+    )
+    if record["mfu"] is not None:
+        line += f"  MFU {record['mfu']:.1%}"
+    if "valid_loss" in record:
+        line += f"\n  validation: loss {record['valid_loss']:.4f}, perplexity {record['valid_perplexity']:.4g}"
+        if "valid_bits_per_byte" in record:
+            line += f", {record['valid_bits_per_byte']:.3f} bits per byte"
+        line += f", on {record['valid_tokens']:,} tokens"
+        if len(sources := [key for key in record if key.startswith("valid_loss/")]) > 1:
+            line += " (" + ", ".join(f"{key.partition('/')[2]} {record[key]:.4f}" for key in sources) + ")"
+    return line

@@ -1,0 +1,128 @@
+"""A second copy of a run's checkpoints, in a folder or at an fsspec URL, for when the machine takes its disk along."""
+
+import json
+import logging
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+
+from tokenmill import InputError
+from tokenmill.data.files import files_under
+from tokenmill.release.locate import CHECKPOINTS, checkpoint_name, checkpoints_of, step_of
+from tokenmill.train import recipe as keys
+from tokenmill.train.checkpoint import CHECKSUMS, expired
+from tokenmill.train.run_folder import METRICS, RunFolder
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+OWNER = "mirror.json"
+
+
+class Mirror:
+    """Laid out like the run. Object stores cannot rename, so a checkpoint counts once its checksums exist."""
+
+    def __init__(self, settings: keys.Checkpoint, folder: RunFolder) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.url = str(settings.mirror)
+        if Path(self.url).resolve().is_relative_to(folder.path.resolve()):
+            raise InputError(f"checkpoint.mirror lies within {folder.path}. Name a place on another disk.")
+        try:
+            self.fs, root = fsspec.url_to_fs(self.url)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"checkpoint.mirror cannot be {self.url}: {error}. Install its fsspec package.") from None
+        self.root = root.rstrip("/")
+        self.thread = ThreadPoolExecutor(1)
+        self.sending: Path | None = None
+        self.run_id: str | None = None
+
+    def steps(self) -> list[int]:
+        """Of the complete checkpoints."""
+        names = (Path(file).parent.name for file in self.fs.glob(f"{self.root}/{CHECKPOINTS}/step-*/{CHECKSUMS}"))
+        return sorted(step for step in map(step_of, names) if step is not None)
+
+    def owner(self) -> str | None:
+        path = f"{self.root}/{OWNER}"
+        return json.loads(self.fs.cat_file(path))["run_id"] if self.fs.exists(path) else None
+
+    def fetch_newer(self, after: int, below: float, run_id: str | None) -> int | None:
+        """Bring the newest checkpoint between two steps into the run's folder, and return its step."""
+        try:
+            steps, owner = self.steps(), self.owner()
+            if steps and run_id and owner != run_id:
+                raise InputError(
+                    f"{self.url} is the mirror of another run. Give each run a checkpoint.mirror of its own."
+                )
+            if (step := max((step for step in steps if after < step < below), default=None)) is not None:
+                self._fetch(checkpoint_name(step))
+            return step
+        except InputError:
+            raise
+        except Exception as error:  # each file system has errors of its own
+            if not after:  # starting from nothing would throw away what may be there
+                raise InputError(
+                    f"{self.url} cannot be read ({error!r}). Mend it, or set checkpoint.mirror=null."
+                ) from None
+            log.warning(f"The mirror {self.url} cannot be read ({error!r}); going on from the local checkpoint.")
+            return None
+
+    def _fetch(self, name: str) -> None:
+        log.info(f"Fetching {name} from {self.url}.")
+        source, partial = f"{self.root}/{CHECKPOINTS}/{name}", self.folder.checkpoints / f".{name}.fetching"
+        shutil.rmtree(partial, ignore_errors=True)
+        for file in self.fs.find(source):
+            (target := partial / Path(file).relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            self.fs.get_file(file, str(target))
+        partial.rename(self.folder.checkpoints / name)
+        if self.fs.exists(f"{self.root}/{METRICS}"):
+            self.fs.get_file(f"{self.root}/{METRICS}", str(self.folder.path / METRICS))
+
+    def catch_up(self, run_id: str) -> None:
+        """Send what an earlier launch saved but did not live to copy."""
+        self.run_id = run_id
+        for path in checkpoints_of(self.folder.path).values():
+            self.send(path, unless_there=True)
+
+    def send(self, path: Path, unless_there: bool = False) -> None:
+        """Copy a folder of the run in the background."""
+        self.thread.submit(self._send, path, unless_there)
+
+    def wait(self) -> None:
+        if self.sending:
+            log.info(f"Waiting for the copy to {self.url}.")
+        self.thread.shutdown()
+
+    def _send(self, path: Path, unless_there: bool) -> None:
+        self.sending = path
+        try:
+            target = f"{self.root}/{path.relative_to(self.folder.path)}"
+            if not path.exists() or (unless_there and self.fs.exists(f"{target}/{CHECKSUMS}")):
+                return  # a newer checkpoint has replaced it while it waited, or it is there already
+            if self.owner() != self.run_id:
+                if self.steps():
+                    raise FileExistsError("it holds another run")
+                self.fs.makedirs(self.root, exist_ok=True)
+                self.fs.pipe_file(
+                    f"{self.root}/{OWNER}", json.dumps({"version": VERSION, "run_id": self.run_id}).encode()
+                )
+            self._remove(target)
+            if (metrics := self.folder.path / METRICS).exists():
+                self.fs.pipe_file(f"{self.root}/{METRICS}", metrics.read_bytes())
+            for file in sorted(files_under(path), key=lambda file: file.name == CHECKSUMS):
+                destination = f"{target}/{file.relative_to(path)}"
+                self.fs.makedirs(destination.rpartition("/")[0], exist_ok=True)
+                self.fs.put_file(str(file), destination)
+            for step in expired(self.steps(), self.settings):
+                self._remove(f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}")
+        except Exception as error:
+            log.warning(f"{path.name} was not copied to the mirror {self.url}: {error!r}. The run goes on.")
+        finally:
+            self.sending = None
+
+    def _remove(self, target: str) -> None:
+        for path in (f"{target}/{CHECKSUMS}", target):
+            if self.fs.exists(path):
+                self.fs.rm(path, recursive=True)

@@ -1,0 +1,62 @@
+"""Train a recipe, or resume it: accelerate launch train/pretrain.py RECIPE [KEY=VALUE]..."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.progress import stdout
+from tokenmill.train import launcher
+from tokenmill.train.interrupts import catch_interrupts
+from tokenmill.train.logs import exit_on_errors, messages_to
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_files import load_recipe
+from tokenmill.train.run_folder import RunFolder
+
+
+def train(recipe: Recipe, seconds_spent: float = 0.0) -> str:
+    """Train in this process, as one rank if a launcher started it. Returns "finished" or "paused".
+
+    `seconds_spent` is start-up that has passed already and counts against `budget.minutes`.
+    """
+    began = time.monotonic() - seconds_spent
+    folder = _folder_of(recipe)
+    with catch_interrupts() as interrupts, messages_to(stdout) as messages:
+        launcher.adopt_slurm_ranks()
+        recipe = launcher.with_launcher_choices(recipe)
+        if folder.has_finished(recipe):
+            stdout.print(f"This run is finished; a larger budget would extend it. The model: {folder.final}")
+            return "finished"
+        from tokenmill.train.run import launch  # torch takes seconds to import, so it comes after the quick checks
+
+        return launch(recipe, folder, messages, interrupts, began)
+
+
+def _folder_of(recipe: Recipe) -> RunFolder:
+    if recipe.output is None:
+        raise InputError("`output` is missing. Name the run's folder, as in output=runs/small.")
+    folder = RunFolder(Path(recipe.output))
+    folder.check_usable()
+    return folder
+
+
+def check(arguments: Sequence[str]) -> None:
+    """Raise what can be seen at once, before a launcher is started that would rewrite the exit status."""
+    _folder_of(load_recipe(arguments[0], arguments[1:]))
+
+
+def main(arguments: Sequence[str]) -> None:
+    if not arguments or {"-h", "--help"} & set(arguments):
+        stdout.print(__doc__)
+        sys.exit(0 if arguments else 2)
+    with exit_on_errors():
+        train(load_recipe(arguments[0], arguments[1:]), launcher.seconds_since_launch())
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Run as a script, this folder comes first on the path, where its files could stand in for other packages.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    main(sys.argv[1:])

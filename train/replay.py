@@ -1,0 +1,32 @@
+"""What a given step of a run trained on, read again from the data."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenmill import InputError
+from tokenmill.data.order import Order
+from tokenmill.data.sources import Catalog
+from tokenmill.train.feed import open_stages, resolve_tokenizer
+from tokenmill.train.run_folder import RunFolder
+
+
+def replay(run: Path, step: int) -> dict[str, Any]:
+    if (recipe := RunFolder(run).recipe()) is None:
+        raise InputError(f"{run} is no run's folder, and --step needs one. Give the `output` of a recipe.")
+    order, catalog = Order.load(run), Catalog()
+    if not 1 <= step <= order.steps:
+        raise InputError(f"{run} has the steps 1 to {order.steps:,}. Give --step one of those.")
+    tokenizer = resolve_tokenizer(recipe, catalog, recipe.init_from)
+    stages = open_stages(recipe, catalog, tokenizer, recipe.model["vocab_size"])
+    streams = {source.key: source.stream for stage in stages for source in stage.train}
+    sources: dict[str, list[dict[str, Any]]] = {}
+    for row, (key, start) in enumerate(order.windows(step)):
+        if key not in streams:
+            raise InputError(f"{order.sources[key].path} has changed or left the recipe since step {step}. Restore it.")
+        shard, offset, _ = next(streams[key].pieces(start, 1))
+        tokens = streams[key].read(start, order.segment_of(step).seq_len + 1)
+        sample = {"row": row, "file": str(shard.tokens.path), "offset": offset, "tokens": tokens.tolist()}
+        sources.setdefault(order.sources[key].name, []).append(
+            sample | ({"text": tokenizer.decode(tokens)} if tokenizer else {})
+        )
+    return {"step": step, "sources": sources}

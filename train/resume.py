@@ -1,0 +1,122 @@
+"""Where a run goes on from, and whether the recipe may do that."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.data.order import Order
+from tokenmill.release.locate import checkpoints_of
+from tokenmill.train.checkpoint import CHECKSUMS, Checkpoint, newest_sound
+from tokenmill.train.feed import StageData
+from tokenmill.train.mirror import Mirror
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_files import changes
+from tokenmill.train.run_folder import RunFolder
+from tokenmill.train.state import State
+from tokenmill.train.world import World
+
+log = logging.getLogger(__name__)
+
+# What each key would spoil if it changed in the middle of a run.
+FIXED = {
+    "seed": "the data would be shuffled anew, so that some of it repeats",
+    "data.shuffle": "the data would be shuffled anew, so that some of it repeats",
+    "data.split": "validation data would be trained on",
+    "optimizer.name": "the optimizer's state would not fit",
+}
+FIXED_UNLESS_BRANCHING = {
+    "data.seq_len": "steps and rows would change their meaning (a new stage or resume_from can change it)",
+    "init_from": "the weights are already trained",
+    "resume_from": "the weights are already trained",
+    "model": "the weights belong to the model as it was",
+}
+
+
+def find_checkpoint(folder: RunFolder, mirror: Mirror | None, world: World) -> Checkpoint | None:
+    """The run's newest sound checkpoint, from its own folder or its mirror."""
+    below = math.inf
+    while True:
+        found = newest_sound(folder.path, world)
+        state = found.state() if found else None
+        after, run_id = (state.step, state.run_id) if state else (0, None)
+        fetched = world.on_main(lambda: mirror and mirror.fetch_newer(after, below, run_id))  # noqa: B023
+        if not fetched:
+            return found
+        below = fetched  # if that one proves damaged, the next turn takes the one before
+
+
+def branch_point(resume_from: str) -> Checkpoint:
+    path = Path(resume_from)
+    path = path.parent if path.name == "final" else path
+    path = next(reversed(checkpoints_of(path).values()), path)
+    if not (path / CHECKSUMS).exists():
+        raise InputError(f"{resume_from} is no checkpoint or run. Name one, or use init_from for weights alone.")
+    return Checkpoint(path)
+
+
+def check_changes(before: Recipe, after: Recipe, step: int, branching: bool) -> None:
+    fixed = FIXED if branching else FIXED | FIXED_UNLESS_BRANCHING
+    changed = changes(before, after)
+    for key, (old, new) in changed.items():
+        harm = fixed.get(key) or fixed.get(key.partition(".")[0])
+        if harm and not (key in ("init_from", "resume_from") and new is None):
+            raise InputError(
+                f"{key} was {old} and is now {new}, but {harm}. Set it back to go on, or choose a new output."
+            )
+    restart = after.schedule.restart_after_step
+    if restart and restart < step and "schedule.restart_after_step" in changed:
+        raise InputError(f"schedule.restart_after_step is {restart}, but the run is at step {step}. Use {step}.")
+    for at, batches in after.data.skip_batches.items():
+        if at <= step and before.data.skip_batches.get(at) != batches:
+            raise InputError(f"data.skip_batches names step {at}, but the run is past it, at {step}. Use {step + 1}.")
+    if changed:
+        log.info("Changed in the recipe: " + "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changed.items()))
+
+
+def with_remembered_skips(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """Batches that were skipped once stay skipped, whatever the next command line says."""
+    if earlier is None:
+        return recipe
+    skips = earlier.data.skip_batches | recipe.data.skip_batches
+    stages = recipe.stages and [replace(s, data=replace(s.data, skip_batches=skips)) for s in recipe.stages]
+    return replace(recipe, data=replace(recipe.data, skip_batches=skips), stages=stages)
+
+
+def check_sources(order: Order, step: int, stages: list[StageData], branching: bool) -> None:
+    """A source may move, come or go. One whose content changed would be read from its start again, so it is refused."""
+    now = {source.key: source for stage in stages for source in stage.train}
+    named = {spec.path for stage in stages for spec in stage.stage.data.train}
+    read = {key for segment in order.up_to(step).segments for key in segment.weights}
+    gone = [order.sources[key] for key in read if key not in now]
+    active = [order.sources[key] for key in order.segment_of(step).weights if key not in now]
+    for key, source in now.items():
+        if key in order.sources:
+            if order.sources[key].path != source.spec.path:
+                log.info(f"{source.name} has moved from {order.sources[key].path} to {source.spec.path}.")
+            continue
+        replaced = [old for old in gone if old.path == source.spec.path]
+        if not branching:
+            replaced += [old for old in active if old.path not in named]
+        if replaced:
+            old = replaced[0]
+            raise InputError(
+                f"{source.spec.path} ({len(source.stream):,} tokens) is not the data that the run has read from "
+                f"{old.path} ({old.tokens:,} tokens), so tokens could come twice. Restore those files. To add data, "
+                "list it as a further source; to drop a source, give it the weight 0."
+            )
+        log.info(f"{source.name} is a new source, and is read from its start.")
+
+
+def check_rate(recipe: Recipe, state: State) -> None:
+    """A run that goes on after its decay stays at the lowest rate, unless a new schedule is asked for."""
+    schedule = recipe.schedule
+    if state.decayed < 1 or schedule.name == "constant" or schedule.restart_after_step == state.step:
+        return
+    fix = f"Add schedule.restart_after_step={state.step} to warm up and decay again"
+    if schedule.min_lr_ratio == 0 and recipe.optimizer.lr > 0 and schedule.decay_steps is None:
+        raise InputError(f"The learning rate has decayed to 0, so further steps would learn nothing. {fix}.")
+    log.warning(
+        f"The learning rate has decayed, and stays at {recipe.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}."
+    )

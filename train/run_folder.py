@@ -1,0 +1,78 @@
+"""A run's folder: whose it is, who is writing to it, and how the run stands."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tokenmill import InputError
+from tokenmill.data.files import read_versioned, require_vacant, write_json
+from tokenmill.release.locate import CHECKPOINTS, FINAL, checkpoints_of
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_files import changes, load_recipe
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+PROGRESS, RECIPE, METRICS, LOG, STOP = "progress.json", "recipe.yaml", "metrics.jsonl", "train.log", "STOP"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / CHECKPOINTS
+        self.final = path / FINAL
+
+    def progress(self) -> dict[str, Any] | None:
+        return read_versioned(self.path / PROGRESS, VERSION) if (self.path / PROGRESS).is_file() else None
+
+    def write_progress(self, progress: dict[str, Any]) -> None:
+        write_json(self.path / PROGRESS, {"version": VERSION, **progress})
+
+    def recipe(self) -> Recipe | None:
+        return load_recipe(self.path / RECIPE) if self.progress() and (self.path / RECIPE).is_file() else None
+
+    def has_finished(self, recipe: Recipe) -> bool:
+        """Whether this very recipe has finished here. That needs neither torch nor the data."""
+        if (self.progress() or {}).get("status") != "finished" or not self.final.exists():
+            return False
+        earlier = self.recipe()
+        return earlier is not None and not changes(earlier, recipe)
+
+    def check_usable(self) -> None:
+        if self.progress() is None and not checkpoints_of(self.path):
+            require_vacant(self.path)
+        elif (self.path / "config.json").exists():
+            raise InputError(f"{self.path} is a checkpoint. Set `output` to its run, or branch off with resume_from.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. The system drops the lock with the process, so a kill leaves none behind."""
+        self.check_usable()
+        is_new = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", timeout=0).acquire()
+        except Timeout:
+            raise InputError(f"Another trainer is running in {self.path}. Stop it, or choose another output.") from None
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be written: {error}. Choose another output.") from None
+        with lock:
+            try:
+                yield
+            finally:
+                if is_new and [entry.name for entry in self.path.iterdir()] == [".lock"]:  # refused before it began
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
+
+    def clear_leftovers(self) -> None:
+        for partial in sorted(self.checkpoints.glob(".step-*")):
+            if partial.suffix == ".partial":
+                log.warning(f"The last launch ended while saving {partial.stem[1:]}; that part is discarded.")
+            shutil.rmtree(partial)
+        (self.path / STOP).unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""Settling every `auto` of a recipe for a device: precision, engine, attention, compilation, micro-batch."""
+
+import importlib.util
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from tokenmill import InputError
+from tokenmill.modeling import TokenmillConfig
+from tokenmill.train import cpu_attention
+from tokenmill.train.hardware import GIB, Device, missing_compiler
+from tokenmill.train.memory import Footprint
+from tokenmill.train.model_setup import empty_model
+from tokenmill.train.recipe import Recipe, Stage
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Runs shorter than this do not earn back a cold compilation: about 8 minutes on 2 cores, 1 minute on an H100.
+COMPILE_PAYS_FROM = {"cpu": (6e13, 8.0), "cuda": (2e16, 1.0)}  # FLOPs per device, and minutes
+USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}
+MEMORY_FIXES = (
+    "Lower batch.micro or data.seq_len, set activation_checkpointing=true, "
+    "or shard over more devices with engine=fsdp2 or engine=zero3."
+)
+
+
+@dataclass(frozen=True)
+class Runtime(Footprint):
+    micro_rows: list[int]  # by stage
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def peak_memory(self, recipe: Recipe) -> int:
+        return max(
+            self.total(n, stage.data.seq_len) for n, stage in zip(self.micro_rows, recipe.all_stages, strict=True)
+        )
+
+
+def resolve_runtime(recipe: Recipe, config: TokenmillConfig, tokens: int, device: Device, devices: int) -> Runtime:
+    """`tokens` is the length of the whole run, so that a resume chooses as the first launch did."""
+    model = empty_model(config)
+    engine = "ddp" if recipe.engine == "auto" else recipe.engine
+    precision = _precision(recipe, device)
+    if recipe.offload != "none" and engine not in (
+        ("zero3",) if recipe.offload == "all" else ("zero1", "zero2", "zero3")
+    ):
+        raise InputError(f"offload={recipe.offload} needs engine={'zero3' if recipe.offload == 'all' else 'zero2'}.")
+    if engine.startswith("zero") and precision == "fp16" and device.kind == "cpu":
+        raise InputError("DeepSpeed has no fp16 on a CPU. Use precision=bf16 or fp32, or engine=ddp.")
+    flops = tokens * model.flops_per_token(recipe.longest_seq_len) / devices
+    runtime = Runtime(
+        config=config,
+        parameters=model.num_parameters(),
+        device=device.kind,
+        devices=devices,
+        engine=engine,
+        offload=recipe.offload,
+        precision=precision,
+        attention=_attention(recipe, config, device, precision),
+        compiled=_compiles(recipe, device, engine, flops),
+        recompute=recipe.activation_checkpointing,
+        micro_rows=[],
+    )
+    runtime = replace(runtime, micro_rows=[_micro_rows(stage, runtime, device) for stage in recipe.all_stages])
+    if (needed := runtime.peak_memory(recipe)) > device.memory:
+        log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
+    return runtime
+
+
+def _precision(recipe: Recipe, device: Device) -> str:
+    if recipe.precision == "auto":
+        return "fp32" if device.kind == "cpu" else "bf16" if device.has_bf16 else "fp16"
+    if recipe.precision == "bf16" and device.kind == "cuda" and not device.has_bf16:
+        raise InputError(f"{device.name} has no bf16 units. Use precision=fp16.")
+    return recipe.precision
+
+
+def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precision: str) -> str:
+    isolates = any(stage.data.isolate_documents for stage in recipe.all_stages)
+    flash_runs = device.kind == "cuda" and precision != "fp32" and importlib.util.find_spec("flash_attn") is not None
+    if recipe.attention == "flash_attention_2" and not flash_runs:
+        raise InputError(
+            "attention=flash_attention_2 needs a GPU, bf16 or fp16, and the flash-attn extra "
+            "(pip install '.[flash-attn]'). Or use attention=auto."
+        )
+    if recipe.attention != "auto":
+        return recipe.attention
+    if device.kind == "cuda":
+        # On whole rows SDPA runs a flash kernel of its own. For isolated documents it has only a dense mask.
+        if isolates and not flash_runs:
+            log.warning("Documents are isolated with a dense mask, which is slow on long rows. Install flash-attn.")
+        return "flash_attention_2" if isolates and flash_runs else "sdpa"
+    suits_bands = cpu_attention.SHORTEST_ROW <= recipe.longest_seq_len <= cpu_attention.LONGEST_ROW
+    plain = precision == "fp32" and not isolates and not config.attention_dropout
+    return cpu_attention.NAME if suits_bands and plain else "sdpa"
+
+
+def _compiles(recipe: Recipe, device: Device, engine: str, flops: float) -> bool:
+    enough_flops, enough_minutes = COMPILE_PAYS_FROM[device.kind]
+    pays = flops >= enough_flops and (recipe.budget.minutes or enough_minutes) >= enough_minutes
+    if not (pays if recipe.compile == "auto" else recipe.compile):
+        return False
+    obstacle = (
+        "ZeRO-3 swaps weights under the graph (fsdp2 compiles)" if engine == "zero3" else missing_compiler(device)
+    )
+    if obstacle:
+        log.warning(f"Running eager, without torch.compile: {obstacle}.")
+    return obstacle is None
+
+
+def _micro_rows(stage: Stage, footprint: Footprint, device: Device) -> int:
+    rows, seq_len = stage.batch.rows_per_process(footprint.devices), stage.data.seq_len
+    if stage.batch.micro != "auto":
+        return stage.batch.micro
+    room = USABLE_MEMORY[device.kind] * device.memory / (footprint.devices if device.kind == "cpu" else 1)
+    return next((n for n in range(rows, 1, -1) if rows % n == 0 and footprint.total(n, seq_len) <= room), 1)

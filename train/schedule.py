@@ -1,0 +1,74 @@
+"""The learning rate as a function of the tokens consumed.
+
+The state holds how much of the warm-up and of the decay is done, and each step covers its share of what is left.
+Under a fixed budget that is the usual closed form. When the end moves, by a deadline or a larger budget, the rate
+bends towards the new end and never jumps.
+"""
+
+import math
+
+from tokenmill.data.order import Order
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.state import State
+
+DEFAULT_WARMUP_SHARE, DEFAULT_WARMUP_STEPS = 0.05, 2000  # whichever is shorter
+LONGEST_WARMUP_SHARE_UNDER_DEADLINE = 0.2
+
+
+class Schedule:
+    def __init__(self, recipe: Recipe, order: Order, state: State) -> None:
+        self.settings = recipe.schedule
+        self.peak = recipe.optimizer.lr
+        self.order = order
+        self.state = state
+        self._start_if_due()
+
+    @property
+    def rate(self) -> float:
+        """For the next step. As in Megatron and Transformers, a warm-up's first step has the rate 0."""
+        name, floor, decayed = self.settings.name, self.settings.min_lr_ratio, self.state.decayed
+        height = (
+            1.0 if name == "constant" else (1 + math.cos(math.pi * decayed)) / 2 if name == "cosine" else 1 - decayed
+        )
+        return self.peak * self.state.warmed * (floor + (1 - floor) * height)
+
+    def advance(self, last_step: int) -> None:
+        """Move past the step just taken. `last_step` is where the run is now expected to end."""
+        state, settings = self.state, self.settings
+        restart = settings.restart_after_step or 0
+        first_step = restart + 1 if state.step > restart else 1
+        origin, segment = self.order.tokens_after(first_step - 1), self.order.segment_of(first_step)
+        step_tokens = segment.rows * segment.seq_len
+
+        span: float = self.order.tokens_after(self.order.steps) - origin
+        if settings.decay_steps is not None:
+            span = settings.decay_steps * step_tokens
+        if deadline_binds := last_step < self.order.steps:  # then the last step itself runs at the lowest rate
+            span = min(span, self.order.tokens_after(last_step - 1) - origin)
+        if settings.warmup_steps is None:
+            warmup = min(DEFAULT_WARMUP_SHARE * span, DEFAULT_WARMUP_STEPS * step_tokens)
+        else:
+            warmup = settings.warmup_steps * step_tokens
+        if deadline_binds:
+            warmup = min(warmup, LONGEST_WARMUP_SHARE_UNDER_DEADLINE * span)
+
+        before, after = self.order.tokens_after(state.step - 1) - origin, state.tokens - origin
+        decay_start = 0.0 if state.warmed == 1 else warmup
+        if settings.name == "wsd":
+            decay_start = max(decay_start, span * (1 - settings.cooldown))
+        state.warmed = _covered(state.warmed, before, after, 0, warmup)
+        if settings.name != "constant":
+            state.decayed = _covered(state.decayed, before, after, decay_start, span)
+        self._start_if_due()
+
+    def _start_if_due(self) -> None:
+        if self.state.step in (0, self.settings.restart_after_step):
+            self.state.warmed, self.state.decayed = float(self.settings.warmup_steps == 0), 0.0
+
+
+def _covered(done: float, before: float, after: float, start: float, end: float) -> float:
+    """The share of a phase from `start` to `end` that is done, once the tokens have gone from `before` to `after`."""
+    start = before if done else max(before, start)
+    if after >= max(start, end):
+        return 1.0
+    return done if after <= start else done + (1 - done) * (after - start) / (end - start)

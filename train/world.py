@@ -1,0 +1,83 @@
+"""The processes of a run, set up by Accelerate, and the few ways in which they talk."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from torch import Tensor
+
+from tokenmill import InputError
+from tokenmill.train.hardware import Device
+
+Result = TypeVar("Result")
+
+PATIENCE = timedelta(hours=24)  # for work on files, which may rightly take long; a dead peer is still noticed at once
+
+
+class World:
+    def __init__(self, device: Device, timeout_minutes: float = 10) -> None:
+        on_cpu, asked = device.kind == "cpu", int(os.environ.get("WORLD_SIZE", 1))
+        timeout = timedelta(minutes=timeout_minutes)
+        # DDP re-orders its buckets after a launch's first step, and with three ranks or more the order of a sum
+        # then depends on where a run resumed. Looking for unused parameters turns that off.
+        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=on_cpu and asked > 2)
+        self.accelerator = Accelerator(
+            cpu=on_cpu, mixed_precision="no", kwargs_handlers=[InitProcessGroupKwargs(timeout=timeout), ddp]
+        )
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        self.device = torch.device("cpu") if on_cpu else self.accelerator.device
+        if self.size != asked:
+            raise InputError(f"{asked} processes were started, but {self.size} connected. Use accelerate_configs/.")
+        # Background saves get a group of their own: two threads must not share one.
+        self._setup_group, self._save_group = (
+            dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None for _ in range(2)
+        )
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def ensure_process_group(self) -> None:
+        """The sharded engines need a group even when they run alone."""
+        if not dist.is_initialized():
+            backend = "gloo" if self.device.type == "cpu" else "nccl"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place, and without making the host wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def gather(self, value: Result, background: bool = False) -> list[Result]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._save_group if background else self._setup_group)
+        return values
+
+    def together(self, work: Callable[[], Result], only_main: bool = False) -> Result:
+        """Run `work` on all ranks, or share the main rank's result. Bad input on any rank is raised on each."""
+        result, problem = None, None
+        try:
+            result = work() if self.is_main or not only_main else None
+        except InputError as error:
+            problem = str(error)
+        outcomes = self.gather((result if only_main else None, problem))
+        if problem := next((problem for _, problem in outcomes if problem), None):
+            raise InputError(problem)
+        return outcomes[0][0] if only_main else result  # type: ignore[return-value]
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        return self.together(work, only_main=True)
