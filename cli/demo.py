@@ -1,21 +1,19 @@
 """`demo`: the whole path on Python's standard library, through the commands that a user would run."""
 
 import json
-import sysconfig
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tokenmill import InputError
 from tokenmill.cli import text
 from tokenmill.cli.common import printable
-from tokenmill.data.files import files_under, require_vacant, write_text
+from tokenmill.data.files import require_vacant, write_text
 from tokenmill.data.progress import stdout
+from tokenmill.data.stdlib_text import standard_library
 
 VOCAB_SIZE = 2048
 PROMPT = "def read(self, size):\n"
-NOT_PROSE_OR_CODE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "__pycache__"}
 
 
 def demo(
@@ -36,7 +34,7 @@ def demo(
 
     _heading("1/4 Training a tokenizer on Python's standard library")
     if not source.exists():
-        write_text(source, "".join(json.dumps({"text": module}) + "\n" for module in _standard_library()))
+        write_text(source, "".join(json.dumps({"text": module}) + "\n" for module in standard_library()))
     if not (tokenizer / "tokenizer_config.json").exists():
         text.tokenizer([str(source)], VOCAB_SIZE, tokenizer)
     _heading("2/4 Packing it")
@@ -65,17 +63,3 @@ def demo(
 
 def _heading(title: str) -> None:
     stdout.print(f"\n{title}", style="bold")
-
-
-def _standard_library() -> list[str]:
-    root = Path(sysconfig.get_path("stdlib"))
-    tops = [path for path in sorted(root.iterdir()) if path.name not in NOT_PROSE_OR_CODE]
-    files = [file for top in tops for file in (files_under(top) if top.is_dir() else [top]) if file.suffix == ".py"]
-    modules = [
-        file.read_text("utf-8", "replace")
-        for file in files
-        if not NOT_PROSE_OR_CODE & set(file.relative_to(root).parts)
-    ]
-    if not modules:
-        raise InputError(f"This Python keeps no source files in {root}. Follow the README with text of your own.")
-    return modules

@@ -146,12 +146,12 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         past_key_values: Cache | None = None,
-        shift_labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         return_logits: bool = True,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole."""
+        shift_labels = kwargs.pop("shift_labels", None)  # not a named argument, or Trainer would demand it as a label
         body = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
         )

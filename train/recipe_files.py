@@ -140,7 +140,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if not equals or not re.fullmatch(r"\w+(\.\w+)*", key):
         raise InputError(f"{override!r} is no override. Write KEY=VALUE, as in optimizer.lr=3e-4.")
     # A glob may start with *, and a path may hold " #" or ": ". Only brackets and quotes start structure.
-    is_plain_text = not text.startswith(("[", "{", '"', "'")) and re.search(r"^[*&!%@`|>#]| #|: ", text)
+    is_plain_text = not text.startswith(("[", "{", '"', "'")) and re.search(r"^[*&!%@`|>#]| #|: |:$", text)
     value = text if is_plain_text else _parse(text, override)
     node: Any = values
     *parents, last = key.split(".")

@@ -59,7 +59,7 @@ def branch_point(resume_from: str) -> Checkpoint:
 def check_changes(before: Recipe, after: Recipe, step: int, branching: bool) -> None:
     fixed = FIXED if branching else FIXED | FIXED_UNLESS_BRANCHING
     changed = changes(before, after)
-    for key, (old, new) in changed.items():
+    for key, (old, new) in sorted(changed.items()):  # data.seq_len before the model's length, which follows from it
         harm = fixed.get(key) or fixed.get(key.partition(".")[0])
         if harm and not (key in ("init_from", "resume_from") and new is None):
             raise InputError(

@@ -148,7 +148,6 @@ def _train(
     if job.steps_left:  # or else the last launch ended between its last checkpoint and final/
         saver = Saver(job, engine, mirror)
         loop = Loop(job, engine, saver, recorder, interrupts, lambda: time.monotonic() - began)
-        gc.collect()
         gc.freeze()  # spares each later collection the libraries' million objects, a pause that ranks would wait out
         try:
             with progress_bar("Training", stdout, show=world.is_main) as update:

@@ -89,7 +89,9 @@ class Engine(ABC):
     def speed_up(self, model: TokenmillForCausalLM) -> TokenmillForCausalLM:
         """Call before sharding, so that an engine's hooks stay outside what is compiled."""
         if self.runtime.recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # Transformers renamed this within the range of versions that we support.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         if self.runtime.compiled:
             model.compile_loss = self.runtime.device == "cuda"  # on a CPU the eager form is as fast
             for block in model.model.layers:  # blocks are alike, so one compilation serves them all

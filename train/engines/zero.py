@@ -118,7 +118,14 @@ class Zero12(Zero):
         model.tie_weights()
         return model
 
+    @property
+    def has_bf16_optimizer(self) -> bool:
+        """For stage 1 in bf16 with fp32 gradients, DeepSpeed picks an optimizer class that has other internals."""
+        return hasattr(self.zero, "fp32_groups_flat_partition")
+
     def masters(self) -> list[Tensor]:
+        if self.has_bf16_optimizer:
+            return self.zero.fp32_groups_flat_partition
         return self.zero.single_partition_of_fp32_groups
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
@@ -130,6 +137,8 @@ class Zero12(Zero):
             tools.safe_set_full_optimizer_state(parameter, value, kind)
 
     def grad_norm(self) -> Tensor:
+        if self.has_bf16_optimizer:
+            return torch.nn.utils.get_total_norm(self.zero.get_grads_for_norm()[0])
         return self._as_norm(self.zero.scaled_global_norm())
 
 

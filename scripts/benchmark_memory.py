@@ -1,0 +1,56 @@
+#!/usr/bin/env python3
+"""The memory that `tokenmill plan` expects, beside the peak of a real run with its checkpoints."""
+
+import contextlib
+import io
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmark import WORKLOADS, Workload, peak_memory, write_tokens
+
+from tokenmill.train.plan import plan
+from tokenmill.train.pretrain import train
+from tokenmill.train.recipe_files import recipe_from
+
+SHAPES: dict[str, tuple[Workload, dict[str, Any]]] = {
+    "reference": (WORKLOADS["reference"], {}),
+    "reference, compiled": (WORKLOADS["reference"], {"compile": True}),
+    "131K vocabulary": (Workload(131072, 256, 768, 4, 4, 2, 512), {}),
+    "90M parameters": (Workload(8192, 1024, 2816, 6, 16, 2, 256), {}),
+    "rows of 2,048": (Workload(8192, 256, 768, 8, 4, 4, 2048), {}),
+    "the same, recomputed": (Workload(8192, 256, 768, 8, 4, 4, 2048), {"activation_checkpointing": True}),
+}
+
+
+def measure(values: dict[str, Any]) -> int:
+    with contextlib.redirect_stdout(io.StringIO()):
+        train(recipe_from(values))
+    return peak_memory()
+
+
+def compare(shapes: dict[str, tuple[Workload, dict[str, Any]]]) -> list[float]:
+    ratios = []
+    with tempfile.TemporaryDirectory() as folder:
+        tokens = write_tokens(None, Path(folder, "tokens.bin"))
+        for number, (name, (workload, settings)) in enumerate(shapes.items()):
+            values = settings | {
+                "output": f"{folder}/{number}",
+                "model": workload.model,
+                "data": {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None},
+                "batch": {"global": workload.rows, "micro": workload.rows},
+                "budget": {"steps": 4},
+                "checkpoint": {"every_steps": 2},
+            }
+            planned = plan(recipe_from(values), devices=1)["memory_bytes"]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+                measured = fresh_process.submit(measure, values).result()
+            ratios.append(planned / measured)
+            print(f"{name:24} planned {planned >> 20:7,} MiB, measured {measured >> 20:7,} MiB: {ratios[-1] - 1:+.0%}")
+    return ratios
+
+
+if __name__ == "__main__":
+    compare(SHAPES)

@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Train one of the time-boxed H100 profiles: preflight, train with a log, and record where the model is.
+
+docs/nayara.md lists the NAYARA_* variables. Any further KEY=VALUE overrides the recipe.
+"""
+
+import argparse
+import json
+import logging
+import os
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.train import launcher
+from tokenmill.train.logs import exit_on_errors
+from tokenmill.train.pretrain import train
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_files import load_recipe
+from tokenmill.train.run_folder import RECIPE, RunFolder
+
+PROFILES = ("preview", "today", "overnight", "sprint")
+DEFAULT_WORK_ROOT = "/teamspace/studios/this_studio/nayara-work"
+# Of two variables for one key, the later wins.
+SPRINT_VARIABLES = [("SPRINT_TOKENS", "budget.tokens"), ("SPRINT_MINUTES", "budget.minutes")]
+VARIABLES = [
+    ("MAX_TOKENS", "budget.tokens"),
+    ("MAX_MINUTES", "budget.minutes"),
+    ("MICRO_BATCH", "batch.micro"),
+    ("MICRO_BATCH", "batch.global"),
+    ("PEAK_LR", "optimizer.lr"),
+]
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(f"NAYARA_{name}") or None
+
+
+def setting(key: str, value: object) -> str:
+    return f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"  # quoted, so that a path stays text
+
+
+def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
+    if profile == "sprint" and not (variable("PACKED_DATA") and variable("TOKENIZER")):
+        raise InputError("The sprint profile needs NAYARA_PACKED_DATA and NAYARA_TOKENIZER. Set them to your own.")
+    usual_tokenizer = root / f"tokenizer-{profile}.json"
+    variables = (SPRINT_VARIABLES if profile == "sprint" else []) + VARIABLES
+    overrides = [
+        setting("output", root / f"checkpoints-{profile}"),
+        setting("data.train", [variable("PACKED_DATA") or root / f"packed-{profile}"]),
+        setting("tokenizer", variable("TOKENIZER") or (usual_tokenizer if usual_tokenizer.exists() else None)),
+        *(setting(key, variable(name)) for name, key in variables if variable(name)),
+        *extra,
+    ]
+    recipe = load_recipe(f"nayara-{profile}", overrides)
+    if (resume := variable("RESUME")) is None:
+        return recipe
+
+    from tokenmill.train.resume import branch_point
+
+    origin = branch_point(os.path.abspath(resume))
+    run, state = RunFolder(origin.path.parents[1]), origin.state()
+    progress = run.progress()
+    if progress and progress["status"] != "finished":  # it goes on in its own folder, within its own budget
+        changed = [setting(key, variable(name)) for name, key in VARIABLES if variable(name) and "budget" not in key]
+        return load_recipe(run.path / RECIPE, [setting("output", run.path), *changed, *extra])
+
+    # The same command must find the same leg again, if it is interrupted.
+    output = RunFolder(root / f"checkpoints-{profile}")
+    if (occupant := output.recipe()) and occupant.resume_from != str(origin.path):
+        overrides.append(setting("output", f"{output.path}-after-step-{state.step}"))
+    overrides.append(setting("resume_from", origin.path))
+    if (progress or RunFolder(origin.path).progress() or {}).get("status") == "finished":
+        overrides.append(setting("schedule.restart_after_step", state.step))
+        overrides.append(setting("budget.tokens", recipe.budget.tokens and state.tokens + recipe.budget.tokens))
+    return load_recipe(f"nayara-{profile}", overrides)
+
+
+def main(profile: str, extra: list[str]) -> None:
+    root = Path(variable("WORK_ROOT") or DEFAULT_WORK_ROOT).absolute()
+    recipe = recipe_for(profile, root, extra)
+    root.mkdir(parents=True, exist_ok=True)
+    log_file = logging.FileHandler(root / f"train-{profile}.log", encoding="utf-8")
+    for package in ("tokenmill.train", "tokenmill.data"):
+        logging.getLogger(package).addHandler(log_file)
+    if train(recipe, launcher.seconds_since_launch()) == "finished":
+        final = Path(str(recipe.output), "final")
+        (root / f"final-{profile}.txt").write_text(f"{final}\n", "utf-8")
+        print(f"Ready: {final}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, usage=f"%(prog)s [{'|'.join(PROFILES)}] [KEY=VALUE]...")
+    parser.add_argument("words", nargs="*", help="the profile (today by default), then overrides")
+    words = parser.parse_args().words
+    chosen = words.pop(0) if words and "=" not in words[0] else "today"
+    if chosen not in PROFILES:
+        parser.error(f"there is no profile {chosen}")
+    with exit_on_errors():
+        main(chosen, words)

@@ -1,0 +1,86 @@
+import json
+import os
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy models gain nothing from threads, and tests run side by side
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has scripts/gpu_check.py; these tolerances are a CPU's
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from support import SHARED, VOCAB, write_llmc
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def shard(tmp_path_factory):
+    """Tokens with a pattern to learn, in documents of unequal length that end in 0."""
+    random = np.random.default_rng(0)
+    tokens = np.cumsum(random.integers(1, 4, 40_000)) % (VOCAB - 1) + 1
+    tokens[random.random(len(tokens)) < 0.1] = 0
+    return write_llmc(tmp_path_factory.mktemp("tokens") / "train.bin", tokens)
+
+
+@pytest.fixture(scope="session")
+def documents():
+    """Real text that every machine has."""
+    root = Path(sysconfig.get_path("stdlib"))
+    modules = [(root / name).read_text("utf-8") for name in ("argparse.py", "difflib.py", "calendar.py")]
+    return [part for module in modules for part in module.split("\n\n") if len(part) > 40]
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory, documents):
+    path = tmp_path_factory.mktemp("text") / "code.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(tmp_path_factory, documents):
+    from tokenmill.data.tokenizer import train_tokenizer
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_tokenizer(documents, 500).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory, text_file, tokenizer_folder):
+    from tokenmill.cli.text import pack
+
+    folder = tmp_path_factory.mktemp("packed")
+    pack([str(text_file)], str(tokenizer_folder), folder, valid_fraction=0.05)
+    return folder
+
+
+@pytest.fixture
+def samples():
+    if not (SHARED / "data" / "formats").is_dir():
+        pytest.skip("the token files written by other tools are not beside this checkout")
+    return SHARED / "data" / "formats"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `tokenmill ARGUMENTS` in this process, and gives the exit status, standard output and standard error."""
+    from tokenmill.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["tokenmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

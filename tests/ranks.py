@@ -1,0 +1,46 @@
+"""One rank of a launch that trains several recipes in turn.
+
+Beside a recipe's keys, a case may hold `spoil` (steps at which the last rank's loss is multiplied by a factor) and
+`by_rank` (values that differ between the ranks). Each rank notes how much of the model it held.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed
+from support import run, spoil_steps
+
+from tokenmill import InputError
+from tokenmill.train.engines import Engine
+
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+load = Engine.load
+
+
+def held(tensor):
+    return getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor)).numel()
+
+
+def load_and_measure(engine, readers):
+    load(engine, readers)
+    notes["weights"] = sum(map(held, engine.model.parameters()))
+    notes["moments"] = sum(held(state["exp_avg"]) for state in engine.optimizer.state.values())
+
+
+for case in json.loads(Path(sys.argv[1]).read_text()):
+    notes = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "load", load_and_measure)
+        if (spoil := case.pop("spoil", None)) and rank == size - 1:
+            spoil_steps(patch, *spoil)
+        own = case.pop("by_rank", [{}] * size)[rank]
+        patch.setenv("TOKENMILL_CACHE", own.pop("cache", os.environ.get("TOKENMILL_CACHE", "")))
+        try:
+            run(case | own)
+        except InputError as error:
+            notes["error"] = str(error)
+    Path(f"{case['output']}.rank{rank}.json").write_text(json.dumps(notes))
+torch.distributed.destroy_process_group()

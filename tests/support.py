@@ -1,0 +1,133 @@
+"""Toy runs, and ways to look at them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+VOCAB = 61  # odd, so that shards of the embedding are unequal
+TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def write_llmc(path, tokens):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
+    return path
+
+
+def toy(output, data, **changes):
+    """A recipe's values. In `changes`, a__b stands for a.b."""
+    values = {
+        "output": str(output),
+        "model": TINY | {"vocab_size": VOCAB, "num_key_value_heads": 2},
+        "data": {"seq_len": 16, "train": str(data)},
+        "batch": {"global": 8, "micro": 2},
+        "optimizer": {"lr": 1e-2, "clip": 0.5},
+        "schedule": {"warmup_steps": 2},
+        "budget": {"steps": 10},
+        "log": {"every_steps": 1, "trackers": []},
+    }
+    for key, value in changes.items():
+        section, _, name = key.partition("__")
+        if name:
+            values[section] = values.get(section, {}) | {name: value}
+        else:
+            values[section] = value
+    return json.loads(json.dumps(values, default=str))
+
+
+def run(values):
+    """Train in this process; gives the run's folder."""
+    from tokenmill.train.pretrain import train
+    from tokenmill.train.recipe_files import recipe_from
+
+    train(recipe_from(values))
+    return Path(values["output"])
+
+
+def recipe_file(values):
+    path = Path(values["output"]).with_suffix(".yaml")
+    path.write_text(yaml.safe_dump(values))
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def run_on_ranks(processes, cases, folder):
+    """Train each case in turn within one launch, which costs more than the toy runs. See ranks.py."""
+    from tokenmill.train.launcher import torchrun_command
+
+    (file := folder / "cases.json").write_text(json.dumps(cases))
+    command = [*torchrun_command(processes), str(ROOT / "tests" / "ranks.py"), str(file)]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def metrics(run_folder, key=None):
+    records = [json.loads(line) for line in (Path(run_folder) / "metrics.jsonl").read_text().splitlines()]
+    return records if key is None else [record[key] for record in records if key in record]
+
+
+def progress(run_folder):
+    return json.loads((Path(run_folder) / "progress.json").read_text())
+
+
+def saved_steps(run_folder):
+    return sorted(int(path.name[5:]) for path in (Path(run_folder) / "checkpoints").glob("step-*"))
+
+
+def checkpoint_at(run_folder, step):
+    return Path(run_folder) / "checkpoints" / f"step-{step:08}"
+
+
+def tensors(folder, pattern="model*.safetensors"):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in sorted(Path(folder).glob(pattern)) for name, tensor in load_file(file).items()}
+
+
+def same_weights(first, second):
+    a, b = tensors(Path(first) / "final"), tensors(Path(second) / "final")
+    return bool(a) and a.keys() == b.keys() and all(a[name].equal(b[name]) for name in a)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def wait_for_step(run_folder, process, step=3):
+    end = time.monotonic() + 240
+    while not ((run_folder / "progress.json").exists() and progress(run_folder)["step"] >= step):
+        assert process.poll() is None and time.monotonic() < end, "the run did not get going"
+        time.sleep(0.05)
+
+
+def spoil_steps(monkeypatch, steps, factor=float("nan")):
+    """Multiply this process's loss by `factor` in some steps, as bad data or hardware would."""
+    from tokenmill.train.engines import Engine
+    from tokenmill.train.loop import Loop
+
+    take_step, summed_loss, current = Loop.step, Engine.summed_loss, [1.0]
+
+    def step(loop, micro_batches):
+        current[0] = factor if loop.state.step + 1 in steps else 1.0
+        values = take_step(loop, micro_batches)
+        current[0] = 1.0
+        return values
+
+    monkeypatch.setattr(Loop, "step", step)
+    monkeypatch.setattr(Engine, "summed_loss", lambda engine, micro: summed_loss(engine, micro) * current[0])

@@ -1,0 +1,236 @@
+"""Every engine on real processes, against one process."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import checkpoint_at, metrics, progress, run, run_on_ranks, same_weights, spoil_steps, tensors, toy
+from support import recipe_file, write_llmc
+
+from tokenmill.modeling import TokenmillForCausalLM
+
+pytestmark = pytest.mark.xdist_group("engines")
+
+ENGINES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+OFFLOADS = [("zero1", "optimizer"), ("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all")]
+# Masked borders give each micro-batch another count of targets, which a mean of means would get wrong.
+PLAIN = {
+    "data__separator": 0,
+    "data__mask_borders": True,
+    "data__split": "99,1",
+    "validation": {"every_steps": 4},
+    "log__param_norm": True,
+    "log__zero_grads": True,
+}
+TIED = PLAIN | {"model__tie_word_embeddings": True, "activation_checkpointing": True, "data__isolate_documents": True}
+DROPOUT = {"model__hidden_dropout": 0.1, "model__attention_dropout": 0.1, "precision": "bf16"}
+OUTLIER = {"budget": {"steps": 14}, "guard__outlier_factor": 10}
+SMALL_UPDATES = {
+    "precision": "bf16",
+    "optimizer": {"lr": 1e-5, "betas": [0, 0], "eps": 1e-12},
+    "schedule": {"name": "constant", "warmup_steps": 0},
+    "batch": {"global": 2},
+}
+DECAY_ONLY = {"optimizer": {"lr": 0.5, "eps": 1e30}, "schedule": {"name": "constant", "warmup_steps": 0}}
+# With a huge epsilon and no momentum, Adam is SGD at the rate lr / eps = 1.
+SGD = {
+    "optimizer": {"lr": 1e6, "eps": 1e6, "betas": [0, 0], "weight_decay": 0, "clip": 0.01},
+    "schedule": {"name": "constant", "warmup_steps": 0},
+    "budget": {"steps": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, shard):
+    root = tmp_path_factory.mktemp("engines")
+
+    def case(name, **changes):
+        return toy(root / name, shard, **changes)
+
+    run(case("plain", **PLAIN, batch__micro=8))
+    run(case("tied", **TIED))
+    run(case("start", optimizer__lr=0, budget__steps=1))
+    with pytest.MonkeyPatch.context() as patch:
+        spoil_steps(patch, [5])
+        run(case("nan"))
+
+    cases = []
+    for engine in ENGINES:
+        cases += [
+            case(f"plain-{engine}", engine=engine, **PLAIN),
+            case(f"tied-{engine}", engine=engine, **TIED),
+            case(f"start-{engine}", engine=engine, optimizer__lr=0, budget__steps=1),
+            case(f"nan-{engine}", engine=engine, spoil=[[5]]),
+            case(f"outlier-{engine}", engine=engine, **OUTLIER, spoil=[[12], 1e4]),
+            case(f"unbroken-{engine}", engine=engine, **DROPOUT),
+            case(f"resumed-{engine}", engine=engine, **DROPOUT, checkpoint__pause_at_step=4),
+            case(f"resumed-{engine}", engine=engine, **DROPOUT),
+            case(f"small-{engine}", engine=engine, **SMALL_UPDATES),
+            case(f"decay-{engine}", engine=engine, **DECAY_ONLY, budget__steps=1),
+            case(f"sgd-{engine}", engine=engine, **SGD),
+        ]
+    cases += [case(f"offload-{e}-{what}", engine=e, offload=what, **TIED) for e, what in OFFLOADS]
+    cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
+    cases += [case("moved", engine="zero3", **TIED, checkpoint__pause_at_step=3)]
+    cases += _own_copies(root, shard)
+    run_on_ranks(2, cases, root)
+
+    run(case("moved", **TIED, checkpoint__pause_at_step=5))
+    shutil.copytree(root / "moved", root / "wider")
+    run_on_ranks(2, [case("moved", engine="fsdp2", **TIED)], root)
+    wider = [
+        case("wider", engine=engine, **TIED, checkpoint__pause_at_step=at)
+        for engine, at in [("zero2", 7), ("zero3", 9)]
+    ]
+    exact = [case("four"), case("four-resumed", checkpoint__pause_at_step=4), case("four-resumed")]
+    run_on_ranks(4, [*wider, case("wider", **TIED), *exact], root)
+    return root
+
+
+def _own_copies(root, shard):
+    """Ranks that each have the data, and a cache, to themselves."""
+    import pyarrow.parquet
+
+    tokens = np.fromfile(shard, "<u2", offset=1024)
+    by_rank = []
+    for rank in range(2):
+        (folder := root / f"node{rank}").mkdir()
+        pyarrow.parquet.write_table(
+            pyarrow.table({"input_ids": tokens.reshape(-1, 100).tolist()}), folder / "a.parquet"
+        )
+        folder.chmod(0o555)
+        by_rank.append({"data": {"seq_len": 16, "train": str(folder)}, "cache": str(root / f"cache{rank}")})
+    other = {"data": {"seq_len": 16, "train": str(write_llmc(root / "other.bin", tokens[::-1]))}}
+    return [toy(root / "copies", shard, by_rank=by_rank), toy(root / "unlike", shard, by_rank=[{}, other])]
+
+
+def assert_follows(actual, expected, tolerance=1e-4, keys=("loss", "grad_norm", "valid_loss")):
+    assert metrics(actual, "step") == metrics(expected, "step")
+    assert metrics(actual, "lr") == metrics(expected, "lr")
+    for key in keys:
+        assert metrics(actual, key) == pytest.approx(metrics(expected, key), rel=tolerance), key
+
+
+def notes(runs, name, rank=0):
+    return json.loads((runs / f"{name}.rank{rank}.json").read_text())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("model", ["plain", "tied"])
+def test_two_processes_follow_one(runs, engine, model):
+    folder = runs / f"{model}-{engine}"
+    assert (progress(folder)["world_size"], progress(folder)["engine"]) == (2, engine)
+    assert max(metrics(folder, "grad_norm")) > 0.5, "clipping must be active"
+    assert_follows(folder, runs / model, 1e-5, ("loss", "grad_norm", "valid_loss", "param_norm", "zero_grads"))
+
+
+@pytest.mark.parametrize(("engine", "what"), OFFLOADS)
+def test_offload_follows_one_process(runs, engine, what):
+    assert_follows(runs / f"offload-{engine}-{what}", runs / "tied")
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_fp16_follows_fp32(runs, engine):
+    assert_follows(runs / f"fp16-{engine}", runs / "plain", 2e-2)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_engines_shard_what_they_claim(runs, engine):
+    whole, held = notes(runs, "plain-ddp")["weights"], notes(runs, f"plain-{engine}")
+    assert held["moments"] / whole == pytest.approx(1 if engine == "ddp" else 0.5, abs=0.02)
+    assert held["weights"] / whole == pytest.approx(0.5 if engine in ("zero3", "fsdp2") else 1, abs=0.02)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_starts_from_the_same_weights(runs, engine):
+    assert same_weights(runs / f"start-{engine}", runs / "start")
+    assert metrics(runs / f"start-{engine}", "loss")[0] == pytest.approx(math.log(61), rel=0.02)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_checkpoint_is_the_plain_model_in_a_file_per_rank(runs, engine):
+    checkpoint = checkpoint_at(runs / f"tied-{engine}", 10)
+    assert len(list(checkpoint.glob("model-*.safetensors"))) == 2
+    model, report = TokenmillForCausalLM.from_pretrained(checkpoint, output_loading_info=True)
+    assert not any(report.values())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for name, expected in tensors(runs / "tied" / "final").items():
+        torch.testing.assert_close(model.get_parameter(name).data, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_resume_on_the_same_layout_is_exact_with_dropout_in_bf16(runs, engine):
+    assert metrics(runs / f"resumed-{engine}", "loss") == metrics(runs / f"unbroken-{engine}", "loss")
+    for pattern in ("model*.safetensors", "state/exp_avg-*", "state/exp_avg_sq-*"):
+        resumed, unbroken = (
+            tensors(checkpoint_at(runs / f"{n}-{engine}", 10), pattern) for n in ("resumed", "unbroken")
+        )
+        assert resumed and all(t.dtype == torch.float32 and t.equal(unbroken[name]) for name, t in resumed.items())
+
+
+def test_a_resume_on_four_processes_is_exact(runs):
+    assert same_weights(runs / "four-resumed", runs / "four")
+
+
+@pytest.mark.parametrize("journey", ["moved", "wider"])
+def test_a_run_moves_between_engines_and_process_counts(runs, journey):
+    assert_follows(runs / journey, runs / "tied", 1e-5)
+    assert (runs / journey / "train.log").read_text().count("Resuming at step") == {"moved": 2, "wider": 4}[journey]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_nan_on_one_rank_is_skipped_by_all(runs, engine):
+    folder = runs / f"nan-{engine}"
+    assert [record["step"] for record in metrics(folder) if record.get("skipped")] == [5]
+    assert progress(folder)["skipped_steps"] == 1
+    assert metrics(folder, "loss")[5:] == pytest.approx(metrics(runs / "nan", "loss")[5:], rel=1e-5)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_outlier_is_skipped_on_request(runs, engine):
+    records = metrics(runs / f"outlier-{engine}")
+    assert [record["step"] for record in records if record.get("skipped")] == [12]
+    assert records[-1]["loss"] == pytest.approx(metrics(runs / "outlier-ddp", "loss")[-1], rel=1e-5)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_bf16_keeps_updates_that_bf16_cannot_hold(runs, engine):
+    gain = tensors(checkpoint_at(runs / f"small-{engine}", 10))["model.norm.weight"]
+    assert 3e-5 < (gain - 1).abs().max() < 1.1e-4
+    assert tensors(runs / f"small-{engine}" / "final")["model.norm.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_only_matrices_decay(runs, engine):
+    start = tensors(runs / "start" / "final")
+    for name, tensor in tensors(runs / f"decay-{engine}" / "final").items():
+        torch.testing.assert_close(tensor, start[name] * (0.95 if tensor.ndim == 2 else 1))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_clip_setting_bounds_the_update(runs, engine):
+    start, folder = tensors(runs / "start" / "final"), runs / f"sgd-{engine}"
+    update = torch.cat([(tensor - start[name]).flatten() for name, tensor in tensors(folder / "final").items()])
+    assert update.norm() == pytest.approx(0.01, rel=1e-2)
+    assert metrics(folder, "grad_norm")[0] > 0.1, "the norm is logged before clipping"
+
+
+def test_ranks_with_their_own_copies_and_caches_agree(runs):
+    assert metrics(runs / "copies", "loss")[:4] == pytest.approx(metrics(runs / "nan", "loss")[:4], rel=1e-5)
+    assert all(list((runs / f"cache{rank}").rglob("*.idx")) for rank in range(2))
+
+
+def test_ranks_that_see_other_data_are_refused(runs):
+    assert all("Rank 1 sees other data" in notes(runs, "unlike", rank)["error"] for rank in range(2))
+
+
+@pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
+def test_a_sharded_engine_runs_without_a_launcher(runs, tmp_path, shard, engine):
+    recipe = recipe_file(toy(tmp_path / "run", shard, engine=engine, **TIED))
+    subprocess.run([sys.executable, "-m", "tokenmill.cli", "train", recipe], check=True)
+    assert_follows(tmp_path / "run", runs / "tied")

@@ -1,0 +1,304 @@
+"""Pausing, resuming, extending and branching, and the checkpoints that carry them."""
+
+import errno
+import json
+import shutil
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+from support import (
+    TINY,
+    checkpoint_at,
+    contents,
+    metrics,
+    progress,
+    run,
+    same_weights,
+    saved_steps,
+    tensors,
+    toy,
+    write_llmc,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tokenmill import InputError
+from tokenmill.data.batches import RowFormat
+from tokenmill.release import weights
+from tokenmill.train.guard import RunFailed
+from tokenmill.train.loop import Loop
+from tokenmill.train.run_folder import RunFolder
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, shard):
+    return run(toy(tmp_path_factory.mktemp("resume") / "run", shard))
+
+
+@pytest.fixture
+def paused(tmp_path, shard):
+    return run(toy(tmp_path / "run", shard, checkpoint={"every_steps": 3, "pause_at_step": 6}))
+
+
+def test_a_resume_in_a_later_epoch_is_exact_and_reads_nothing_again(tmp_path, monkeypatch):
+    ten_samples = write_llmc(tmp_path / "ten.bin", np.arange(161) % 61)
+    shared = {"batch": {"global": 1}, "budget__steps": 25, "data__max_epochs": None, "model__hidden_dropout": 0.2}
+    whole = run(toy(tmp_path / "whole", ten_samples, **shared))
+    values = toy(tmp_path / "run", ten_samples, **shared, checkpoint__pause_at_step=13)
+    assert progress(run(values))["status"] == "paused"
+    reads, read = [], RowFormat.read
+    monkeypatch.setattr(RowFormat, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    folder = run(values)
+    assert len(reads) == 12
+    assert all(metrics(folder, key) == metrics(whole, key) for key in ("step", "loss", "lr", "grad_norm"))
+    assert same_weights(folder, whole)
+
+
+def test_a_checkpoint_is_a_model_folder_of_safetensors_and_text(tmp_path, packed):
+    checkpoint = checkpoint_at(run(toy(tmp_path / "run", packed, model=TINY)), 10)
+    assert {path.suffix for path in contents(checkpoint)} == {".safetensors", ".json", ".yaml", ".py"}
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    assert (model.config.vocab_size, model.config.unpadded_vocab_size) == (512, 500)
+    assert len(AutoTokenizer.from_pretrained(checkpoint)) == 500
+    assert tensors(checkpoint, "state/exp_avg.*").keys() == dict(model.named_parameters()).keys()
+    assert progress(checkpoint)["tokens"] == 1280
+
+
+def test_a_large_model_is_sharded(tmp_path, shard, unbroken, monkeypatch):
+    monkeypatch.setattr(weights, "LARGEST_FILE", 30_000)
+    run(toy(tmp_path / "run", shard, checkpoint__pause_at_step=5))
+    folder = run(toy(tmp_path / "run", shard))
+    assert len(list((folder / "final").glob("model-*.safetensors"))) == 3
+    loaded = AutoModelForCausalLM.from_pretrained(folder / "final")
+    assert all(loaded.get_parameter(name).equal(tensor) for name, tensor in tensors(unbroken / "final").items())
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, shard, unbroken, monkeypatch):
+    went_on, write, step = threading.Event(), weights.write_file, Loop.step
+
+    def write_late(*arguments):
+        assert went_on.wait(60)
+        return write(*arguments)
+
+    monkeypatch.setattr(weights, "write_file", write_late)
+    monkeypatch.setattr(Loop, "step", lambda loop, x: (loop.state.step == 8 and went_on.set()) or step(loop, x))
+    folder = run(toy(tmp_path / "run", shard, checkpoint__every_steps=6))
+    branch = run(toy(tmp_path / "branch", shard, resume_from=checkpoint_at(folder, 6)))
+    assert same_weights(branch, unbroken), "the checkpoint holds step 6, not the weights of a later moment"
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"every_steps": 1, "keep": 2, "keep_every_steps": 4}, [4, 8, 9, 10]),
+        ({"every_steps": None, "every_minutes": 1e-9, "keep": 3}, [8, 9, 10]),
+        ({"every_steps": 3, "keep": None}, [3, 6, 9, 10]),
+    ],
+)
+def test_which_checkpoints_are_kept(tmp_path, shard, settings, kept):
+    assert saved_steps(run(toy(tmp_path / "run", shard, checkpoint=settings))) == kept
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[-5] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("file", "harm"),
+    [
+        ("model.safetensors", flip_a_byte),
+        ("state/exp_avg_sq.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-8])),
+        ("state/state.json", flip_a_byte),
+        ("config.json", lambda path: path.unlink()),
+        ("checksums.json", lambda path: path.write_text("")),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside(paused, shard, unbroken, capsys, file, harm):
+    harm(checkpoint_at(paused, 6) / file)
+    run(toy(paused, shard, checkpoint__every_steps=3))
+    printed = capsys.readouterr().out
+    assert f"is damaged: {file}" in printed and "Resuming at step 3" in printed
+    assert (paused / "checkpoints" / "damaged-step-00000006" / "progress.json").exists()
+    assert metrics(paused, "loss") == metrics(unbroken, "loss")
+    assert saved_steps(paused) == [6, 9, 10]
+
+
+def test_a_checkpoint_from_a_later_release_is_left_alone(paused, shard):
+    file = checkpoint_at(paused, 6) / "checksums.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
+    with pytest.raises(InputError, match="Upgrade tokenmill"):
+        run(toy(paused, shard))
+    assert saved_steps(paused) == [3, 6]
+
+
+def test_a_save_that_was_cut_off_does_not_count(paused, shard, unbroken, capsys):
+    checkpoint_at(paused, 6).rename(paused / "checkpoints" / ".step-00000006.partial")
+    with (paused / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    run(toy(paused, shard, checkpoint__every_steps=3))
+    assert "ended while saving step-00000006" in capsys.readouterr().out
+    assert metrics(paused, "step") == list(range(1, 11))
+    assert same_weights(paused, unbroken) and 6 in saved_steps(paused)
+
+
+def test_a_launch_that_ended_before_final_is_completed(tmp_path, shard, unbroken):
+    folder = run(toy(tmp_path / "run", shard))
+    shutil.rmtree(folder / "final")
+    assert same_weights(run(toy(folder, shard)), unbroken)
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(paused, shard, unbroken, monkeypatch, capsys):
+    def fill_the_disk(path, *_):
+        path.write_bytes(b"part of it")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    values = toy(paused, shard, checkpoint={"every_steps": 1, "keep": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "write_file", fill_the_disk)
+        patch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 1000}))
+        with pytest.raises(RunFailed, match="No space left"):
+            run(values)
+    printed = capsys.readouterr().out
+    assert printed.index("lower checkpoint.keep") < printed.index("step  7/10")
+    assert progress(paused)["status"] == "failed"
+    assert sorted(path.name for path in (paused / "checkpoints").iterdir()) == ["step-00000003", "step-00000006"]
+    assert same_weights(run(values), unbroken)
+
+
+def test_a_second_trainer_is_refused(paused, shard):
+    with RunFolder(paused).locked(), pytest.raises(InputError, match="Another trainer"):
+        run(toy(paused, shard))
+
+
+def test_a_finished_run_is_left_alone(tmp_path, shard, capsys):
+    copy = shutil.copy(shard, tmp_path)
+    folder = run(toy(tmp_path / "run", copy))
+    before = contents(folder)
+    run(toy(folder, copy, optimizer__lr=1))
+    (tmp_path / shard.name).unlink()
+    run(toy(folder, copy))
+    assert contents(folder) == before
+    assert str(folder / "final") in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("seed", 1), ("model__hidden_size", 64), ("model__rope_theta", 5), ("data__seq_len", 8), ("data__split", "9,1")],
+)
+def test_a_change_that_would_spoil_the_run_is_refused(paused, shard, key, value):
+    before = contents(paused)
+    with pytest.raises(InputError, match=key.partition("__")[2] or key):
+        run(toy(paused, shard, **{key: value}))
+    assert contents(paused) == before
+
+
+def test_a_dropped_model_field_is_a_change_too(paused, shard):
+    with pytest.raises(InputError, match="num_key_value_heads was 2 and is now 4"):
+        run(toy(paused, shard, model=TINY | {"vocab_size": 61}))
+
+
+def test_other_changes_are_reported(paused, shard, capsys):
+    run(toy(paused, shard, optimizer__lr=0.02, batch__global=4))
+    printed = capsys.readouterr().out
+    assert "optimizer.lr: 0.01 -> 0.02" in printed and "batch.global: 8 -> 4" in printed
+    assert progress(paused)["tokens"] == 6 * 128 + 4 * 64
+
+
+def test_the_saved_recipe_resumes_the_run(paused, unbroken, command, monkeypatch):
+    monkeypatch.chdir("/")
+    status, printed, _ = command("train", paused / "recipe.yaml")
+    assert status == 0 and "Changed" not in printed
+    assert same_weights(paused, unbroken)
+
+
+def test_a_larger_budget_never_makes_the_rate_jump_unasked(paused, shard, capsys):
+    rates = metrics(run(toy(paused, shard, budget__steps=20)), "lr")
+    assert rates[2:] == sorted(rates[2:], reverse=True) and rates[7] > 0.8 * rates[6]
+    assert metrics(run(toy(paused, shard, budget__steps=24)), "lr")[20:] == pytest.approx([1e-3] * 4)
+    assert "schedule.restart_after_step=20" in capsys.readouterr().out
+    again = metrics(run(toy(paused, shard, budget__steps=44, schedule__restart_after_step=24)), "lr")[24:]
+    assert again[:3] == pytest.approx([0, 5e-3, 1e-2]) and again[-1] < 1.1e-3
+    assert tensors(paused / "final")["lm_head.weight"].equal(tensors(checkpoint_at(paused, 44))["lm_head.weight"])
+
+
+def test_an_extension_at_the_rate_zero_is_refused(tmp_path, shard):
+    run(toy(tmp_path / "run", shard, schedule__min_lr_ratio=0))
+    with pytest.raises(InputError, match="restart_after_step=10"):
+        run(toy(tmp_path / "run", shard, schedule__min_lr_ratio=0, budget__steps=20))
+
+
+def test_a_branch_cools_down_early_and_leaves_its_parent_alone(tmp_path, shard):
+    wsd = {"schedule": {"name": "wsd", "warmup_steps": 2, "cooldown": 0.4}}
+    parent = run(
+        toy(tmp_path / "parent", shard, **wsd, budget__steps=100, checkpoint={"every_steps": 6, "pause_at_step": 8})
+    )
+    before = contents(parent)
+    values = toy(tmp_path / "branch", shard, **wsd, resume_from=checkpoint_at(parent, 6), checkpoint__pause_at_step=8)
+    run(values)
+    assert same_weights(run(values), run(toy(tmp_path / "short", shard, **wsd)))
+    assert contents(parent) == before
+    flip_a_byte(checkpoint_at(parent, 6) / "model.safetensors")
+    with pytest.raises(InputError, match="damaged"):
+        run(values | {"output": str(tmp_path / "another")})
+
+
+def test_a_moved_source_is_accepted_and_a_changed_one_refused(tmp_path, shard, unbroken):
+    (tmp_path / "here").mkdir()
+    shutil.copy(shard, tmp_path / "here" / "1.bin")
+    run(toy(tmp_path / "run", tmp_path / "here" / "*.bin", checkpoint__pause_at_step=5))
+    extra = write_llmc(tmp_path / "here" / "2.bin", [1] * 99)
+    with pytest.raises(InputError, match="not the data that the run has read"):
+        run(toy(tmp_path / "run", tmp_path / "here" / "*.bin"))
+    (tmp_path / "here").rename(tmp_path / "there")
+    with pytest.raises(InputError, match="not the data that the run has read"):
+        run(toy(tmp_path / "run", tmp_path / "there"))
+    (tmp_path / "there" / extra.name).unlink()
+    assert same_weights(run(toy(tmp_path / "run", tmp_path / "there")), unbroken)
+
+
+@pytest.fixture(params=["folder", "url"])
+def mirror(request, tmp_path):
+    return str(tmp_path / "mirror") if request.param == "folder" else f"memory://{tmp_path.name}/mirror"
+
+
+def test_a_fresh_machine_resumes_from_the_mirror(tmp_path, shard, unbroken, mirror):
+    values = toy(
+        tmp_path / "run", shard, checkpoint={"every_steps": 2, "keep": 2, "pause_at_step": 6, "mirror": mirror}
+    )
+    shutil.rmtree(run(values))
+    folder = run(values)
+    assert "Resuming at step 6" in (folder / "train.log").read_text()
+    assert metrics(folder, "loss") == metrics(unbroken, "loss")
+    fs, root = fsspec.url_to_fs(mirror)
+    assert [name[-2:] for name in sorted(fs.ls(f"{root}/checkpoints", detail=False))] == ["08", "10"]
+    assert fs.cat_file(f"{root}/final/model.safetensors") == (unbroken / "final" / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda c: (c / "checksums.json").unlink(), lambda c: flip_a_byte(c / "model.safetensors")]
+)
+def test_a_bad_copy_in_the_mirror_is_passed_over(tmp_path, shard, unbroken, harm):
+    settings = {"every_steps": 3, "mirror": tmp_path / "mirror"}
+    shutil.rmtree(run(toy(tmp_path / "run", shard, checkpoint=settings | {"pause_at_step": 6})))
+    harm(checkpoint_at(tmp_path / "mirror", 6))
+    folder = run(toy(tmp_path / "run", shard, checkpoint=settings))
+    assert "Resuming at step 3" in (folder / "train.log").read_text()
+    assert same_weights(folder, unbroken)
+
+
+def test_a_failed_copy_warns_and_the_run_goes_on(tmp_path, shard, capsys):
+    (tmp_path / "file").touch()
+    assert (
+        progress(run(toy(tmp_path / "run", shard, checkpoint__mirror=tmp_path / "file" / "x")))["status"] == "finished"
+    )
+    printed = capsys.readouterr().out
+    assert "was not copied to the mirror" in printed and "final" in printed.splitlines()[-1]
+
+
+def test_the_mirror_of_another_run_is_refused(tmp_path, paused, shard):
+    run(toy(tmp_path / "other", shard, checkpoint__mirror=tmp_path / "mirror"))
+    with pytest.raises(InputError, match="mirror of another run"):
+        run(toy(paused, shard, checkpoint__mirror=tmp_path / "mirror"))
