@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokenmill.data.formats.shard import Integers
+from tokenmill.data.formats.shard import Integers, release_maps
 from tokenmill.data.stream import TokenStream
 
 IGNORE = -100
@@ -38,6 +38,8 @@ class RowFormat:
         shape = (len(windows), self.seq_len)
         inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         starts_document = np.zeros((len(windows), self.seq_len + 1), bool)
+        for stream, start in filter(None, windows):  # all requests go out at once, which hides a network disk's delay
+            stream.prefetch(start, self.seq_len + 1)
         for row, window in enumerate(windows):
             if window is None:
                 continue
@@ -50,6 +52,7 @@ class RowFormat:
                     starts_document[row, stream.document_starts(start, len(tokens))] = True
                 else:
                     starts_document[row, 1 : len(tokens)] = tokens[:-1] == self.separator
+        release_maps()
         if self.mask_borders:
             targets[starts_document[:, 1:]] = IGNORE
         if not self.isolate_documents:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill import InputError
 from tokenmill.data.files import atomic_write
 from tokenmill.data.formats import llmc, megatron
-from tokenmill.data.formats.shard import Integers, Shard
+from tokenmill.data.formats.shard import Integers, Shard, release_maps
 from tokenmill.data.progress import progress_bar
 from tokenmill.data.stream import TokenStream
 
@@ -44,6 +44,7 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
         for position, tokens in chunks(stream, "Converting"):
             if stream.indexed:
                 writer.add(tokens, [at for at in stream.document_starts(position, len(tokens)) if position + at])
+                release_maps()
             else:
                 writer.add(tokens, np.flatnonzero(tokens == separator) + 1)
     return len(stream)

@@ -147,8 +147,8 @@ class _SourcePacker:
         """Write the source, pausing each time that `packed` describes exactly what is on the disk."""
         packed = self.packed
         (self.output / self.name).mkdir(exist_ok=True)
-        # Two batches are in work at once: one keeps the cores busy while Python unpacks the other.
-        records = chain.from_iterable(in_threads(self._encode, self._batches(inputs), threads=2))
+        # Several batches are in work at once, so that the cores stay busy while Python unpacks one.
+        records = chain.from_iterable(in_threads(self._encode, self._batches(inputs), threads=4))
         with progress_bar(f"Packing {self.name}") as update:
             while not packed.complete:
                 with ExitStack() as files:

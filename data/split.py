@@ -44,5 +44,6 @@ def _after_separator(stream: TokenStream, position: int, separator: int | None) 
         return 0
     if separator is None:
         return len(stream)
+    stream.prefetch(position - 1, SEPARATOR_SEARCH)
     found = np.flatnonzero(stream.read(position - 1, SEPARATOR_SEARCH) == separator)
     return position + int(found[0]) if len(found) else len(stream)

@@ -36,6 +36,10 @@ class TokenStream:
             yield self.shards[index], at - self.offsets[index], length
             at += length
 
+    def prefetch(self, position: int, count: int) -> None:
+        for shard, at, length in self.pieces(position, count):
+            shard.tokens.prefetch(at, length)
+
     def read(self, position: int, count: int, vocab_size: int = 2**31) -> Integers:
         """Up to `count` tokens as int64, each checked to be below `vocab_size`."""
         parts = []

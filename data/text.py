@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-import fsspec
+import pyarrow
 
 from tokenmill import InputError
 from tokenmill.data.files import HUB, download, files_under, matches
 
 log = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 FOLDER_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".txt", ".text", ".md", ".rst", ".py")
 PIECE = 2**18  # characters: a longer document is tokenized in pieces, so that memory stays bounded
@@ -113,9 +113,7 @@ def _text_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    with path.open("rb") as raw:
-        decompress = fsspec.compression.compr[COMPRESSIONS.get(path.suffix.lower())]
-        file = io.BufferedReader(decompress(raw, mode="rb"))
+    with io.BufferedReader(pyarrow.input_stream(path, COMPRESSIONS.get(path.suffix.lower())), 2**20) as file:
         # Bad bytes become surrogates, so that the record that has them can be named.
         yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
 

@@ -211,6 +211,7 @@ def compare(workload: Workload, data: str | None = None, rounds: int = 15) -> di
 
 
 if __name__ == "__main__":
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # it complains of the contenders that are killed
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="reference", choices=WORKLOADS)
     parser.add_argument("--data", help="token data with ids below 8,192; by default, Python's standard library")

@@ -38,9 +38,7 @@ if __name__ == "__main__":
             stop = [f"budget.steps={fitted['step']}", "budget.minutes=null", "schedule.decay_steps=1B"]
             cut = train(options.recipe, Path(folder, f"cut-{seed}"), *shared, *stop)
             if fitted["valid_tokens"] != cut["valid_tokens"]:
-                sys.exit(
-                    "The deadline shortened the validation, so the losses differ in kind. Lower validation.batches."
-                )
+                sys.exit("The deadline shortened one run's validation. Lower validation.batches.")
             gains.append(cut["valid_loss"] - fitted["valid_loss"])
             print(
                 f"seed {seed}: {fitted['step']:,} steps, the command took {fitted['wall'] / (60 * options.minutes):.1%} "

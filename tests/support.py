@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -25,7 +26,7 @@ def write_llmc(path, tokens):
     return path
 
 
-def toy(output, data, **changes):
+def toy(output, data, /, **changes):
     """A recipe's values. In `changes`, a__b stands for a.b."""
     values = {
         "output": str(output),
@@ -131,3 +132,15 @@ def spoil_steps(monkeypatch, steps, factor=float("nan")):
 
     monkeypatch.setattr(Loop, "step", step)
     monkeypatch.setattr(Engine, "summed_loss", lambda engine, micro: summed_loss(engine, micro) * current[0])
+
+
+def write_megatron(prefix, documents, dtype="<u2"):
+    """By the published layout, not by tokenmill's writer."""
+    lengths = np.array([len(document) for document in documents])
+    code = {"|u1": 1, "|i1": 2, "<i2": 3, "<i4": 4, "<i8": 5, "<u2": 8}[dtype]
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    pointers = (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize
+    arrays = (lengths.astype("<i4"), pointers.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8"))
+    Path(f"{prefix}.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    np.concatenate(documents).astype(dtype).tofile(f"{prefix}.bin")
+    return prefix

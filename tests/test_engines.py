@@ -9,8 +9,19 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import checkpoint_at, metrics, progress, run, run_on_ranks, same_weights, spoil_steps, tensors, toy
-from support import recipe_file, write_llmc
+from support import (
+    checkpoint_at,
+    metrics,
+    progress,
+    recipe_file,
+    run,
+    run_on_ranks,
+    same_weights,
+    spoil_steps,
+    tensors,
+    toy,
+    write_llmc,
+)
 
 from tokenmill.modeling import TokenmillForCausalLM
 

@@ -228,7 +228,8 @@ import json, safetensors.torch, torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 first, second = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(first, trust_remote_code=True)
-assert all(model.get_parameter(n).equal(t) for n, t in safetensors.torch.load_file(first + "/model.safetensors").items())
+stored = safetensors.torch.load_file(first + "/model.safetensors")
+assert all(model.get_parameter(name).equal(tensor) for name, tensor in stored.items())
 model.save_pretrained(second)
 model = AutoModelForCausalLM.from_pretrained(second, trust_remote_code=True)
 assert type(AutoModel.from_pretrained(second, trust_remote_code=True)).__name__ == "TokenmillModel"

@@ -20,7 +20,14 @@ CHUNK = 2**22  # items in memory at a time, when a whole file is read
 @functools.lru_cache(maxsize=256)  # each map holds a file descriptor, and a corpus may have thousands of files
 def _mapped(path: Path, modified: int) -> mmap.mmap:
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.madvise(mmap.MADV_RANDOM)  # or the system would read far around each sample; `prefetch` asks for what counts
+    return mapped
+
+
+def release_maps() -> None:
+    """Touched pages count as this process's memory while their map lives, and their page tables grow without end."""
+    _mapped.cache_clear()
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,11 @@ class StoredArray:
     def read(self, start: int, count: int) -> Integers:
         """A read-only view of the map."""
         return np.frombuffer(_mapped(self.path, self.modified), self.dtype, count, self.offset + start * self.width)
+
+    def prefetch(self, start: int, count: int) -> None:
+        """Have the system begin to read a range, without waiting for it."""
+        page, within = divmod(self.offset + start * self.width, mmap.PAGESIZE)
+        _mapped(self.path, self.modified).madvise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, within + count * self.width)
 
     def __getitem__(self, index: int) -> int:
         return int(self.read(index, 1)[0])
