@@ -18,11 +18,11 @@ Corpus = Mapping[str, Sequence[TextInput]]
 
 def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
     """Group [NAME=]TEXT arguments by name. Those without one are a single source."""
-    groups: dict[str | None, list[str]] = {}
+    groups: dict[str, list[str]] = {}
     for argument in arguments:
         match = None if os.path.exists(argument) else re.fullmatch(r"(\w[\w.-]*)=(.+)", argument)
-        groups.setdefault(match[1] if match else None, []).append(match[2] if match else argument)
-    if unnamed := groups.pop(None, None):
+        groups.setdefault(match[1] if match else "", []).append(match[2] if match else argument)
+    if unnamed := groups.pop("", None):
         stem = Path(unnamed[0].partition("?")[0]).name.partition(".")[0]
         groups.setdefault(stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text", []).extend(unnamed)
     corpus = {name: [i for text in texts for i in find_inputs(text, options)] for name, texts in groups.items()}

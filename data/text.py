@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-import pyarrow
-
 from tokenmill import InputError
 from tokenmill.data.files import HUB, download, files_under, matches
 
@@ -111,9 +109,17 @@ def _text_files(folder: Path) -> list[Path]:
     return files
 
 
+def _open_bytes(path: Path) -> io.RawIOBase:
+    if (compression := COMPRESSIONS.get(path.suffix.lower())) is None:
+        return io.FileIO(path)
+    import pyarrow  # unlike the zstandard package, it notices a stream that is cut short
+
+    return pyarrow.input_stream(path, compression)
+
+
 @contextmanager
 def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    with io.BufferedReader(pyarrow.input_stream(path, COMPRESSIONS.get(path.suffix.lower())), 2**20) as file:
+    with io.BufferedReader(_open_bytes(path), 2**20) as file:
         # Bad bytes become surrogates, so that the record that has them can be named.
         yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
 

@@ -80,7 +80,7 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", config | self.settings)
 
 
-def load_tokenizer(where: str | Path | Mapping[str, str]) -> Tokenizer:
+def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
     """From a folder, a tokenizer.json, a Hub id, a vocab.json with merges.txt beside it, or {vocab, merges}."""
     try:
         if isinstance(where, Mapping):
@@ -140,7 +140,7 @@ def _through_transformers(folder: Path) -> Tokenizer:
 def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
     vocabulary = json.loads(vocab_file.read_bytes())
     lines = merges_file.read_text("utf-8-sig").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     backend = _byte_level(models.BPE(vocabulary, merges))
     # These files do not mark special tokens. They are the bracketed entries that no merge makes.
     merged = {"".join(pair) for pair in merges}

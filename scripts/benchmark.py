@@ -48,7 +48,7 @@ class Workload:
     contenders: tuple[str, ...] = (OURS, PEER, COMPILED_PEER)
 
     @property
-    def model(self) -> dict[str, int]:
+    def model(self) -> dict[str, Any]:
         return {
             "vocab_size": self.vocab_size,
             "hidden_size": self.width,

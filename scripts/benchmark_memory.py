@@ -17,7 +17,7 @@ from tokenmill.train.recipe_files import recipe_from
 
 SHAPES: dict[str, tuple[Workload, dict[str, Any]]] = {
     "reference": (WORKLOADS["reference"], {}),
-    "reference, compiled": (WORKLOADS["reference"], {"compile": True}),
+    "12 x 384, rows of 256": (Workload(16384, 384, 1024, 12, 6, 8, 256), {}),
     "131K vocabulary": (Workload(131072, 256, 768, 4, 4, 2, 512), {}),
     "90M parameters": (Workload(8192, 1024, 2816, 6, 16, 2, 256), {}),
     "rows of 2,048": (Workload(8192, 256, 768, 8, 4, 4, 2048), {}),

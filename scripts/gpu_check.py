@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import io
 import math
+import os
 import sys
 import tempfile
 import time
@@ -48,7 +49,7 @@ class Runs:
         self.folder = folder
         self.tokens = benchmark.write_tokens(None, folder / "tokens.bin")
 
-    def __call__(self, name: str, isolate: bool = False, **settings: Any) -> Tensor:
+    def __call__(self, name: str, isolate: bool = False, /, **settings: Any) -> Tensor:
         """Each step's loss and gradient norm, as two rows."""
         shape = {"hidden_size": 256 if ON_GPU else 32, "num_attention_heads": 4, "num_key_value_heads": 2}
         data = {"seq_len": 1024 if ON_GPU else 32, "train": str(self.tokens), "max_epochs": None}
@@ -62,7 +63,7 @@ class Runs:
             "precision": "fp32",
             "compile": False,
         }
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), patch.dict(os.environ):
             train(recipe_from(values | settings))
         records = read_metrics(self.folder / name / "metrics.jsonl")
         return torch.tensor([[record[key] or math.nan for record in records] for key in ("loss", "grad_norm")])
@@ -104,12 +105,13 @@ def check_loss(runs: Runs) -> Iterator[Finding]:
 
 def check_training(runs: Runs) -> Iterator[Finding]:
     reference = runs("fp32")
-    for name, settings in {
+    variants: dict[str, dict[str, Any]] = {
         "bf16": {"precision": "bf16"},
         "fp16": {"precision": "fp16"},
         "recomputed": {"precision": "bf16", "activation_checkpointing": True},
         "compiled": {"precision": "bf16", "compile": ON_GPU or "auto"},
-    }.items():
+    }
+    for name, settings in variants.items():
         yield f"{name} against fp32", worst(runs(name, **settings), reference), 5e-2
     runs("resumed", checkpoint={"pause_at_step": 3})
     yield "a resumed run against an unbroken one", worst(runs("resumed"), reference), 1e-4

@@ -240,7 +240,7 @@ def test_ranks_that_see_other_data_are_refused(runs):
     assert all("Rank 1 sees other data" in notes(runs, "unlike", rank)["error"] for rank in range(2))
 
 
-@pytest.mark.parametrize("engine", ["zero2", "fsdp2"])
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 def test_a_sharded_engine_runs_without_a_launcher(runs, tmp_path, shard, engine):
     recipe = recipe_file(toy(tmp_path / "run", shard, engine=engine, **TIED))
     subprocess.run([sys.executable, "-m", "tokenmill.cli", "train", recipe], check=True)

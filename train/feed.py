@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None)
                 f"Pack the text again with that one, or train with {scan.tokenizer}."
             )
         # The model learns to end a document with the token that `pack` put there.
-        tokenizer.settings["eos_token"] = tokenizer.backend.id_to_token(scan.manifest.separator)
+        tokenizer.settings["eos_token"] = str(tokenizer.backend.id_to_token(scan.manifest.separator))
     return tokenizer
 
 
@@ -96,7 +96,7 @@ def _train_and_valid(data: Data, catalog: Catalog, separator: int | None) -> tup
 
 
 def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order | None, step: int) -> Order:
-    demands, known = [], {}
+    demands, known = [], dict[str, KnownSource]()
     for data in stages:
         stage, default_epochs = data.stage, data.stage.data.max_epochs or math.inf
         known |= {source.key: KnownSource(source.name, source.spec.path, len(source.stream)) for source in data.train}
@@ -118,7 +118,7 @@ class Feed:
     device: torch.device
     attention: str
 
-    def steps(self, first: int) -> Iterator[list[MicroBatch]]:
+    def steps(self, first: int) -> Generator[list[MicroBatch], None, None]:
         """This rank's micro-batches for each step from `first` on, read ahead in threads."""
         for stage, batch in in_threads(self._read, range(first, self.order.steps + 1), STEPS_AHEAD):
             yield self.micro_batches(batch, self.micro_rows[stage])

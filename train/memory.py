@@ -30,8 +30,8 @@ class Footprint:
     def total(self, rows: int, seq_len: int) -> int:
         """On a CPU, the whole process."""
         passing = self.activations(rows, seq_len) * SLACK[self.device]
-        # On a CPU, the copy that a checkpoint is written from lies in the same memory.
-        snapshot = self.checkpoint_bytes / self.devices if self.device == "cpu" else 0
+        # On a CPU, the copy that a checkpoint is written from lies in the same memory, partly in freed pages.
+        snapshot = self.checkpoint_bytes / self.devices / 2 if self.device == "cpu" else 0
         return int(BASE[self.device] + self.state() + passing + snapshot)
 
     @property
@@ -74,7 +74,8 @@ class Footprint:
             attention += 3 * heads * seq_len
         block = norms + self.width * (mlp + attention)
         layers = config.num_hidden_layers
-        body = layers * hidden * 4 + block if self.recompute else layers * block
+        # One block is recomputed at a time, but with its gradients and the holes it leaves it takes about three.
+        body = layers * hidden * 4 + 3 * block if self.recompute else layers * block
         logits = min(tokens, chunk_rows(config.vocab_size, self.device)) * config.vocab_size
         head = 2 * logits * (4 if self.width == 4 else 3) + 4 * config.vocab_size * hidden
         return tokens * (body + 16 * hidden) + max(head, tokens * self.width * mlp)

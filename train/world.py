@@ -46,7 +46,7 @@ class World:
         """The sharded engines need a group even when they run alone."""
         if not dist.is_initialized():
             backend = "gloo" if self.device.type == "cpu" else "nccl"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place, and without making the host wait for a GPU."""

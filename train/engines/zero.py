@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from torch import Tensor
 
 from tokenmill import InputError
@@ -41,13 +40,13 @@ class Zero(Engine):
     def build(self, updates: int) -> None:
         self.deepspeed = import_deepspeed(self.runtime.device)
         self.world.ensure_process_group()
-        with patch_environment(local_rank=self.world.accelerator.local_process_index):
-            self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-            self.model = self.speed_up(self.build_model())
-            self.optimizer = build_optimizer(self.model, self.settings)
-            self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
-                model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
-            )
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even where no launcher has set it
+        self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+        self.model = self.speed_up(self.build_model())
+        self.optimizer = build_optimizer(self.model, self.settings)
+        self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
+            model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
+        )
         allocate_state(self.optimizer, self.masters(), updates)
 
     @abstractmethod
