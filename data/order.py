@@ -48,6 +48,7 @@ class KnownSource:
     name: str
     path: str
     tokens: int
+    opening: str = ""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,11 @@ class TokenStream:
         """From the length and the sample alone, so moving, re-sharding or converting the data keeps it."""
         return hashlib.sha256(str(len(self)).encode() + self.sample().astype("<i8").tobytes()).hexdigest()[:16]
 
+    @property
+    def opening(self) -> str:
+        """A digest of the first tokens, which a longer or shorter cut of the same corpus shares."""
+        return hashlib.sha256(self.read(0, PROBE_TOKENS).astype("<i8").tobytes()).hexdigest()[:16]
+
     def document_starts(self, position: int, count: int) -> list[int]:
         """Where the index says that documents start within a range, counted from its beginning."""
         starts, passed = [], 0

@@ -7,7 +7,6 @@ model:
   num_hidden_layers: 24
   num_attention_heads: 16
   tie_word_embeddings: true
-  qk_norm: true
   depth_scaled_init: true
 data: {seq_len: 1024, train: packed-today, max_epochs: 1}
 batch: {global: 64, micro: 64}

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ def write_description(folder: Path, config: TokenmillConfig, tokenizer: Tokenize
 
 
 def write_final(
-    checkpoint: Path,
+    read: Callable[[str], torch.Tensor],
     output: Path,
     config: TokenmillConfig,
     tokenizer: Tokenizer | None,
@@ -36,14 +37,14 @@ def write_final(
     dtype: torch.dtype,
     card: str,
 ) -> None:
-    """A checkpoint's weights in `dtype`, without the training state. `output` is replaced only once all is written."""
+    """The weights in `dtype`, without training state. `output` is replaced only once all is written."""
     partial, replaced = (output.with_name(f".{output.name}.{ending}") for ending in ("partial", "replaced"))
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
-    stored, files = weights.StoredTensors.of_model(checkpoint), weights.divide("model", shapes, dtype)
+    files = weights.divide("model", shapes, dtype)
     for name, file_shapes in files.items():
-        weights.write_file(partial / name, file_shapes, dtype, stored.read)
+        weights.write_file(partial / name, file_shapes, dtype, read)
     weights.write_index(partial, "model", files, dtype)
     write_description(partial, config, tokenizer, dtype)
     write_text(partial / "README.md", card)

@@ -41,7 +41,7 @@ if __name__ == "__main__":
                 sys.exit("The deadline shortened one run's validation. Lower validation.batches.")
             gains.append(cut["valid_loss"] - fitted["valid_loss"])
             print(
-                f"seed {seed}: {fitted['step']:,} steps, the command took {fitted['wall'] / (60 * options.minutes):.1%} "
+                f"seed {seed}: {fitted['step']:,} steps in {fitted['wall'] / (60 * options.minutes):.1%} "
                 f"of the budget; validation loss {fitted['valid_loss']:.3f} annealed, {cut['valid_loss']:.3f} cut"
             )
     print(f"Annealing gains {statistics.mean(gains):.3f} on average.")

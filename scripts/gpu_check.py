@@ -166,7 +166,7 @@ def check_memory(runs: Runs) -> Iterator[Finding]:
     }
     shapes = shapes if ON_GPU else {"toy": (benchmark.WORKLOADS["toy"], {})}
     for name, ratio in zip(shapes, benchmark_memory.compare(shapes), strict=True):
-        yield f"planned against measured memory, {name}", abs(ratio - 1), 0.2 if ON_GPU else math.inf
+        yield f"planned against measured memory, {name}", abs(ratio - 1), 0.2 if ON_GPU else 0.5
 
 
 def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:

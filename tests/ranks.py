@@ -38,6 +38,8 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
             spoil_steps(patch, *spoil)
         own = case.pop("by_rank", [{}] * size)[rank]
         patch.setenv("TOKENMILL_CACHE", own.pop("cache", os.environ.get("TOKENMILL_CACHE", "")))
+        if own.pop("blind", False):  # as a node that lacks the shared disk
+            patch.setattr(Path, "exists", lambda path: False)
         try:
             run(case | own)
         except InputError as error:

@@ -26,8 +26,8 @@ def test_the_demo_goes_from_text_to_a_sample(tmp_path, command, documents, monke
 
 def test_training_on_shards_needs_no_optional_package(tmp_path, shard):
     absent = ("datasets", "pyarrow", "deepspeed", "lm_eval", "pydantic", "matplotlib", "zstandard")
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from tokenmill.cli import main; main()"
-    train = [sys.executable, "-c", script, "train", recipe_file(toy(tmp_path / "run", shard))]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from tokenmill.train.pretrain import main"
+    train = [sys.executable, "-c", f"{script}; main(sys.argv[1:])", recipe_file(toy(tmp_path / "run", shard))]
     zero = subprocess.run([*train, "engine=zero2"], capture_output=True, text=True)
     assert zero.returncode == 2 and "deepspeed extra" in zero.stderr
     subprocess.run([*train, "log.trackers=[tensorboard]"], check=True)

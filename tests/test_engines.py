@@ -88,6 +88,7 @@ def runs(tmp_path_factory, shard):
     cases += [case(f"offload-{e}-{what}", engine=e, offload=what, **TIED) for e, what in OFFLOADS]
     cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
     cases += [case("moved", engine="zero3", **TIED, checkpoint__pause_at_step=3)]
+    cases += [case("unshared", checkpoint__pause_at_step=3), case("unshared", by_rank=[{}, {"blind": True}])]
     cases += _own_copies(root, shard)
     run_on_ranks(2, cases, root)
 
@@ -234,6 +235,11 @@ def test_one_clip_setting_bounds_the_update(runs, engine):
 def test_ranks_with_their_own_copies_and_caches_agree(runs):
     assert metrics(runs / "copies", "loss")[:4] == pytest.approx(metrics(runs / "nan", "loss")[:4], rel=1e-5)
     assert all(list((runs / f"cache{rank}").rglob("*.idx")) for rank in range(2))
+
+
+def test_a_rank_that_does_not_see_the_output_harms_nothing(runs):
+    assert "Rank 1 does not see" in notes(runs, "unshared")["error"]
+    assert checkpoint_at(runs / "unshared", 3).exists() and progress(runs / "unshared")["step"] == 3
 
 
 def test_ranks_that_see_other_data_are_refused(runs):

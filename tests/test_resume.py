@@ -259,6 +259,37 @@ def test_a_moved_source_is_accepted_and_a_changed_one_refused(tmp_path, shard, u
     assert same_weights(run(toy(tmp_path / "run", tmp_path / "there")), unbroken)
 
 
+def test_a_branch_takes_new_data_but_not_a_longer_cut_of_the_old(tmp_path, paused, shard):
+    tokens = np.fromfile(shard, "<u2", offset=1024)
+    with pytest.raises(InputError, match="could come twice"):
+        run(toy(tmp_path / "branch", write_llmc(tmp_path / "longer.bin", [*tokens, 1, 2]), resume_from=paused))
+    branch = run(toy(tmp_path / "branch", write_llmc(tmp_path / "new.bin", tokens[::-1]), resume_from=paused))
+    assert metrics(branch, "step") == [7, 8, 9, 10]
+
+
+def test_final_is_rescued_when_the_last_checkpoint_does_not_fit(tmp_path, shard, unbroken, monkeypatch):
+    def write_only_final(path, *arguments, write=weights.write_file):
+        if "checkpoints" in path.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, *arguments)
+
+    monkeypatch.setattr(weights, "write_file", write_only_final)
+    with pytest.raises(RunFailed, match="The model is whole"):
+        run(toy(tmp_path / "run", shard))
+    assert same_weights(tmp_path / "run", unbroken)
+
+
+def test_a_new_output_resumes_from_a_mirror_unless_it_is_another_experiment(tmp_path, shard, unbroken):
+    mirrored = {"checkpoint__mirror": tmp_path / "mirror"}
+    run(toy(tmp_path / "first", shard, **mirrored, checkpoint__pause_at_step=6))
+    with pytest.raises(InputError, match=r"differs in optimizer\.lr"):
+        run(toy(tmp_path / "variant", shard, **mirrored, optimizer__lr=0.5))
+    assert not (tmp_path / "variant").exists()
+    (tmp_path / "second" / "checkpoints" / ".step-00000006.fetching").mkdir(parents=True)  # a download was cut off
+    assert same_weights(run(toy(tmp_path / "second", shard, **mirrored)), unbroken)
+    assert "Resuming at step 6" in (tmp_path / "second" / "train.log").read_text()
+
+
 @pytest.fixture(params=["folder", "url"])
 def mirror(request, tmp_path):
     return str(tmp_path / "mirror") if request.param == "folder" else f"memory://{tmp_path.name}/mirror"

@@ -73,6 +73,11 @@ def test_a_deadline_is_met_with_the_rate_decayed(minutes, pace, slowdown, when, 
     assert all(a >= b for a, b in itertools.pairwise(found[found.index(max(found)) :]))
 
 
+def test_a_stall_does_not_start_the_cooldown_for_good():
+    found, _ = rates(ENDLESS, {"name": "wsd"}, Deadline(10, ENDLESS, 0, 0), lambda now: 4 if 360 < now < 380 else 1)
+    assert found[375] == found[430] > 0.85
+
+
 def test_a_deadline_that_does_not_bind_changes_nothing():
     assert rates(50, {}, Deadline(10, 50, 100, 1), lambda now: 1.0)[0] == rates(50, {})[0]
 

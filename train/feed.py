@@ -99,7 +99,7 @@ def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order | None
     demands, known = [], dict[str, KnownSource]()
     for data in stages:
         stage, default_epochs = data.stage, data.stage.data.max_epochs or math.inf
-        known |= {source.key: KnownSource(source.name, source.spec.path, len(source.stream)) for source in data.train}
+        known |= {s.key: KnownSource(s.name, s.spec.path, len(s.stream), s.stream.opening) for s in data.train}
         weights = {source.key: source.weight for source in data.train}
         epochs = {source.key: float(source.spec.max_epochs or default_epochs) for source in data.train}
         budget = stage.budget

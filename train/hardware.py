@@ -5,12 +5,14 @@ import os
 import platform
 import shutil
 import subprocess
+import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+from torch.utils._triton import has_triton
 
 from tokenmill import InputError
 from tokenmill.train.recipe import Requires
@@ -87,7 +89,13 @@ def missing_compiler(device: Device) -> str | None:
         usual = ["clang++"]
     candidates = [os.environ[variable]] if variable in os.environ else usual
     kind = "C" if device.kind == "cuda" else "C++"
-    return None if any(map(shutil.which, candidates)) else f"no {kind} compiler ({candidates[0]}) is installed"
+    if not any(map(shutil.which, candidates)):
+        return f"no {kind} compiler ({candidates[0]}) is installed"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (python3-dev) are not installed"
+    if device.kind == "cuda" and torch.cuda.is_available() and not has_triton():
+        return "Triton is not installed, or does not support this GPU"
+    return None
 
 
 def keep_freed_memory() -> None:

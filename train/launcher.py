@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+import signal
 import socket
 import sys
 import time
@@ -36,6 +37,8 @@ def is_launched() -> bool:
 def adopt_slurm_ranks() -> None:
     if is_launched() and "WORLD_SIZE" not in os.environ:
         os.environ.update({ours: os.environ[slurm] for ours, slurm in SLURM_VARIABLES.items() if slurm in os.environ})
+        if os.environ.get("CUDA_VISIBLE_DEVICES", "").isdigit():  # with --gpus-per-task=1, each sees only its own
+            os.environ["LOCAL_RANK"] = "0"
         if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         if "MASTER_ADDR" not in os.environ:
@@ -66,9 +69,14 @@ def torchrun_command(processes: int) -> list[str]:
     """What `accelerate launch` runs on one node, but passing on SIGUSR1, which would kill that."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1"),
+        *(
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ),
+        "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1" + ("" if under_nohup else ",SIGHUP"),
     ]
 
 

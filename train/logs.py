@@ -12,8 +12,6 @@ from tokenmill import InputError
 from tokenmill.data.progress import Terminal, stderr
 from tokenmill.train.guard import RunFailed
 
-STYLES = {logging.WARNING: ("Note: ", "yellow"), logging.ERROR: ("Error: ", "red")}
-
 
 class Messages(logging.Handler):
     """Says each thing once, on the main rank. Lines wait for the file until the run has a folder."""
@@ -26,14 +24,13 @@ class Messages(logging.Handler):
         self.warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix, style = STYLES.get(record.levelno, ("", None))
-        text = prefix + record.getMessage()
+        is_notice = record.levelno >= logging.WARNING
+        text = "Note: " * is_notice + record.getMessage()
         if text in self.warned or int(os.environ.get("RANK", 0)):
             return
-        if record.levelno == logging.WARNING:
+        if is_notice:
             self.warned.add(text)
-        if record.levelno < logging.ERROR:  # an error is also raised, and shown by whoever catches it
-            self.terminal.print(text, style=style)
+        self.terminal.print(text, style="yellow" if is_notice else None)
         self.unwritten.append(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
         if self.file:
             with suppress(OSError), self.file.open("a", encoding="utf-8", errors="backslashreplace") as file:

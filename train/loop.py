@@ -72,12 +72,7 @@ class Loop:
                 self.recorder.count(state.tokens - tokens, time.perf_counter() - started, waited)
 
                 pause = self.agree_on_time_and_pause()
-                deadline.observe(state.step, state.seconds)
-                self.schedule.advance(deadline.last_step)
-                finished = state.step == deadline.last_step
-                state.ended_at_minutes = (
-                    self.recipe.budget.minutes if finished and self.job.order.steps > state.step else None
-                )
+                finished = self.fit_schedule()
 
                 if finished or (self.every(self.recipe.validation.every_steps) and not deadline.is_near):
                     values |= self.validate()
@@ -137,6 +132,17 @@ class Loop:
         if self.state.step == settings.pause_at_step:
             return "checkpoint.pause_at_step"
         return "checkpoint.pause_after_minutes" if seconds >= 60 * (settings.pause_after_minutes or math.inf) else None
+
+    def fit_schedule(self) -> bool:
+        """Move the schedule on, towards the end that the budget or the deadline now sets. True at that end."""
+        state, deadline, order = self.state, self.deadline, self.job.order
+        deadline.observe(state.step, state.seconds)
+        self.schedule.advance(deadline.last_step)
+        if order.segment_of(deadline.last_step).stage < order.segments[-1].stage:
+            log.warning("At this pace budget.minutes ends the run before its last stage. Raise it, or shorten a stage.")
+        finished = state.step == deadline.last_step
+        state.ended_at_minutes = self.recipe.budget.minutes if finished and state.step < order.steps else None
+        return finished
 
     def validate(self) -> dict[str, float]:
         stage, asked = self.job.order.segment_of(self.state.step).stage, self.recipe.validation.batches

@@ -113,10 +113,10 @@ class Recorder:
                 tracker.log({key: value for key, value in finite.items() if value is not None}, step=job.state.step)
         self.report("running")
 
-    def report(self, status: str, **details: str) -> None:
+    def report(self, status: str) -> None:
         if self.is_main:
             with _forgiving("progress.json"):
-                self.job.folder.write_progress(progress_of(self.job, status) | details)
+                self.job.folder.write_progress(progress_of(self.job, status))
 
     def close(self) -> None:
         for tracker in self.trackers:

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import fsspec
@@ -11,9 +13,10 @@ import fsspec
 from tokenmill import InputError
 from tokenmill.data.files import files_under
 from tokenmill.release.locate import CHECKPOINTS, checkpoint_name, checkpoints_of, step_of
-from tokenmill.train import recipe as keys
-from tokenmill.train.checkpoint import CHECKSUMS, expired
-from tokenmill.train.run_folder import METRICS, RunFolder
+from tokenmill.train.checkpoint import CHECKSUMS, STATE, expired
+from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_files import changes, load_recipe
+from tokenmill.train.run_folder import METRICS, RECIPE, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +27,10 @@ OWNER = "mirror.json"
 class Mirror:
     """Laid out like the run. Object stores cannot rename, so a checkpoint counts once its checksums exist."""
 
-    def __init__(self, settings: keys.Checkpoint, folder: RunFolder) -> None:
-        self.settings = settings
+    def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
+        self.recipe = recipe
         self.folder = folder
-        self.url = str(settings.mirror)
+        self.url = str(recipe.checkpoint.mirror)
         if Path(self.url).resolve().is_relative_to(folder.path.resolve()):
             raise InputError(f"checkpoint.mirror lies within {folder.path}. Name a place on another disk.")
         try:
@@ -73,12 +76,30 @@ class Mirror:
         log.info(f"Fetching {name} from {self.url}.")
         source, partial = f"{self.root}/{CHECKPOINTS}/{name}", self.folder.checkpoints / f".{name}.fetching"
         shutil.rmtree(partial, ignore_errors=True)
-        for file in self.fs.find(source):
+        for file in sorted(self.fs.find(source), key=lambda file: not file.endswith(RECIPE)):
             (target := partial / Path(file).relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             self.fs.get_file(file, str(target))
+            if target == partial / STATE / RECIPE and not self.folder.progress():
+                self._refuse_another_experiment(target)
         partial.rename(self.folder.checkpoints / name)
         if self.fs.exists(f"{self.root}/{METRICS}"):
             self.fs.get_file(f"{self.root}/{METRICS}", str(self.folder.path / METRICS))
+
+    def _refuse_another_experiment(self, stored: Path) -> None:
+        """A new output with new settings is a variant whose recipe still names the first run's mirror."""
+        try:
+            changed = changes(load_recipe(stored), self.recipe)
+        except InputError:  # a damaged copy, which its checksums will show
+            return
+        differing = [key for key in changed if re.match(r"seed|model|optimizer|schedule|batch.global|.*\.weight$", key)]
+        if "output" in changed and differing:
+            shutil.rmtree(stored.parents[1])
+            with suppress(OSError):
+                self.folder.checkpoints.rmdir()
+            raise InputError(
+                f"{self.url} is the mirror of {changed['output'][0]}, which differs in {differing[0]}. "
+                "Give each run a checkpoint.mirror of its own."
+            )
 
     def catch_up(self, run_id: str) -> None:
         """Send what an earlier launch saved but did not live to copy."""
@@ -115,7 +136,7 @@ class Mirror:
                 destination = f"{target}/{file.relative_to(path)}"
                 self.fs.makedirs(destination.rpartition("/")[0], exist_ok=True)
                 self.fs.put_file(str(file), destination)
-            for step in expired(self.steps(), self.settings):
+            for step in expired(self.steps(), self.recipe.checkpoint):
                 self._remove(f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}")
         except Exception as error:
             log.warning(f"{path.name} was not copied to the mirror {self.url}: {error!r}. The run goes on.")

@@ -128,6 +128,8 @@ def describe_job(job: Job) -> list[str]:
     lines += ["Sources:", *describe_sources(sources_of(job))]
     if not all(stage.valid for stage in job.stages):
         lines.append("There is no validation data; data.valid or data.split would give a validation loss.")
+    if minutes and (spent := job.state.seconds / 60):
+        lines.append(f"Earlier launches have used {spent:.1f} of the minutes; a larger budget.minutes gives them back.")
     if job.origin:
         lines.append(f"Resuming at step {job.state.step:,} from {job.origin.path}")
     return lines

@@ -59,7 +59,8 @@ def branch_point(resume_from: str) -> Checkpoint:
 def check_changes(before: Recipe, after: Recipe, step: int, branching: bool) -> None:
     fixed = FIXED if branching else FIXED | FIXED_UNLESS_BRANCHING
     changed = changes(before, after)
-    for key, (old, new) in sorted(changed.items()):  # data.seq_len before the model's length, which follows from it
+    # The model comes last, since its length follows from data.seq_len.
+    for key, (old, new) in sorted(changed.items(), key=lambda change: change[0].startswith("model.")):
         harm = fixed.get(key) or fixed.get(key.partition(".")[0])
         if harm and not (key in ("init_from", "resume_from") and new is None):
             raise InputError(
@@ -97,6 +98,7 @@ def check_sources(order: Order, step: int, stages: list[StageData], branching: b
                 log.info(f"{source.name} has moved from {order.sources[key].path} to {source.spec.path}.")
             continue
         replaced = [old for old in gone if old.path == source.spec.path]
+        replaced += [order.sources[old] for old in read if order.sources[old].opening == source.stream.opening]
         if not branching:
             replaced += [old for old in active if old.path not in named]
         if replaced:

@@ -3,8 +3,10 @@
 import gc
 import logging
 import shlex
+import tempfile
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
@@ -39,6 +41,8 @@ from tokenmill.train.world import World
 
 log = logging.getLogger(__name__)
 
+Reader = Callable[[str], torch.Tensor]
+
 
 def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: Interrupts, began: float) -> str:
     """Returns "finished" or "paused". `began` is the launch's start on the monotonic clock."""
@@ -51,10 +55,11 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
     if device.kind == "cpu":
         hardware.keep_freed_memory()
     world = World(device, recipe.guard.timeout_minutes)
-    mirror = Mirror(recipe.checkpoint, folder) if recipe.checkpoint.mirror else None
+    mirror = Mirror(recipe, folder) if recipe.checkpoint.mirror else None
 
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(folder.locked()))
+        _require_shared_folder(folder, world)
         job = _prepare(recipe, folder, device, world, mirror)
         progress = world.on_main(folder.progress) or {}
         if not job.steps_left and progress.get("status") == "finished" and folder.final.exists():
@@ -67,7 +72,6 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
         try:
             engine = _build_engine(job, world)
             world.on_main(lambda: _open_folder(job, messages))
-            world.together(lambda: _require_shared_folder(folder))
             recorder = stack.enter_context(closing(Recorder(job, world.is_main)))
             if mirror and world.is_main:
                 mirror.catch_up(job.state.run_id)
@@ -75,9 +79,8 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
             status = _train(job, engine, recorder, mirror, interrupts, began)
         except BaseException as error:
             problem = RunFailed(f"Out of memory. {MEMORY_FIXES}") if _is_out_of_memory(error) else error
-            log.error(str(problem) or repr(problem))
             if recorder:
-                recorder.report("failed", error=str(problem) or repr(problem))
+                folder.write_failure(progress_of(job, "failed") | {"error": str(problem) or repr(problem)}, world.rank)
             if problem is error:
                 raise
             raise problem from None
@@ -136,9 +139,15 @@ def _open_folder(job: Job, messages: Messages) -> None:
     warn_if_disk_is_short(job)
 
 
-def _require_shared_folder(folder: RunFolder) -> None:
-    if folder.progress() is None:
-        raise InputError(f"Not every node sees {folder.path}. All ranks write checkpoints: put it on a shared disk.")
+def _require_shared_folder(folder: RunFolder, world: World) -> None:
+    """Comes first: to a node that cannot see the folder, every checkpoint would look damaged."""
+    if world.size == 1:
+        return
+    with ExitStack() as stack:
+        probe = world.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=folder.path)))
+        seen = world.gather(Path(probe).exists())
+    if not all(seen):
+        raise InputError(f"Rank {seen.index(False)} does not see {folder.path}. Put `output` on a shared disk.")
 
 
 def _train(
@@ -158,9 +167,14 @@ def _train(
         if status == "failed":
             raise RunFailed(_failure_message(job))
         if problem:
-            raise RunFailed(f"The last checkpoint was not saved: {problem}. Mend that, then run the same command.")
+            rescued = status == "finished" and _rescue_final(job, engine, recorder, mirror)
+            raise RunFailed(
+                f"The last checkpoint was not saved: {problem}. "
+                + (f"The model is whole in {job.folder.final}." if rescued else "Mend that, then run the same command.")
+            )
     if status == "finished":
-        world.on_main(lambda: _release(job, engine, recorder, mirror))
+        last = Checkpoint(job.folder.checkpoints / checkpoint_name(job.state.step))
+        world.on_main(lambda: _release(job, engine, recorder, mirror, last.readers()[WEIGHT]))
     if world.is_main:
         (job.folder.path / STOP).unlink(missing_ok=True)
     job.state.seconds = earlier_seconds + time.monotonic() - began
@@ -168,7 +182,17 @@ def _train(
     return status
 
 
-def _release(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None) -> None:
+def _rescue_final(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None) -> bool:
+    """final/ is a fraction of a checkpoint, so it may fit on a disk that had no room for that."""
+    gathered = ((name, engine.read(name, WEIGHT)) for name in engine.shapes)
+    weights = {name: tensor.to("cpu", job.runtime.dtype) for name, tensor in gathered if engine.world.is_main}
+    with suppress(RunFailed):
+        engine.world.on_main(lambda: _release(job, engine, recorder, mirror, weights.__getitem__))
+        return True
+    return False
+
+
+def _release(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None, read: Reader) -> None:
     state, runtime = job.state, job.runtime
     facts = {
         "Parameters": f"{runtime.parameters:,}",
@@ -180,10 +204,12 @@ def _release(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None
         facts["Started from"] = Path(job.recipe.init_from).name
     if recorder.latest.get("valid_loss") is not None:
         facts["Validation loss"] = f"{recorder.latest['valid_loss']:.4f}"
-    read = {job.order.sources[key].name: tokens for key, tokens in job.tokens_by_source(state.step).items()}
-    last = job.folder.checkpoints / checkpoint_name(state.step)
-    card = model_card(job.folder.path.name, facts, read)
-    write_final(last, job.folder.final, runtime.config, job.tokenizer, engine.shapes, runtime.dtype, card)
+    mix = {job.order.sources[key].name: tokens for key, tokens in job.tokens_by_source(state.step).items()}
+    card = model_card(job.folder.path.name, facts, mix)
+    try:
+        write_final(read, job.folder.final, runtime.config, job.tokenizer, engine.shapes, runtime.dtype, card)
+    except (OSError, ArithmeticError) as error:
+        raise RunFailed(f"{job.folder.final} was not written: {error}. Mend that, then run the same command.") from None
     if mirror:
         mirror.send(job.folder.final)
 

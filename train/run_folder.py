@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from tokenmill import InputError
 from tokenmill.data.files import read_versioned, require_vacant, write_json
-from tokenmill.release.locate import CHECKPOINTS, FINAL, checkpoints_of
+from tokenmill.release.locate import CHECKPOINTS, FINAL
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import changes, load_recipe
 
@@ -33,6 +33,15 @@ class RunFolder:
     def write_progress(self, progress: dict[str, Any]) -> None:
         write_json(self.path / PROGRESS, {"version": VERSION, **progress})
 
+    def write_failure(self, progress: dict[str, Any], rank: int) -> None:
+        """Any rank may: on GPUs, the main one can be killed while it waits for the one that failed."""
+        with suppress(OSError, InputError):
+            if (self.progress() or {}).get("status") != "failed":  # the first to fail knows the cause
+                write_json(own := self.path / f".failure-{rank}", {"version": VERSION, **progress})
+                own.replace(self.path / PROGRESS)
+            with (self.path / LOG).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"Rank {rank} failed: {progress['error']}\n")
+
     def recipe(self) -> Recipe | None:
         return load_recipe(self.path / RECIPE) if self.progress() and (self.path / RECIPE).is_file() else None
 
@@ -44,7 +53,8 @@ class RunFolder:
         return earlier is not None and not changes(earlier, recipe)
 
     def check_usable(self) -> None:
-        if self.progress() is None and not checkpoints_of(self.path):
+        # Before a run's first step on this machine, there may be only what came, or began to come, from its mirror.
+        if self.progress() is None and not any(self.checkpoints.glob(f"*step-{'[0-9]' * 8}*")):
             require_vacant(self.path)
         elif (self.path / "config.json").exists():
             raise InputError(f"{self.path} is a checkpoint. Set `output` to its run, or branch off with resume_from.")

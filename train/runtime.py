@@ -61,10 +61,13 @@ def resolve_runtime(recipe: Recipe, config: TokenmillConfig, tokens: int, device
         offload=recipe.offload,
         precision=precision,
         attention=_attention(recipe, config, device, precision),
-        compiled=_compiles(recipe, device, engine, flops),
+        compiled=False,
         recompute=recipe.activation_checkpointing,
         micro_rows=[],
     )
+    shapes = [(stage.batch.micro, stage.data.seq_len) for stage in recipe.all_stages]
+    fits_eager = all(runtime.total(rows, length) <= device.memory for rows, length in shapes if rows != "auto")
+    runtime = replace(runtime, compiled=_compiles(recipe, device, engine, flops, fits_eager))
     runtime = replace(runtime, micro_rows=[_micro_rows(stage, runtime, device) for stage in recipe.all_stages])
     if (needed := runtime.peak_memory(recipe)) > device.memory:
         log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
@@ -99,10 +102,10 @@ def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precisio
     return cpu_attention.NAME if suits_bands and plain else "sdpa"
 
 
-def _compiles(recipe: Recipe, device: Device, engine: str, flops: float) -> bool:
+def _compiles(recipe: Recipe, device: Device, engine: str, flops: float, fits_eager: bool) -> bool:
     enough_flops, enough_minutes = COMPILE_PAYS_FROM[device.kind]
     pays = flops >= enough_flops and (recipe.budget.minutes or enough_minutes) >= enough_minutes
-    if not (pays if recipe.compile == "auto" else recipe.compile):
+    if not (pays or not fits_eager if recipe.compile == "auto" else recipe.compile):
         return False
     obstacle = (
         "ZeRO-3 swaps weights under the graph (fsdp2 compiles)" if engine == "zero3" else missing_compiler(device)

@@ -68,7 +68,7 @@ class Schedule:
 
 def _covered(done: float, before: float, after: float, start: float, end: float) -> float:
     """The share of a phase from `start` to `end` that is done, once the tokens have gone from `before` to `after`."""
-    start = before if done else max(before, start)
+    start = max(before, start)
     if after >= max(start, end):
         return 1.0
     return done if after <= start else done + (1 - done) * (after - start) / (end - start)

@@ -11,6 +11,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from torch import Tensor
 
 from tokenmill import InputError
+from tokenmill.train.guard import RunFailed
 from tokenmill.train.hardware import Device
 
 Result = TypeVar("Result")
@@ -68,15 +69,15 @@ class World:
         return values
 
     def together(self, work: Callable[[], Result], only_main: bool = False) -> Result:
-        """Run `work` on all ranks, or share the main rank's result. Bad input on any rank is raised on each."""
+        """Run `work` on all ranks, or share the main rank's result. Our own errors on any rank are raised on each."""
         result, problem = None, None
         try:
             result = work() if self.is_main or not only_main else None
-        except InputError as error:
-            problem = str(error)
+        except (InputError, RunFailed) as error:
+            problem = error
         outcomes = self.gather((result if only_main else None, problem))
         if problem := next((problem for _, problem in outcomes if problem), None):
-            raise InputError(problem)
+            raise problem
         return outcomes[0][0] if only_main else result  # type: ignore[return-value]
 
     def on_main(self, work: Callable[[], Result]) -> Result:

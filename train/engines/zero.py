@@ -7,6 +7,7 @@ names the versions that are tested.
 
 import logging
 import os
+import warnings
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
@@ -30,6 +31,7 @@ def import_deepspeed(device: str) -> ModuleType:
     except ImportError as error:
         raise InputError(f"ZeRO needs the deepspeed extra ({error}): pip install '.[deepspeed]'") from None
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, at every step
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of C++ that gloo does not need
     return deepspeed
 
