@@ -13,7 +13,7 @@ from tokenmill.data.progress import stdout
 from tokenmill.data.stdlib_text import standard_library
 
 VOCAB_SIZE = 2048
-PROMPT = "def read(self, size):\n"
+PROMPT = "def read(self, size):"
 
 
 def demo(

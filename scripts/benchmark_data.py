@@ -71,9 +71,11 @@ def cut_for_speedrun(folder: Path) -> int:
 
 
 def index_with_megatron(specs: list[SourceSpec], samples: int, cache: str) -> float:
+    import torch.distributed
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
+    torch.distributed.init_process_group("gloo", init_method=f"file://{cache}.store", rank=0, world_size=1)
     tokenizer = type("Tokenizer", (), {"eod": 0, "vocab_size": VOCAB, "unique_identifiers": {}})()
     started = time.perf_counter()
     config = GPTDatasetConfig(
@@ -140,10 +142,10 @@ def scale(folder: Path) -> None:
 
 
 def against_megatron(folder: Path, tokens: int) -> None:
-    blend = sparse_blend(folder / "documents", int(tokens * 1.01), document=1000)
+    blend = sparse_blend(folder / "documents", int(tokens * 1.01), document=4000)
     (ours, _), our_memory = alone(read_steps, blend, range(1, 2))
     theirs, their_memory = alone(index_with_megatron, blend, tokens // SEQ_LEN, f"{folder}/cache")
-    print(f"{tokens:,} tokens in documents of 1,000: {ours:.2f} s and {our_memory} to our first batch,")
+    print(f"{tokens:,} tokens in documents of 4,000: {ours:.2f} s and {our_memory} to our first batch,")
     print(f"  {theirs:.0f} s and {their_memory} for megatron-core's index")
 
 
@@ -169,7 +171,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=["scale", "pack", "megatron"], help="megatron needs megatron-core installed")
     parser.add_argument("--text", nargs="*", default=[], help="for pack; by default, Python's standard library")
-    parser.add_argument("--tokens", type=float, default=2e11, help="for megatron; its index takes 20 bytes a document")
+    parser.add_argument("--tokens", type=float, default=2e12, help="for megatron; the default needs 25 GB of disk")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.group == "scale":

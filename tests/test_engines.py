@@ -89,6 +89,8 @@ def runs(tmp_path_factory, shard):
     cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
     cases += [case("moved", engine="zero3", **TIED, checkpoint__pause_at_step=3)]
     cases += [case("unshared", checkpoint__pause_at_step=3), case("unshared", by_rank=[{}, {"blind": True}])]
+    spoilt = write_llmc(root / "spoilt.bin", np.where(np.arange(10**6) == 2150, 99, 1))  # in the last rank's rows
+    cases += [toy(root / "bad-id", spoilt, engine="zero2", data__shuffle="none", budget__steps=30)]
     cases += _own_copies(root, shard)
     run_on_ranks(2, cases, root)
 
@@ -240,6 +242,11 @@ def test_ranks_with_their_own_copies_and_caches_agree(runs):
 def test_a_rank_that_does_not_see_the_output_harms_nothing(runs):
     assert "Rank 1 does not see" in notes(runs, "unshared")["error"]
     assert checkpoint_at(runs / "unshared", 3).exists() and progress(runs / "unshared")["step"] == 3
+
+
+def test_a_bad_batch_on_one_rank_is_met_with_a_save_by_all(runs):
+    assert all("token id 99" in notes(runs, "bad-id", rank)["error"] for rank in range(2))
+    assert checkpoint_at(runs / "bad-id", 16).exists() and progress(runs / "bad-id")["status"] == "failed"
 
 
 def test_ranks_that_see_other_data_are_refused(runs):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, contents, recipe_file, toy, write_llmc
+from support import ROOT, contents, progress, recipe_file, saved_steps, toy, write_llmc
 
 from tokenmill import InputError
 from tokenmill.train import hardware, schema
@@ -156,6 +156,8 @@ def test_an_id_that_the_sample_missed_is_caught_in_its_batch(tmp_path, command):
     values = toy(tmp_path / "run", write_llmc(tmp_path / "a.bin", tokens), data__shuffle="none", budget__steps=30)
     status, _, error = command("train", recipe_file(values))
     assert status == 2 and "a.bin has the token id 61 at position 2,100" in error
+    assert (saved_steps(tmp_path / "run"), progress(tmp_path / "run")["status"]) == ([16], "failed")
+    assert command("train", recipe_file(values), re.search(r"data.skip_batches\S+", error)[0])[0] == 0
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error(tmp_path, shard, command, monkeypatch):

@@ -56,7 +56,8 @@ def messages_to(terminal: Terminal) -> Iterator[Messages]:
 @contextmanager
 def exit_on_errors() -> Iterator[None]:
     """For commands: status 2 for bad input and 1 for a run that failed, with the message and no traceback."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if stderr.is_terminal else "1")
+    if not stderr.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
     except (InputError, RunFailed, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:

@@ -4,12 +4,13 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
 import torch
 
+from tokenmill import InputError
 from tokenmill.train.deadline import Deadline
 from tokenmill.train.engines import Engine
 from tokenmill.train.engines.base import GRADIENT, WEIGHT
@@ -25,7 +26,8 @@ from tokenmill.train.validation import validate
 
 log = logging.getLogger(__name__)
 
-STOP_FILE = 1000  # as a reason to pause, beside the numbers of the signals
+STOP_FILE, BAD_BATCH = 1000, 1001  # as reasons to pause, beside the numbers of the signals
+REASONS = {STOP_FILE: f"a file named {STOP} appeared", BAD_BATCH: "the next batch cannot be read"}
 SAVE_BYTES_PER_SECOND = 150e6  # per rank; what a deadline assumes of the last checkpoint and final/
 
 
@@ -56,6 +58,8 @@ class Loop:
             runtime.checkpoint_bytes * (1 / world.size + 1 / 3) / SAVE_BYTES_PER_SECOND,
         )
         self.byte_lengths = torch.from_numpy(job.tokenizer.byte_lengths()).to(world.device) if job.tokenizer else None
+        self.upcoming: list[MicroBatch] = []
+        self.data_error: str | None = None
         self.earlier_seconds = job.state.seconds
         self.saved_step, self.saved_at = job.state.step, self.earlier_seconds + world.max(clock())[0]
 
@@ -63,13 +67,15 @@ class Loop:
         """Train until the run is finished, paused or failed, and say which."""
         state, deadline = self.state, self.deadline
         with closing(self.feed.steps(state.step + 1)) as batches:
+            self.fetch(batches)
+            self.world.together(self.raise_data_error)
             while True:
                 started = time.perf_counter()
-                micro_batches = next(batches)
-                waited = time.perf_counter() - started
-                values, tokens = self.step(micro_batches), state.tokens
+                values, tokens = self.step(self.upcoming), state.tokens
                 state.tokens = self.job.order.tokens_after(state.step)
-                self.recorder.count(state.tokens - tokens, time.perf_counter() - started, waited)
+                stepped = time.perf_counter()
+                self.fetch(batches)
+                self.recorder.count(state.tokens - tokens, time.perf_counter() - started, time.perf_counter() - stepped)
 
                 pause = self.agree_on_time_and_pause()
                 finished = self.fit_schedule()
@@ -88,8 +94,22 @@ class Loop:
                 if finished:
                     return "finished"
                 if pause:
+                    self.saver.wait()
+                    self.world.together(self.raise_data_error)
                     log.info(f"Pausing at step {state.step}: {pause}.")
                     return "paused"
+
+    def fetch(self, batches: Iterator[list[MicroBatch]]) -> None:
+        """A batch that cannot be read is noted before its step begins, so that all ranks can still save."""
+        try:
+            self.upcoming = next(batches, [])
+        except (InputError, OSError) as error:
+            step = self.state.step + 1
+            self.data_error = f"{error}\nStep {step} reads that; data.skip_batches.{step}=1 passes over its batch."
+
+    def raise_data_error(self) -> None:
+        if self.data_error:
+            raise InputError(self.data_error)
 
     def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         engine, state, rate, scale = self.engine, self.state, self.schedule.rate, self.guard.loss_scale
@@ -123,12 +143,11 @@ class Loop:
     def agree_on_time_and_pause(self) -> str | None:
         """Ranks have their own clocks and get their own signals, so they take the largest of each."""
         has_stop_file = self.world.is_main and (self.job.folder.path / STOP).exists()
-        request, seconds = self.world.max(STOP_FILE if has_stop_file else self.interrupts.received, self.clock())
+        own_request = BAD_BATCH if self.data_error else STOP_FILE if has_stop_file else self.interrupts.received
+        request, seconds = self.world.max(own_request, self.clock())
         self.state.seconds, settings = self.earlier_seconds + seconds, self.recipe.checkpoint
         if request:
-            return (
-                f"a file named {STOP} appeared" if request == STOP_FILE else f"got {signal.Signals(int(request)).name}"
-            )
+            return REASONS.get(int(request)) or f"got {signal.Signals(int(request)).name}"
         if self.state.step == settings.pause_at_step:
             return "checkpoint.pause_at_step"
         return "checkpoint.pause_after_minutes" if seconds >= 60 * (settings.pause_after_minutes or math.inf) else None

@@ -16,7 +16,7 @@ from tokenmill.train.hardware import Device
 
 Result = TypeVar("Result")
 
-PATIENCE = timedelta(hours=24)  # for work on files, which may rightly take long; a dead peer is still noticed at once
+PATIENCE = timedelta(hours=24)  # converting data or writing final/ may take long; a dead peer is still noticed at once
 
 
 class World:
@@ -35,9 +35,8 @@ class World:
         if self.size != asked:
             raise InputError(f"{asked} processes were started, but {self.size} connected. Use accelerate_configs/.")
         # Background saves get a group of their own: two threads must not share one.
-        self._setup_group, self._save_group = (
-            dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None for _ in range(2)
-        )
+        self._setup_group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        self._save_group = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
 
     @property
     def is_main(self) -> bool:
