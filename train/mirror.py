@@ -91,7 +91,9 @@ class Mirror:
             changed = changes(load_recipe(stored), self.recipe)
         except InputError:  # a damaged copy, which its checksums will show
             return
-        differing = [key for key in changed if re.match(r"seed|model|optimizer|schedule|batch.global|.*\.weight$", key)]
+        differing = [
+            key for key in changed if re.match(r"seed|model|\w+_from|optimizer|schedule|batch.global|.*\.weight$", key)
+        ]
         if "output" in changed and differing:
             shutil.rmtree(stored.parents[1])
             with suppress(OSError):
