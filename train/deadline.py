@@ -3,10 +3,10 @@
 import statistics
 from collections import deque
 
-AIM = 0.965  # of the budget: the middle of the promised 90% to 100%, and a little over
+AIM = 0.965  # of the budget, for the end of the process; final/ is promised between 90% and 100%
 VALIDATION_SHARE = 0.04  # of the budget, at most, for one validation
 FORWARD_COST = 0.45  # of a training step, uncompiled
-EXIT_SECONDS = 0.7
+EXIT_SECONDS = 1.2
 
 
 class Deadline:

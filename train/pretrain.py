@@ -1,5 +1,7 @@
 """Train a recipe, or resume it: accelerate launch train/pretrain.py RECIPE [KEY=VALUE]..."""
 
+import atexit
+import gc
 import sys
 import time
 from collections.abc import Sequence
@@ -50,6 +52,7 @@ def main(arguments: Sequence[str]) -> None:
     if not arguments or {"-h", "--help"} & set(arguments):
         stdout.print(__doc__)
         sys.exit(0 if arguments else 2)
+    atexit.register(gc.freeze)  # or Python spends a second of the deadline collecting torch's objects as it exits
     with exit_on_errors():
         train(load_recipe(arguments[0], arguments[1:]), launcher.seconds_since_launch())
     if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
