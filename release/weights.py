@@ -89,10 +89,6 @@ class StoredTensors:
                 "save the model as safetensors, or download it again."
             ) from None
 
-    @classmethod
-    def of_model(cls, folder: Path) -> "StoredTensors":
-        return cls(folder, "model")
-
     def read(self, name: str) -> Tensor:
         try:
             with safe_open(self.files[name], "pt") as tensors:

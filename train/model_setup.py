@@ -101,7 +101,8 @@ def starting_weights(recipe: Recipe, model: TokenmillForCausalLM) -> Callable[[s
     """Each parameter's first value by name: drawn from the seed, or read from `init_from`. `model` may be empty."""
     if recipe.init_from is None:
         return lambda name: model.initial_value(name, model.get_parameter(name).shape, recipe.seed)
-    kind, stored = stored_config(recipe.init_from).model_type, StoredTensors.of_model(model_folder(recipe.init_from))
+    folder = model_folder(recipe.init_from)
+    kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
 
     def read(name: str) -> Tensor:
         tensor = stock.weight_from(kind, stored.files, stored.read, name)
