@@ -24,6 +24,12 @@ class Batch:
     targets: Integers
     positions: Integers | None
 
+    def split(self, rows: int) -> list["Batch"]:
+        parts = (slice(start, start + rows) for start in range(0, len(self.inputs), rows))
+        return [
+            Batch(self.inputs[p], self.targets[p], None if self.positions is None else self.positions[p]) for p in parts
+        ]
+
 
 @dataclass(frozen=True)
 class RowFormat:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tokenmill import InputError
 from tokenmill.data.order import KnownSource, Order, Segment
@@ -25,24 +25,40 @@ class Demand:
     tokens: int | None
     weights: dict[str, float]
     max_epochs: dict[str, float]
+    ramp: tuple[tuple[int, float], ...] = field(default=(), repr=False)  # fewer rows, each up to a count of tokens
 
     @property
     def is_endless(self) -> bool:
         return self.steps is None and self.tokens is None
 
+    def batches_left(self, done: Sequence[Segment] = ()) -> list[tuple[int, int]]:
+        """What follows the stage's segments that are done: rows, and the steps that are taken with them."""
+        batches, steps, tokens = [], sum(segment.steps for segment in done), _tokens_in(done)
+        for rows, until in (*self.ramp, (self.rows, None)):
+            limits = [(self.steps or ENDLESS) - steps]
+            if self.tokens is not None:
+                limits.append((self.tokens - tokens) // (rows * self.seq_len))
+            if until is not None:
+                limits.append(math.ceil((until - tokens) / (rows * self.seq_len)))
+            if (count := min(limits)) > 0:
+                batches.append((rows, count))
+                steps, tokens = steps + count, tokens + count * rows * self.seq_len
+        return batches
+
     def steps_left(self, done: Sequence[Segment]) -> int:
-        by_steps = (self.steps or ENDLESS) - sum(segment.steps for segment in done)
-        if self.tokens is None:
-            return max(0, by_steps)
-        tokens_left = self.tokens - sum(segment.steps * segment.rows * segment.seq_len for segment in done)
-        return max(0, min(by_steps, tokens_left // (self.rows * self.seq_len)))
+        return sum(steps for _, steps in self.batches_left(done))
+
+
+def _tokens_in(segments: Sequence[Segment]) -> int:
+    return sum(segment.steps * segment.rows * segment.seq_len for segment in segments)
 
 
 def plan_order(
     earlier: Order, step: int, sources: Mapping[str, KnownSource], demands: Sequence[Demand], skips: Mapping[int, int]
 ) -> Order:
     """Keep the first `step` steps of `earlier` and plan the rest. `skips` passes over batches before given steps."""
-    request = hashlib.sha256(repr((list(demands), sorted(skips.items()))).encode()).hexdigest()[:16]
+    asked = (list(demands), sorted(skips.items()), *(demand.ramp for demand in demands if demand.ramp))
+    request = hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
     earlier = replace(earlier, sources={**earlier.sources, **sources})
     if request == earlier.request:
         return earlier
@@ -71,23 +87,31 @@ def _check_lengths(order: Order, demand: Demand) -> None:
 def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, int], promised: int) -> list[Segment]:
     first = _next_segment(order, stage, demand)
     allowed = {key: order.tokens_allowed(key, epochs) for key, epochs in demand.max_epochs.items()}
+    done = [segment for segment in order.segments if segment.stage == stage]
+    batches, wanted = demand.batches_left(done), demand.steps_left(done)
+
+    def segments_for(steps: int) -> list[Segment]:
+        segments = [first]
+        for rows, count in batches:
+            last = segments[-1]
+            following = replace(last, start=last.end, rows=rows, drawn=last.drawn + last.steps * last.rows)
+            segments += _with_skips(following, min(count, first.start + steps - last.end), skips)
+        return segments[1:]
 
     def fits(steps: int) -> bool:
         if steps == 0:
             return True
-        last = _with_skips(first, steps, skips)[-1]
+        last = segments_for(steps)[-1]
         cursors = last.cursors_after(last.steps)
         return all(cursors[key] <= allowed[key] for key in demand.weights)
 
-    wanted = demand.steps_left([segment for segment in order.segments if segment.stage == stage])
     if fits(wanted):
-        return _with_skips(first, wanted, skips)
+        return segments_for(wanted)
 
     used = first.cursors_after(0)
     reach = {key: (allowed[key] - used[key]) / weight for key, weight in demand.weights.items()}
     limiting = min(reach, key=reach.__getitem__)
-    step_tokens = demand.rows * demand.seq_len
-    steps = max(0, min(wanted, math.floor(MARGIN * reach[limiting] / step_tokens)))
+    steps = min(wanted, replace(demand, tokens=_tokens_in(done) + int(MARGIN * reach[limiting])).steps_left(done))
     while not fits(steps):  # skipped batches, or the blend's rounding on a tiny source
         steps -= 1
     if steps < promised <= wanted and fits(promised):  # a budget that was cut once is not cut again
@@ -100,11 +124,12 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
     )
     fix = "To allow repeats, raise data.max_epochs, or set it to null."
     if order.steps + steps == 0:
+        step_tokens = batches[0][0] * demand.seq_len
         raise InputError(f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the batch. {fix}")
-    old, new = (f"{before + n * step_tokens:,} tokens ({order.steps + n:,} steps)" for n in (wanted, steps))
+    old, new = (f"{before + _tokens_in(segments_for(n)):,} tokens ({order.steps + n:,} steps)" for n in (wanted, steps))
     change = f"The run will end by {new}" if demand.is_endless else f"The budget is cut from {old} to {new}"
     log.warning(f"{change}, because {cause}. {fix}")
-    return _with_skips(first, steps, skips)
+    return segments_for(steps)
 
 
 def _next_segment(order: Order, stage: int, demand: Demand) -> Segment:

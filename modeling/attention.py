@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from .configuration_tokenmill import TokenmillConfig
-from .layers import ResidualProjection, RMSNorm
+from .layers import Mix, ResidualProjection, RMSNorm
 from .rotary import rotate
 
 
@@ -27,8 +28,14 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
         self.o_proj = ResidualProjection(self.q_proj.out_features, width, bool(config.attention_output_bias))
-        self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.q_norm, self.k_norm = (
+            RMSNorm(self.head_dim, config.rms_norm_eps, config.norm_gain) if config.qk_norm else nn.Identity()
+            for _ in range(2)
+        )
+        has_table = config.by_layer(config.value_embedding_pattern)[layer_idx] is not None
+        self.value_mix = Mix(0.5, 0.5) if has_table else None
+        self.scaling = config.attention_scale or self.head_dim**-0.5
+        self.shifted_from = config.rotary_dim if config.key_shift else None
 
     def forward(
         self,
@@ -36,23 +43,33 @@ class Attention(nn.Module):
         rotation: tuple[Tensor, Tensor] | None,
         mask: Tensor | None,
         cache: Cache | None,
+        value_embedding: Tensor | None = None,
+        continued: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         by_head = (*x.shape[:2], -1, self.head_dim)  # -1: a tensor-parallel rank holds only some of the heads
         query = self.q_norm(self.q_proj(x).view(by_head))
         key = self.k_norm(self.k_proj(x).view(by_head))
         value = self.v_proj(x).view(by_head)
+        if self.value_mix is not None and value_embedding is not None:
+            value = self.value_mix(value, value_embedding.view(by_head))
         if rotation is not None:
             query, key = rotate(query, *rotation), rotate(key, *rotation)
+        if continued is not None:  # nothing is handed on from padding, or over a document's end
+            stays = torch.arange(self.head_dim, device=x.device) < self.shifted_from
+            key = key * (stays | continued[..., None, None])
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
+        if self.shifted_from:  # after the cache, which then needs no state beyond its keys
+            handed_on = nn.functional.pad(key[:, :, :-1, self.shifted_from :], (0, 0, 1, 0))
+            key = torch.cat((key[..., : self.shifted_from], handed_on), dim=-1)
 
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         dropout = self.config.attention_dropout if self.training else 0.0
-        mixed, weights = attend(self, query, key, value, mask, dropout=dropout, scaling=self.head_dim**-0.5, **kwargs)
+        mixed, weights = attend(self, query, key, value, mask, dropout=dropout, scaling=self.scaling, **kwargs)
         return self.o_proj(mixed.flatten(2)), weights
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Forward and backward FLOPs per token beyond the projections, by the usual count: the whole square."""
-        return 12 * self.q_proj.out_features * seq_len
+        """Forward and backward FLOPs per token beyond the projections, by the usual count: the row, or the window."""
+        return 12 * self.q_proj.out_features * min(seq_len, self.config.windows()[self.layer_idx] or seq_len)

@@ -21,6 +21,11 @@ class TokenmillConfig(Architecture, PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
 
+    @property
+    def layer_types(self) -> list[str]:
+        """Tells Transformers' caches to keep every key: windows differ by layer, and are the masks' business."""
+        return ["full_attention"] * self.num_hidden_layers
+
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
             raise ValueError(f"This model has format version {self.format_version}. Upgrade tokenmill to load it.")

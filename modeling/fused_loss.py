@@ -20,25 +20,49 @@ def chunk_rows(vocab_size: int, device_type: str) -> int:
 
 
 def fused_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, real_vocab_size: int, compiled: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    real_vocab_size: int,
+    compiled: bool = False,
+    cap: float | None = None,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding."""
-    score = _compiled_score() if compiled else _score
-    wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _FusedCrossEntropy.apply(
-        hidden.flatten(0, -2), weight, targets.flatten(), real_vocab_size, score, wants_gradients
+    """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding.
+
+    Logits z become `cap * tanh(z / cap) + offsets`, where those are given.
+    """
+    score = functools.partial(
+        _compiled_score() if compiled else _score, real_vocab_size=real_vocab_size, cap=cap, offsets=offsets
     )
+    wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score, wants_gradients)
 
 
-def _score(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss, and softmax minus one-hot: its gradient by the logits, for rows that count."""
-    dtype = logits.dtype
-    if torch.compiler.is_compiling():  # written without writes in place, so that it becomes one kernel
-        ids = torch.arange(logits.shape[1], device=logits.device)
-        log_p = logits.float().masked_fill(ids >= real_vocab_size, -torch.inf).log_softmax(-1)
-        is_target = ids == targets[:, None]
-        return -torch.where(is_target, log_p, 0.0).sum(), (log_p.exp() - is_target.float()).to(dtype)
-    logits = logits.float()
+def _score(
+    logits: Tensor, targets: Tensor, real_vocab_size: int, cap: float | None, offsets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A chunk's summed loss, and its gradient by the logits for rows that count. Overwrites `logits`."""
+    dtype, logits = logits.dtype, logits.float()
+    if cap:
+        slope = 1 - logits.div_(cap).tanh_().square()
+        logits *= cap
+    if offsets is not None:
+        logits += offsets
+    softmax_loss = _softmax_loss_fusable if torch.compiler.is_compiling() else _softmax_loss_in_place
+    loss, gradient = softmax_loss(logits, targets, real_vocab_size)
+    return loss, (gradient.mul_(slope) if cap else gradient).to(dtype)
+
+
+def _softmax_loss_fusable(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Without gathers and scatters, so that it compiles to one kernel."""
+    ids = torch.arange(logits.shape[1], device=logits.device)
+    log_p = logits.masked_fill(ids >= real_vocab_size, -torch.inf).log_softmax(-1)
+    is_target = ids == targets[:, None]
+    return -torch.where(is_target, log_p, 0.0).sum(), log_p.exp() - is_target.float()
+
+
+def _softmax_loss_in_place(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
     logits[:, real_vocab_size:] = -torch.inf
     columns = targets.clamp(min=0)[:, None]
     # The top logit has the top probability, so the two give the normaliser without another pass of exponentials.
@@ -46,11 +70,11 @@ def _score(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tenso
     probabilities = torch.softmax(logits, -1, out=logits)
     losses = margins - probabilities.amax(-1, keepdim=True).log()
     probabilities.scatter_add_(1, columns, torch.full_like(losses, -1.0))
-    return torch.where(targets != IGNORE, losses[:, 0], 0.0).sum(), probabilities.to(dtype)
+    return torch.where(targets != IGNORE, losses[:, 0], 0.0).sum(), probabilities
 
 
 @functools.cache
-def _compiled_score() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+def _compiled_score() -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.compile(_score, fullgraph=True)
 
 
@@ -61,8 +85,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        real_vocab_size: int,
-        score: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]],
+        score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
         wants_gradients: bool,
     ) -> Tensor:
         device = hidden.device.type
@@ -77,7 +100,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
                 x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows]
-                loss, logits_grad = score(x @ weight.T, y, real_vocab_size)
+                loss, logits_grad = score(x @ weight.T, y)
                 total += loss
                 if not wants_gradients:
                     continue
@@ -93,4 +116,4 @@ class _FusedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None, None
+        return hidden_grad.mul_(scale), weight_grad.mul_(scale), None, None, None

@@ -1,4 +1,4 @@
-"""Norms, the MLP, and how each kind of parameter starts."""
+"""Norms, learned factors, the MLP, and how each kind of parameter starts."""
 
 import math
 
@@ -12,14 +12,42 @@ from .configuration_tokenmill import TokenmillConfig
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast a head's input is bf16 and the gain fp32, a mix that torch's fused kernel does not take.
-        return nn.functional.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        gain = self.weight.to(x.dtype) if self.elementwise_affine else None
+        return nn.functional.rms_norm(x, self.normalized_shape, gain, self.eps)
 
 
 NORMS = {"rmsnorm": RMSNorm, "layernorm": nn.LayerNorm}
 
 
 def build_norm(config: TokenmillConfig) -> nn.Module:
-    return NORMS[config.norm_type](config.hidden_size, eps=config.rms_norm_eps)
+    return NORMS[config.norm_type](config.hidden_size, config.rms_norm_eps, config.norm_gain)
+
+
+class Scale(nn.Module):
+    """One learned factor."""
+
+    def __init__(self, start: float) -> None:
+        super().__init__()
+        self.start = start
+        self.weight = nn.Parameter(torch.empty(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight.to(x.dtype)
+
+
+class Mix(nn.Module):
+    """A learned weighted sum of a stream and what joins it."""
+
+    def __init__(self, own: float, joined: float) -> None:
+        super().__init__()
+        self.own, self.joined = Scale(own), Scale(joined)
+
+    def forward(self, stream: Tensor, joining: Tensor) -> Tensor:
+        return self.own(stream) + self.joined(joining.to(stream.dtype))
+
+
+class Head(nn.Linear):
+    """From the last hidden state to the vocabulary."""
 
 
 class ResidualProjection(nn.Linear):
@@ -53,7 +81,15 @@ def initialize(
         return nn.init.zeros_(tensor)
     if isinstance(module, nn.RMSNorm | nn.LayerNorm):
         return nn.init.ones_(tensor)
+    if isinstance(module, Scale):
+        return nn.init.constant_(tensor, module.start)
+    if isinstance(module, ResidualProjection) and config.zero_init:
+        return nn.init.zeros_(tensor)
+    if isinstance(module, Head) and config.zero_init and not config.tie_word_embeddings:
+        return nn.init.zeros_(tensor)
     spread = config.initializer_range
+    if isinstance(module, nn.Embedding) or (isinstance(module, Head) and config.tie_word_embeddings):
+        spread = config.embedding_initializer_range or spread
     if isinstance(module, ResidualProjection) and config.depth_scaled_init:
         spread /= math.sqrt(2 * config.num_hidden_layers)
     return nn.init.normal_(tensor, std=spread, generator=generator)

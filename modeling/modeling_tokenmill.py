@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
@@ -16,26 +15,32 @@ from transformers.utils.output_capturing import capture_outputs
 from .attention import Attention
 from .configuration_tokenmill import TokenmillConfig
 from .fused_loss import IGNORE, fused_cross_entropy
-from .layers import MLP, build_norm, initialize
+from .layers import MLP, Head, Mix, Scale, build_norm, initialize
+from .masks import CACHE, continued, masks_by_window
 from .rotary import Rotary
 
 MIXERS = {"attention": Attention}
-
-# Transformers renamed the cache within the range of versions that we support. `forward` takes both names.
-CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Block(GradientCheckpointingLayer):
     def __init__(self, config: TokenmillConfig, index: int) -> None:
         super().__init__()
-        self.input_layernorm = build_norm(config)
-        self.self_attn = MIXERS[config.layer_pattern[index % len(config.layer_pattern)]](config, index)
+        mixer, in_upper_half = config.by_layer(config.layer_pattern)[index], 2 * index >= config.num_hidden_layers
+        self.skip_scale = Scale(1.0) if config.unet_shortcuts and in_upper_half else None
+        self.embedding_mix = Mix(1.0, 0.0) if config.embedding_shortcut else None
+        self.input_layernorm = None if mixer == "none" else build_norm(config)
+        self.self_attn = None if mixer == "none" else MIXERS[mixer](config, index)
         self.post_attention_layernorm = build_norm(config)
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
-    def forward(self, x: Tensor, **context: Any) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), **context)[0])
+    def forward(self, x: Tensor, skip: Tensor | None = None, embedding: Tensor | None = None, **context: Any) -> Tensor:
+        if self.skip_scale:
+            x = x + self.skip_scale(skip)
+        if self.embedding_mix:
+            x = self.embedding_mix(x, embedding)
+        if self.self_attn and self.input_layernorm:
+            x = x + self.dropout(self.self_attn(self.input_layernorm(x), **context)[0])
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -46,6 +51,7 @@ class TokenmillPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _supports_flash_attn = True
+    _supports_flex_attn = True
     _supports_attention_backend = True
     _no_split_modules: ClassVar[list[str]] = ["Block"]
     _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": Block, "attentions": Attention}
@@ -62,6 +68,8 @@ class TokenmillPreTrainedModel(PreTrainedModel):
         return initialize(torch.empty(shape), self.get_submodule(owner), leaf, self.config, generator)
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        if new_num_tokens is not None and self.config.value_tables:
+            raise ValueError("A model with value embeddings cannot change its vocabulary. Train with the larger one.")
         embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if new_num_tokens is not None:
             self.config.unpadded_vocab_size = new_num_tokens
@@ -74,6 +82,12 @@ class TokenmillModel(TokenmillPreTrainedModel):
         positions, width = config.position_embedding_type, config.hidden_size
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.embed_positions = nn.Embedding(config.max_position_embeddings, width) if positions == "learned" else None
+        assert config.num_key_value_heads and config.head_dim
+        self.embed_values = nn.ModuleList(
+            nn.Embedding(config.vocab_size, config.num_key_value_heads * config.head_dim)
+            for _ in range(config.value_tables)
+        )
+        self.embedding_norm = build_norm(config) if config.embedding_norm else nn.Identity()
         self.rotary = Rotary(config) if positions == "rope" else None
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
@@ -91,15 +105,26 @@ class TokenmillModel(TokenmillPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         past_key_values: Cache | None = None,
+        sliding_window: int | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Without a mask or a cache, `position_ids` that restart mark documents, and attention stays within each."""
+        """Without a mask or a cache, `position_ids` that restart mark documents, and attention stays within each.
+
+        `sliding_window` replaces the configuration's for this call.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+        if input_ids is None and self.embed_values:
+            raise ValueError("This model looks its value embeddings up by token. Give input_ids, not inputs_embeds.")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
+        if isinstance(attention_mask, dict):  # from `generate` with a static cache
+            attention_mask = attention_mask["full_attention"]
+        windows = self.config.windows(sliding_window)
         # Only given positions are passed on: looking through them for documents makes a GPU wait.
-        mask = create_causal_mask(self.config, x, attention_mask, **{CACHE: cache}, position_ids=position_ids)
+        masks = masks_by_window(self.config, x, attention_mask, cache, position_ids, set(windows))
+        if self.config.key_shift:
+            kwargs["continued"] = continued(x.shape[1], attention_mask, position_ids)
         positions = position_ids
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)[None] + (cache.get_seq_length() if cache else 0)
@@ -113,9 +138,19 @@ class TokenmillModel(TokenmillPreTrainedModel):
             self._check_length(x.shape[1] + int(cache.get_seq_length() if cache else 0), positions)
             x = x + self.embed_positions(positions)
         rotation = self.rotary(positions) if self.rotary else None
-        x = self.dropout(x)
-        for block in self.layers:
-            x = block(x, rotation=rotation, mask=mask, cache=cache, position_ids=position_ids, **kwargs)
+        x = self.dropout(self.embedding_norm(x))
+        if self.config.embedding_shortcut:
+            kwargs["embedding"] = x
+        values = dict(enumerate(table(input_ids) for table in self.embed_values))
+        tables, skips = self.config.by_layer(self.config.value_embedding_pattern), list[Tensor]()
+        for block, window, table in zip(self.layers, windows, tables, strict=True):
+            own = {"mask": masks[window], "value_embedding": None if table is None else values[table]}
+            if window and "flash" in self.config._attn_implementation:
+                own["sliding_window"] = window
+            skip = skips.pop() if block.skip_scale else None
+            x = block(x, skip, rotation=rotation, cache=cache, position_ids=position_ids, **own, **kwargs)
+            if self.config.unet_shortcuts and not block.skip_scale and len(skips) < len(self.layers) // 2:
+                skips.append(x)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **{CACHE: cache})
 
     def _check_length(self, length: int, positions: Tensor) -> None:
@@ -130,7 +165,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
     def __init__(self, config: TokenmillConfig) -> None:
         super().__init__(config)
         self.model = TokenmillModel(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
         self.compile_loss = False
         self.post_init()
 
@@ -148,14 +183,19 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         past_key_values: Cache | None = None,
         num_items_in_batch: Tensor | int | None = None,
         return_logits: bool = True,
+        sampled_vocabulary: tuple[Tensor, Tensor] | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole."""
+        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole.
+
+        `sampled_vocabulary` then limits the softmax to some ids, each with an offset to its logit. Labels count in it.
+        """
         shift_labels = kwargs.pop("shift_labels", None)  # not a named argument, or Trainer would demand it as a label
         body = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
         )
         real_vocab_size = self.config.unpadded_vocab_size or self.config.vocab_size
+        cap = self.config.final_logit_softcapping
         if shift_labels is None and labels is not None:
             shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
 
@@ -163,12 +203,15 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         if return_logits:
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(body.last_hidden_state[:, kept])
+            logits = cap * torch.tanh(logits / cap) if cap else logits
             logits[..., real_vocab_size:] = torch.finfo(logits.dtype).min
         if shift_labels is not None:
             targets = shift_labels.to(body.last_hidden_state.device)
             if logits is None:
+                ids, offsets = sampled_vocabulary or (None, None)
+                weight = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
                 loss = fused_cross_entropy(
-                    body.last_hidden_state, self.lm_head.weight, targets, real_vocab_size, self.compile_loss
+                    body.last_hidden_state, weight, targets, real_vocab_size, self.compile_loss, cap, offsets
                 )
             else:
                 loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
@@ -184,6 +227,6 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
     def flops_per_token(self, seq_len: int) -> int:
         """Training FLOPs: 6 per weight of a matrix product, the head included, plus what each layer's mixer adds."""
         linears = (module for module in self.modules() if isinstance(module, nn.Linear))
-        mixers = (block.self_attn for block in self.modules() if isinstance(block, Block))
+        mixers = (block.self_attn for block in self.modules() if isinstance(block, Block) and block.self_attn)
         weights = sum(linear.in_features * linear.out_features for linear in linears)
         return 6 * weights + sum(mixer.mixing_flops(seq_len) for mixer in mixers)

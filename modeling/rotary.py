@@ -22,12 +22,10 @@ class Rotary:
         self.base = config.rope_parameters["rope_theta"]
         if self.kind != "default" and self.kind not in ROPE_INIT_FUNCTIONS:
             raise ValueError(f"rope_type {self.kind!r} is unknown. Use default, {', '.join(ROPE_INIT_FUNCTIONS)}.")
-        if config.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
-            raise ValueError("partial_rotary_factor is not supported: RoPE turns the whole head. Leave it out.")
         self._by_device: dict[torch.device, tuple[Tensor, float]] = {}
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[batch, time] -> cos and sin, each [batch, time, 1, head_dim / 2]."""
+        """[batch, time] -> cos and sin, each [batch, time, 1, rotary_dim / 2]."""
         device = positions.device
         if self.kind in LENGTH_DEPENDENT_TYPES:
             self._by_device[device] = self._frequencies(device, int(positions.max()) + 1)
@@ -40,12 +38,12 @@ class Rotary:
     def _frequencies(self, device: torch.device, length: int | None = None) -> tuple[Tensor, float]:
         if self.kind != "default":
             return ROPE_INIT_FUNCTIONS[self.kind](self.config, device=device, seq_len=length)
-        width = self.config.head_dim
-        assert width is not None
+        width = self.config.rotary_dim
         return 1.0 / self.base ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width), 1.0
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn dimension j with dimension j + head_dim / 2, as Transformers' Llama does. x is [batch, time, heads, dim]."""
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+    """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch, time, heads, dim]."""
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat(((first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest), dim=-1)

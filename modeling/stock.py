@@ -72,12 +72,15 @@ FIXED_FIELDS = {
 
 def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
     """The `TokenmillConfig` fields of the same model. Raises ValueError, naming the field, where there is none."""
-    for name, honoured in FIXED_FIELDS.items():
+    is_ours = config.model_type == "tokenmill"
+    for name, honoured in ({"quantization_config": None} if is_ours else FIXED_FIELDS).items():
         if (value := getattr(config, name, None)) not in (None, honoured):
             raise ValueError(f"its config has {name}={value!r}, which tokenmill's model cannot honour")
     fields = {name: getattr(config, name, None) for name in TOKEN_IDS}
-    if config.model_type == "tokenmill":
+    if is_ours:
         return fields | {name: getattr(config, name) for name in Architecture.__dataclass_fields__}
+    if (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0) != 1.0:
+        raise ValueError(f"its config has a partial_rotary_factor, which {config.model_type} itself does not honour")
     if config.model_type == "gpt2":
         return fields | {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()} | GPT2_STYLE
     if config.model_type in LLAMA_FAMILY:

@@ -1,7 +1,8 @@
 """One rank of a launch that trains several recipes in turn.
 
 Beside a recipe's keys, a case may hold `spoil` (steps at which the last rank's loss is multiplied by a factor) and
-`by_rank` (values that differ between the ranks). Each rank notes how much of the model it held.
+`by_rank` (values that differ between the ranks). Each rank notes how much of the model it held, and how
+many matrices it orthogonalised.
 """
 
 import json
@@ -14,10 +15,11 @@ import torch.distributed
 from support import run, spoil_steps
 
 from tokenmill import InputError
+from tokenmill.train import muon
 from tokenmill.train.engines import Engine
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-load = Engine.load
+load, orthogonalize = Engine.load, muon.orthogonalize
 
 
 def held(tensor):
@@ -30,10 +32,16 @@ def load_and_measure(engine, readers):
     notes["moments"] = sum(held(state["exp_avg"]) for state in engine.optimizer.state.values())
 
 
+def orthogonalize_and_count(matrices):
+    notes["orthogonalized"] = notes.get("orthogonalized", 0) + len(matrices)
+    return orthogonalize(matrices)
+
+
 for case in json.loads(Path(sys.argv[1]).read_text()):
     notes = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "load", load_and_measure)
+        patch.setattr(muon, "orthogonalize", orthogonalize_and_count)
         if (spoil := case.pop("spoil", None)) and rank == size - 1:
             spoil_steps(patch, *spoil)
         own = case.pop("by_rank", [{}] * size)[rank]

@@ -16,7 +16,40 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 VOCAB = 61  # odd, so that shards of the embedding are unequal
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SPEEDRUN_STYLE = {
+    "num_hidden_layers": 5,
+    "layer_pattern": ["attention", "attention", "none", "attention", "attention"],
+    "hidden_act": "relu2",
+    "gated_mlp": False,
+    "norm_gain": False,
+    "embedding_norm": True,
+    "qk_norm": True,
+    "attention_scale": 0.3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    "key_shift": True,
+    "sliding_window": 6,
+    "window_pattern": [1, 0.5, 1, None],
+    "value_embedding_pattern": [0, None, None, 1],
+    "embedding_shortcut": True,
+    "unet_shortcuts": True,
+    "final_logit_softcapping": 2.0,
+}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def build_model(**fields):
+    import torch
+
+    from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
+
+    torch.manual_seed(0)
+    return TokenmillForCausalLM(TokenmillConfig(**TINY | {"vocab_size": 64, "initializer_range": 0.2} | fields)).eval()
+
+
+def random_ids(*shape):
+    import torch
+
+    return torch.randint(1, 50, shape, generator=torch.Generator().manual_seed(1))
 
 
 def write_llmc(path, tokens):

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    SPEEDRUN_STYLE,
+    TINY,
+    VOCAB,
     checkpoint_at,
     metrics,
     progress,
@@ -40,6 +43,15 @@ PLAIN = {
 }
 TIED = PLAIN | {"model__tie_word_embeddings": True, "activation_checkpointing": True, "data__isolate_documents": True}
 DROPOUT = {"model__hidden_dropout": 0.1, "model__attention_dropout": 0.1, "precision": "bf16"}
+# Matrices of 49 rows or columns divide unevenly, and straddle the borders of flat partitions.
+MUON = PLAIN | {
+    "model": TINY | SPEEDRUN_STYLE | {"vocab_size": VOCAB, "intermediate_size": 49},
+    "optimizer": {"name": "muon", "lr": 5e-3, "clip": 0.5, "lr_scale": {"embeddings": 2}},
+    "schedule__momentum_warmup_steps": 4,
+    "schedule__window_warmup_steps": 6,
+    "batch": {"global": 12, "micro": 2},
+    "budget": {"steps": 8},
+}
 OUTLIER = {"budget": {"steps": 14}, "guard__outlier_factor": 10}
 SMALL_UPDATES = {
     "precision": "bf16",
@@ -65,10 +77,12 @@ def runs(tmp_path_factory, shard):
 
     run(case("plain", **PLAIN, batch__micro=8))
     run(case("tied", **TIED))
+    run(case("muon", **MUON))
     run(case("start", optimizer__lr=0, budget__steps=1))
     with pytest.MonkeyPatch.context() as patch:
         spoil_steps(patch, [5])
         run(case("nan"))
+        run(case("muon-nan", **MUON))
 
     cases = []
     for engine in ENGINES:
@@ -84,9 +98,13 @@ def runs(tmp_path_factory, shard):
             case(f"small-{engine}", engine=engine, **SMALL_UPDATES),
             case(f"decay-{engine}", engine=engine, **DECAY_ONLY, budget__steps=1),
             case(f"sgd-{engine}", engine=engine, **SGD),
+            case(f"muon-{engine}", engine=engine, **MUON, spoil=[[5]]),
         ]
     cases += [case(f"offload-{e}-{what}", engine=e, offload=what, **TIED) for e, what in OFFLOADS]
     cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
+    cases += [case(f"muon-{e}-{what}", engine=e, offload=what, **MUON) for e, what in OFFLOADS[1::2]]
+    cases += [case(f"muon-{e}-bf16", engine=e, precision="bf16", **MUON) for e in ("zero1", "fsdp2")]
+    cases += [case("muon-moved", engine="zero1", **MUON, checkpoint__pause_at_step=2)]
     cases += [case("moved", engine="zero3", **TIED, checkpoint__pause_at_step=3)]
     cases += [case("unshared", checkpoint__pause_at_step=3), case("unshared", by_rank=[{}, {"blind": True}])]
     spoilt = write_llmc(root / "spoilt.bin", np.where(np.arange(10**6) == 2150, 99, 1))  # in the last rank's rows
@@ -102,7 +120,12 @@ def runs(tmp_path_factory, shard):
         for engine, at in [("zero2", 7), ("zero3", 9)]
     ]
     exact = [case("four"), case("four-resumed", checkpoint__pause_at_step=4), case("four-resumed")]
-    run_on_ranks(4, [*wider, case("wider", **TIED), *exact], root)
+    muon = [
+        case("muon-moved", engine=engine, **MUON | {"batch": {"global": 12}}, checkpoint__pause_at_step=at)
+        for engine, at in [("fsdp2", 3), ("zero3", 4), ("zero2", 6)]
+    ]
+    run_on_ranks(4, [*wider, case("wider", **TIED), *exact, *muon], root)
+    run(case("muon-moved", **MUON))
     return root
 
 
@@ -146,6 +169,24 @@ def test_two_processes_follow_one(runs, engine, model):
 @pytest.mark.parametrize(("engine", "what"), OFFLOADS)
 def test_offload_follows_one_process(runs, engine, what):
     assert_follows(runs / f"offload-{engine}-{what}", runs / "tied")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_muon_follows_one_process_through_a_skipped_step_and_shares_its_work(runs, engine):
+    actual, expected = (
+        [record for record in metrics(runs / name) if record["step"] != 5] for name in (f"muon-{engine}", "muon-nan")
+    )
+    assert max(record["grad_norm"] for record in actual) > 0.5, "clipping must be active"
+    for key in ("loss", "grad_norm", "param_norm"):
+        assert [record[key] for record in actual] == pytest.approx([record[key] for record in expected], rel=1e-4)
+    steps = 7 if engine.startswith("zero") else 8  # DeepSpeed itself leaves out a step that is not finite
+    assert [notes(runs, f"muon-{engine}", rank)["orthogonalized"] for rank in range(2)] == [steps * 26 / 2] * 2
+
+
+@pytest.mark.parametrize("case", ["zero2-optimizer", "zero3-all", "moved", "zero1-bf16", "fsdp2-bf16"])
+def test_muon_with_offload_in_bf16_and_moving_between_layouts(runs, case):
+    keys, tolerance = (["loss"], 2e-2) if "bf16" in case else (["loss", "grad_norm"], 1e-4)
+    assert_follows(runs / f"muon-{case}", runs / "muon", tolerance, keys)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])

@@ -11,10 +11,10 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TINY, run, toy
+from support import SPEEDRUN_STYLE, TINY, build_model, random_ids, run, toy
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, TokenmillModel, fused_loss
+from tokenmill.modeling import TokenmillForCausalLM, TokenmillModel, fused_loss
 from tokenmill.train import cpu_attention
 
 GPT2_STYLE = {
@@ -30,30 +30,20 @@ STYLES = {
     "llama": {"num_key_value_heads": 2},
     "gpt2": GPT2_STYLE,
     "bare": {"position_embedding_type": "none", "qk_norm": True, "head_dim": 6, "unpadded_vocab_size": 50},
+    "speedrun": SPEEDRUN_STYLE,
 }
-
-
-def build(**fields):
-    torch.manual_seed(0)
-    return TokenmillForCausalLM(
-        TokenmillConfig(**(TINY | {"vocab_size": 64, "initializer_range": 0.2} | fields))
-    ).eval()
-
-
-def ids(*shape):
-    return torch.randint(1, 50, shape, generator=torch.Generator().manual_seed(1))
 
 
 @pytest.fixture(params=STYLES)
 def model(request):
-    return build(**STYLES[request.param])
+    return build_model(**STYLES[request.param])
 
 
 def test_logits_loss_and_gradients_equal_llamas():
-    ours = build(num_key_value_heads=2)
+    ours = build_model(num_key_value_heads=2)
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY, vocab_size=64, num_key_value_heads=2))
     llama.load_state_dict(ours.state_dict())
-    x = ids(2, 20)
+    x = random_ids(2, 20)
     labels = x.masked_fill(x % 3 == 0, -100)
     expected = llama(x, labels=labels)
     expected.loss.backward()
@@ -92,7 +82,7 @@ def test_the_fused_loss_never_holds_all_logits():
             sizes.append(result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    model, x = build(vocab_size=32768), ids(16, 128)
+    model, x = build_model(vocab_size=32768), random_ids(16, 128)
     with Watch():
         model(x, labels=x, return_logits=False).loss.backward()
     assert max(sizes) == 256 * 32768
@@ -115,7 +105,7 @@ def test_cached_generation_equals_uncached(model, how):
     for use_cache in (True, False):
         torch.manual_seed(0)
         options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-        outputs.append(model.generate(ids(2, 5), use_cache=use_cache, **options, **how))
+        outputs.append(model.generate(random_ids(2, 5), use_cache=use_cache, **options, **how))
     assert outputs[0].sequences.equal(outputs[1].sequences)
     torch.testing.assert_close(outputs[0].logits, outputs[1].logits, atol=1e-4, rtol=1e-4)
 
@@ -123,15 +113,15 @@ def test_cached_generation_equals_uncached(model, how):
 def test_generation_feeds_one_token_at_a_time_and_a_cache_continues(model):
     lengths = []
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
-    model.generate(ids(1, 5), max_new_tokens=3)
+    model.generate(random_ids(1, 5), max_new_tokens=3)
     assert lengths == [5, 1, 1]
-    x, cache = ids(1, 20), transformers.DynamicCache(config=model.config)
+    x, cache = random_ids(1, 20), transformers.DynamicCache(config=model.config)
     parts = [model(x[:, :7], cache=cache).logits, model(x[:, 7:], past_key_values=cache).logits]
     torch.testing.assert_close(torch.cat(parts, 1), model(x).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_padding_changes_nothing(model):
-    x = ids(2, 12)
+    x = random_ids(2, 12)
     mask = torch.ones_like(x)
     mask[0, :7] = 0
     batched = model.generate(x, attention_mask=mask, max_new_tokens=6, pad_token_id=0)
@@ -141,21 +131,21 @@ def test_padding_changes_nothing(model):
 
 
 def test_positions_that_restart_isolate_documents(model):
-    x, positions = ids(1, 16), torch.tensor([[*range(9), *range(7)]])
+    x, positions = random_ids(1, 16), torch.tensor([[*range(9), *range(7)]])
     torch.testing.assert_close(
         model(x, position_ids=positions).logits[:, 9:], model(x[:, 9:]).logits, atol=1e-4, rtol=1e-4
     )
 
 
 def test_a_padded_id_is_never_generated():
-    model = build(unpadded_vocab_size=50)
+    model = build_model(unpadded_vocab_size=50)
     model.lm_head.weight.data[50:] *= 100
-    assert model.generate(ids(16, 2), do_sample=True, temperature=50.0, top_k=0, max_new_tokens=30).max() == 49
+    assert model.generate(random_ids(16, 2), do_sample=True, temperature=50.0, top_k=0, max_new_tokens=30).max() == 49
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_gradient_checkpointing_gives_the_same_gradients(model):
-    x, calls = ids(2, 9), []
+    x, calls = random_ids(2, 9), []
     expected = torch.autograd.grad(model.train()(x, labels=x).loss, list(model.parameters()))
     model.gradient_checkpointing_enable()
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -164,29 +154,37 @@ def test_gradient_checkpointing_gives_the_same_gradients(model):
 
 
 def test_resized_embeddings_survive_a_reload(model, tmp_path):
-    before = model(ids(1, 5)).logits[..., :50]
+    before = model(random_ids(1, 5)).logits[..., :50]
+    if model.config.value_tables:
+        with pytest.raises(ValueError, match="value embeddings"):
+            model.resize_token_embeddings(70)
+        return
     model.resize_token_embeddings(70, pad_to_multiple_of=16)
     model.save_pretrained(tmp_path)
-    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(ids(1, 5)).logits
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(random_ids(1, 5)).logits
     torch.testing.assert_close(logits[..., :50], before)
     assert logits.shape[-1] == 80
     assert logits[..., :70].min() > -100 > logits[..., 70:].max()
 
 
 def test_hidden_states_and_attentions_on_request():
-    output = build(attn_implementation="eager")(ids(1, 5), output_hidden_states=True, output_attentions=True)
+    output = build_model(attn_implementation="eager")(
+        random_ids(1, 5), output_hidden_states=True, output_attentions=True
+    )
     assert (len(output.hidden_states), output.attentions[1].shape) == (3, (1, 4, 5, 5))
-    torch.testing.assert_close(output.logits, build()(ids(1, 5), return_dict=False)[0])
+    torch.testing.assert_close(output.logits, build_model()(random_ids(1, 5), return_dict=False)[0])
 
 
 def test_only_learned_positions_refuse_longer_input():
-    assert build(max_position_embeddings=8)(ids(1, 9)).logits.isfinite().all()
+    assert build_model(max_position_embeddings=8)(random_ids(1, 9)).logits.isfinite().all()
     with pytest.raises(ValueError, match="learned positions for 8 tokens"):
-        build(**GPT2_STYLE, max_position_embeddings=8)(ids(1, 9))
+        build_model(**GPT2_STYLE, max_position_embeddings=8)(random_ids(1, 9))
 
 
 def test_both_ways_to_initialize_follow_the_description():
-    model = build(hidden_size=128, intermediate_size=128, depth_scaled_init=True, **GPT2_STYLE, initializer_range=0.02)
+    model = build_model(
+        hidden_size=128, intermediate_size=128, depth_scaled_init=True, **GPT2_STYLE, initializer_range=0.02
+    )
     for name, parameter in model.named_parameters():
         for value in (parameter, model.initial_value(name, parameter.shape, seed=3)):
             if value.ndim == 1:
@@ -197,7 +195,7 @@ def test_both_ways_to_initialize_follow_the_description():
 
 
 def test_rotary_angles_stay_exact_in_half_precision():
-    model, positions = build(head_dim=64).to(torch.bfloat16), torch.arange(8192)[None]
+    model, positions = build_model(head_dim=64).to(torch.bfloat16), torch.arange(8192)[None]
     exact = positions[0, :, None].double() / 10000 ** (torch.arange(0, 64, 2).double() / 64)
     with torch.autocast("cpu", torch.bfloat16):
         cos, sin = model.model.rotary(positions)
@@ -206,7 +204,9 @@ def test_rotary_angles_stay_exact_in_half_precision():
 
 def test_a_reload_keeps_weights_and_logits(model, tmp_path):
     model.save_pretrained(tmp_path / "random")
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "random")(ids(1, 64)).logits.equal(model(ids(1, 64)).logits)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "random")(random_ids(1, 64)).logits.equal(
+        model(random_ids(1, 64)).logits
+    )
     for parameter in model.parameters():
         parameter.data.fill_(0.5)
     model.save_pretrained(tmp_path / "halves")
@@ -258,10 +258,10 @@ def test_pipeline(final):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_stock_trainer_fine_tunes_it_as_it_does_llama(tmp_path):
-    ours = build().train()
+    ours = build_model().train()
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY, vocab_size=64))
     llama.load_state_dict(ours.state_dict())
-    rows = [{"input_ids": row, "labels": row.masked_fill(row % 3 == 0, -100)} for row in ids(16, 12)]
+    rows = [{"input_ids": row, "labels": row.masked_fill(row % 3 == 0, -100)} for row in random_ids(16, 12)]
     settings = {
         "max_steps": 6,
         "per_device_train_batch_size": 4,

@@ -134,7 +134,7 @@ def test_the_host_reads_nothing_from_the_device_within_a_step(tmp_path, shard, m
     assert not {"_local_scalar_dense", "item", "nonzero", "equal", "is_nonzero"} & set(operations)
 
 
-def test_a_compiled_run_has_one_graph_and_resumes_eager(tmp_path, shard, monkeypatch):
+def test_a_compiled_run_has_one_graph_and_resumes_eager(tmp_path, shard):
     from torch._dynamo.utils import counters
 
     from tokenmill.train.hardware import find_device, missing_compiler

@@ -21,6 +21,7 @@ PACKAGES = ("tokenmill", "torch", "transformers", "accelerate", "tokenizers", "d
 EXTRAS = {
     "deepspeed": ("the ZeRO engines", "pip install '.[deepspeed]'"),
     "flash-attn": ("fast document isolation on a GPU", "pip install --no-build-isolation '.[flash-attn]'"),
+    "torchao": ("FP8 and quantize", "pip install '.[torchao]'"),
     "lm-eval": ("benchmarks", "pip install '.[eval]'"),
 }
 RATES = {
@@ -48,7 +49,7 @@ def examine() -> dict[str, str]:
         findings["runtime"] = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
         findings["peak"] = f"{device.peak_tflops} TFLOP/s" if device.peak_tflops else "unknown; set log.peak_tflops"
         findings["precision"] = "bf16" if device.has_bf16 else "fp16 with loss scaling"
-        findings["attention"] = f"SDPA; {'flash-attn' if version_of('flash-attn') else 'a dense mask'} under isolation"
+        findings["attention"] = ", ".join([*hardware.flash_kernels(device), "sdpa", "flex_attention"])
     else:
         findings["precision"] = "fp32"
         findings["attention"] = (

@@ -12,6 +12,7 @@ import torch
 
 from tokenmill import InputError
 from tokenmill.data.batches import Batch, RowFormat, in_threads
+from tokenmill.data.negatives import Candidates, sample_candidates
 from tokenmill.data.order import KnownSource, Order
 from tokenmill.data.planner import Demand, plan_order
 from tokenmill.data.sources import Catalog, Source, file_identities
@@ -95,6 +96,13 @@ def _train_and_valid(data: Data, catalog: Catalog, separator: int | None) -> tup
     return train, valid
 
 
+def demand_of(stage: Stage, weights: dict[str, float], max_epochs: dict[str, float]) -> Demand:
+    batch, budget = stage.batch, stage.budget
+    return Demand(
+        batch.global_, stage.data.seq_len, budget.steps, budget.tokens, weights, max_epochs, batch.ramp_phases
+    )
+
+
 def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order | None, step: int) -> Order:
     demands, known = [], dict[str, KnownSource]()
     for data in stages:
@@ -102,8 +110,7 @@ def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order | None
         known |= {s.key: KnownSource(s.name, s.spec.path, len(s.stream), s.stream.opening) for s in data.train}
         weights = {source.key: source.weight for source in data.train}
         epochs = {source.key: float(source.spec.max_epochs or default_epochs) for source in data.train}
-        budget = stage.budget
-        demands.append(Demand(stage.batch.global_, stage.data.seq_len, budget.steps, budget.tokens, weights, epochs))
+        demands.append(demand_of(stage, weights, epochs))
     earlier = earlier or Order(recipe.seed, recipe.data.shuffle, recipe.longest_seq_len)
     return plan_order(earlier, step, known, demands, recipe.data.skip_batches)
 
@@ -117,31 +124,43 @@ class Feed:
     world_size: int
     device: torch.device
     attention: str
+    negatives: int | None = None  # of the sampled softmax
 
     def steps(self, first: int) -> Generator[list[MicroBatch], None, None]:
         """This rank's micro-batches for each step from `first` on, read ahead in threads."""
-        for stage, batch in in_threads(self._read, range(first, self.order.steps + 1), STEPS_AHEAD):
-            yield self.micro_batches(batch, self.micro_rows[stage])
+        for parts in in_threads(self._read, range(first, self.order.steps + 1), STEPS_AHEAD):
+            yield [self.micro_batch(*part) for part in parts]
 
-    def _read(self, step: int) -> tuple[int, Batch]:
+    def _read(self, step: int) -> list[tuple[Batch, Candidates | None]]:
         segment = self.order.segment_of(step)
-        data, rows = self.stages[segment.stage], segment.rows // self.world_size
+        data, rows, micro = self.stages[segment.stage], segment.rows // self.world_size, self.micro_rows[segment.stage]
         streams = {source.key: source.stream for source in data.train}
         windows = self.order.windows(step, range(self.rank * rows, (self.rank + 1) * rows))
-        return segment.stage, data.rows.read([(streams[key], start) for key, start in windows])
+        parts = data.rows.read([(streams[key], start) for key, start in windows]).split(micro)
+        if self.negatives is None:
+            return [(part, None) for part in parts]
+        random = np.random.default_rng([self.order.seed, step, self.rank])
+        return [(part, sample_candidates(part.targets, data.rows.vocab_size, self.negatives, random)) for part in parts]
 
-    def micro_batches(self, batch: Batch, rows: int) -> list[MicroBatch]:
-        parts = (slice(start, start + rows) for start in range(0, len(batch.inputs), rows))
-        return [self._micro_batch(batch, part) for part in parts]
+    def micro_batch(self, batch: Batch, candidates: Candidates | None = None) -> MicroBatch:
+        if candidates is None:
+            return self._inputs(batch) | {"shift_labels": self._to_device(batch.targets)}
+        sampled = self._to_device(candidates.ids), self._to_device(candidates.offsets)
+        return self._inputs(batch) | {
+            "shift_labels": self._to_device(candidates.targets),
+            "sampled_vocabulary": sampled,
+        }
 
-    def _micro_batch(self, batch: Batch, rows: slice) -> MicroBatch:
-        micro = {"input_ids": self._to_device(batch.inputs[rows]), "shift_labels": self._to_device(batch.targets[rows])}
+    def _inputs(self, batch: Batch) -> MicroBatch:
+        micro = {"input_ids": self._to_device(batch.inputs)}
         if batch.positions is None:
             return micro
-        positions = micro["position_ids"] = self._to_device(batch.positions[rows])
-        # Left to itself the model would find the documents from the positions, but would make the host wait.
-        if self.attention == "flash_attention_2":
-            starts = np.flatnonzero(np.append(batch.positions[rows], 0) == 0).astype(np.int32)
+        positions = micro["position_ids"] = self._to_device(batch.positions)
+        if self.attention == "flex_attention":
+            return micro
+        # Left to themselves these would find the documents from the positions, but would make the host wait.
+        if self.attention.startswith("flash"):
+            starts = np.flatnonzero(np.append(batch.positions, 0) == 0).astype(np.int32)
             borders, longest = self._to_device(starts), positions.shape[1]
             lengths = {
                 "cu_seq_lens_q": borders,

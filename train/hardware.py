@@ -1,6 +1,7 @@
 """What this machine has: its device, its peak rate, its compiler."""
 
 import ctypes
+import importlib.util
 import os
 import platform
 import shutil
@@ -28,6 +29,11 @@ class Device:
     name: str
     memory: int
     has_bf16: bool
+    capability: tuple[int, int] = (0, 0)  # NVIDIA's, or the gfx version on ROCm
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= ((9, 4) if torch.version.hip else (8, 9))
 
     @property
     def peak_tflops(self) -> float | None:
@@ -42,7 +48,9 @@ def find_device() -> Device:
     if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
         index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
         gpu = torch.cuda.get_device_properties(index)
-        return Device("cuda", gpu.name, gpu.total_memory, bool(torch.version.hip) or gpu.major >= 8)
+        return Device(
+            "cuda", gpu.name, gpu.total_memory, bool(torch.version.hip) or gpu.major >= 8, (gpu.major, gpu.minor)
+        )
     _refuse_unusable_gpu()
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's share of the memory
     memory = psutil.virtual_memory().total
@@ -96,6 +104,14 @@ def missing_compiler(device: Device) -> str | None:
     if device.kind == "cuda" and torch.cuda.is_available() and not has_triton():
         return "Triton is not installed, or does not support this GPU"
     return None
+
+
+def flash_kernels(device: Device) -> list[str]:
+    """The installed versions of FlashAttention that run on the device, the fastest first."""
+    is_hopper = device.capability[0] == 9 and not torch.version.hip
+    modules = {"flash_attention_3": "flash_attn_interface"} if is_hopper else {}
+    modules |= {"flash_attention_2": "flash_attn"} if device.kind == "cuda" else {}
+    return [kernel for kernel, module in modules.items() if importlib.util.find_spec(module)]
 
 
 def keep_freed_memory() -> None:

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from tokenmill.train.guard import Guard
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.job import Job
 from tokenmill.train.metrics import Recorder, progress_of
-from tokenmill.train.run_folder import STOP
+from tokenmill.train.profiling import profiled
+from tokenmill.train.run_folder import PROFILE, STOP
 from tokenmill.train.saver import Saver
 from tokenmill.train.schedule import Schedule
 from tokenmill.train.validation import validate
@@ -47,14 +48,21 @@ class Loop:
         self.saver, self.recorder, self.interrupts, self.clock = saver, recorder, interrupts, clock
         world, runtime = engine.world, job.runtime
         self.feed = Feed(
-            job.stages, job.order, runtime.micro_rows, world.rank, world.size, world.device, runtime.attention
+            job.stages,
+            job.order,
+            runtime.micro_rows,
+            world.rank,
+            world.size,
+            world.device,
+            runtime.attention,
+            job.recipe.sampled_softmax,
         )
         self.schedule = Schedule(job.recipe, job.order, job.state)
         self.guard = Guard(job.recipe, runtime.precision, job.state)
         self.deadline = Deadline(
             job.recipe.budget.minutes,
             job.order.steps,
-            job.recipe.validation.batches if job.stages[-1].valid else 0,
+            job.recipe.validation.batches_of(job.stages[-1].stage) if job.stages[-1].valid else 0,
             runtime.checkpoint_bytes * (1 / world.size + 1 / 3) / SAVE_BYTES_PER_SECOND,
         )
         self.byte_lengths = torch.from_numpy(job.tokenizer.byte_lengths()).to(world.device) if job.tokenizer else None
@@ -71,7 +79,8 @@ class Loop:
             self.world.together(self.raise_data_error)
             while True:
                 started = time.perf_counter()
-                values, tokens = self.step(self.upcoming), state.tokens
+                with self.profiler():
+                    values, tokens = self.step(self.upcoming), state.tokens
                 state.tokens = self.job.order.tokens_after(state.step)
                 stepped = time.perf_counter()
                 self.fetch(batches)
@@ -81,7 +90,7 @@ class Loop:
                 finished = self.fit_schedule()
 
                 if finished or (self.every(self.recipe.validation.every_steps) and not deadline.is_near):
-                    values |= self.validate()
+                    values |= self.validate(None if finished else self.schedule.window)
                 if finished or self.is_logged(values):
                     self.recorder.record(values, deadline.last_step)
                 show_progress(completed=state.step, total=deadline.last_step, note=f"loss {values['loss']:.3f}")
@@ -113,23 +122,31 @@ class Loop:
 
     def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         engine, state, rate, scale = self.engine, self.state, self.schedule.rate, self.guard.loss_scale
+        window = self.schedule.window
         state.step += 1
         # Dropout is a function of seed, step and rank, so a checkpoint needs no generator state.
         torch.manual_seed(hash((self.recipe.seed, state.step, self.world.rank)) % 2**63)
 
-        loss = engine.forward_backward(micro_batches, scale)
+        loss = engine.forward_backward([micro | {"sliding_window": window} for micro in micro_batches], scale)
         norm = engine.grad_norm().to(loss.device) / scale
         requested = self.requested_statistics()
         is_sound = (norm < self.guard.norm_limit) & loss.isfinite()
-        engine.step(rate, norm, scale, discard=~is_sound)
+        engine.step(rate, norm, scale, ~is_sound, self.schedule.momentum)
 
         # The one place where the host waits for the device, after the whole step has been queued.
         loss_value, norm_value, applied = torch.stack((loss, norm, is_sound)).tolist()
         self.guard.record(norm_value, bool(applied))
         values = {"loss": loss_value, "lr": rate, "grad_norm": norm_value} | {k: v.item() for k, v in requested.items()}
+        if window:
+            values["window"] = window
         if self.guard.scales_loss:
             values |= {"loss_scale": scale, "overflows": state.overflows}
         return values | {"skipped_steps": state.skipped} | ({} if applied else {"skipped": True})
+
+    def profiler(self) -> AbstractContextManager[None]:
+        step = self.state.step + 1
+        is_chosen = step in self.recipe.log.profile_steps
+        return profiled(self.job.folder.path / PROFILE, step, self.world) if is_chosen else nullcontext()
 
     def requested_statistics(self) -> dict[str, torch.Tensor]:
         settings, read, names = self.recipe.log, self.engine.read, self.engine.shapes
@@ -163,13 +180,19 @@ class Loop:
         state.ended_at_minutes = self.recipe.budget.minutes if finished and state.step < order.steps else None
         return finished
 
-    def validate(self) -> dict[str, float]:
-        stage, asked = self.job.order.segment_of(self.state.step).stage, self.recipe.validation.batches
-        if not self.job.stages[stage].valid:
+    def validate(self, window: int | None) -> dict[str, float]:
+        stage, settings, deadline = (
+            self.job.order.segment_of(self.state.step).stage,
+            self.recipe.validation,
+            self.deadline,
+        )
+        if not (data := self.job.stages[stage]).valid:
             return {}
-        if (batches := self.deadline.validation_batches or asked) < asked:
+        tokens = settings.tokens or settings.batches * data.stage.batch.global_ * data.rows.seq_len
+        if deadline.validation_batches < deadline.asked_batches:
             log.warning("To leave the minutes to training, validation takes fewer batches than validation.batches.")
-        return validate(self.engine, self.feed, stage, batches, self.byte_lengths)
+            tokens = min(tokens, deadline.validation_batches * data.stage.batch.global_ * data.rows.seq_len)
+        return validate(self.engine, self.feed, stage, tokens, self.byte_lengths, window)
 
     def every(self, steps: int | None) -> bool:
         return steps is not None and self.state.step % steps == 0

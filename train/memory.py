@@ -26,6 +26,7 @@ class Footprint:
     attention: str
     compiled: bool
     recompute: bool
+    muon_parameters: int  # they have one moment, not two
 
     def total(self, rows: int, seq_len: int) -> int:
         """On a CPU, the whole process."""
@@ -36,7 +37,7 @@ class Footprint:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.parameters
+        return 12 * self.parameters - 4 * self.muon_parameters
 
     @property
     def width(self) -> int:
@@ -52,7 +53,11 @@ class Footprint:
             per_parameter = working + (self.width * gradients if away else 4 * gradients + 16 * moments)
         else:
             per_parameter = 4 * weights + 4 * gradients + 8 * moments + (2 if level == 0 and self.width == 2 else 0)
+        if not (self.device == "cuda" and self.offload != "none"):
+            per_parameter -= 4 * moments * self.muon_parameters / self.parameters
         tables = self.config.vocab_size * self.config.hidden_size * (1 if self.config.tie_word_embeddings else 2)
+        value_width = (self.config.num_key_value_heads or 0) * (self.config.head_dim or 0)
+        tables += self.config.value_tables * self.config.vocab_size * value_width
         block = (self.parameters - tables) / self.config.num_hidden_layers
         gathered = (self.width + 4) * (tables + 2 * block) if level == 3 else 0
         return per_parameter * self.parameters + gathered
@@ -72,7 +77,11 @@ class Footprint:
             attention = 4 * queries + (queries + keys) * config.qk_norm + heads * (seq_len + cpu_attention.BAND) // 2
         elif self.device == "cpu" and config.attention_dropout:  # SDPA then falls back to plain products
             attention += 3 * heads * seq_len
-        block = norms + self.width * (mlp + attention)
+        block = (
+            norms
+            + self.width * (mlp + attention)
+            + 4 * hidden * (config.embedding_shortcut + config.unet_shortcuts / 2)
+        )
         layers = config.num_hidden_layers
         # One block is recomputed at a time, but with its gradients and the holes it leaves it takes about three.
         body = layers * hidden * 4 + 3 * block if self.recompute else layers * block

@@ -22,6 +22,8 @@ from tokenmill.train.schema import to_plain
 
 log = logging.getLogger(__name__)
 
+NOTABLE_WAIT = 0.1  # of a step
+
 
 def check_trackers(names: list[str]) -> None:
     for name in names:
@@ -140,6 +142,8 @@ def describe(record: dict[str, Any], last_step: int) -> str:
     )
     if record["mfu"] is not None:
         line += f"  MFU {record['mfu']:.1%}"
+    if (waited := record["data_seconds"] / record["step_seconds"]) > NOTABLE_WAIT:
+        line += f"\n  waited for data {waited:.0%} of the time; a local disk or data.shuffle=block reads faster"
     if "valid_loss" in record:
         line += f"\n  validation: loss {record['valid_loss']:.4f}, perplexity {record['valid_perplexity']:.4g}"
         if "valid_bits_per_byte" in record:

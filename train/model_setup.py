@@ -20,7 +20,8 @@ VOCAB_MULTIPLE = 64  # GPU kernels are much slower on sizes that are not
 # What may differ from the model that a run starts from. The other fields decide what its weights mean.
 ADJUSTABLE = (
     *("rope_parameters", "max_position_embeddings", "attention_dropout", "hidden_dropout", "embedding_dropout"),
-    *("initializer_range", "depth_scaled_init", "unpadded_vocab_size"),
+    *("initializer_range", "depth_scaled_init", "unpadded_vocab_size", "embedding_initializer_range", "zero_init"),
+    *("sliding_window", "window_pattern"),
 )
 
 
@@ -80,8 +81,10 @@ def _on_top_of(base: str | Path, recipe: Recipe) -> dict[str, Any]:
         fields["max_position_embeddings"] = max(original["max_position_embeddings"], recipe.longest_seq_len)
 
     rope, changes = dict(original["rope_parameters"]), recipe.model.get("rope_parameters", {})
+    if changes.get(part := "partial_rotary_factor", share := rope.get(part, 1.0)) != share:
+        raise InputError(f"The weights of {base} were trained with a {part} of {share}. Leave it out.")
     if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:
-        rope = {"rope_theta": rope["rope_theta"]}
+        rope = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
         if changes["rope_type"] in ("yarn", "llama3", "longrope"):  # these scale from the length that was trained
             rope["original_max_position_embeddings"] = original["max_position_embeddings"]
     return fields | {"rope_parameters": rope | changes}

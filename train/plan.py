@@ -10,22 +10,25 @@ import torch
 from tokenmill import InputError
 from tokenmill.data.files import HUB
 from tokenmill.data.formats import is_at_hand
-from tokenmill.data.planner import ENDLESS, Demand
+from tokenmill.data.planner import ENDLESS
 from tokenmill.data.sources import Catalog
 from tokenmill.data.tokenizer import load_tokenizer
 from tokenmill.modeling.architecture import Architecture
 from tokenmill.train import hardware
-from tokenmill.train.feed import all_specs
+from tokenmill.train.feed import all_specs, demand_of
 from tokenmill.train.hardware import GIB, Device
 from tokenmill.train.job import Job, prepare_job
 from tokenmill.train.model_setup import empty_model, resolve_config
+from tokenmill.train.optimizer import describe_groups
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.runtime import Runtime, resolve_runtime
 
 log = logging.getLogger(__name__)
 
-ASSUMED_GPU = Device("cuda", "NVIDIA H100 (assumed)", 79 * GIB, True)
+ASSUMED_GPU = Device("cuda", "NVIDIA H100 (assumed)", 79 * GIB, True, (9, 0))
 USUAL_MFU = {"cuda": 0.4, "cpu": 0.7}  # of the bf16 peak; of the measured fp32 rate
+
+Batches = list[list[tuple[int, int]]]  # for each stage: rows, and the steps taken with them
 
 
 def plan(recipe: Recipe, devices: int | None = None, mfu: float | None = None) -> dict[str, Any]:
@@ -35,14 +38,15 @@ def plan(recipe: Recipe, devices: int | None = None, mfu: float | None = None) -
     devices = devices or max(1, torch.cuda.device_count())
     if absent := [spec.path for spec in all_specs(recipe) if spec.path.startswith(HUB) or not is_at_hand(spec.path)]:
         log.warning(f"{absent[0]} is not at hand, so the data is not checked and the budget may yet be cut.")
-        runtime, steps, sources = _without_data(recipe, device, devices)
+        runtime, batches, sources = _without_data(recipe, device, devices)
     else:
         job = prepare_job(recipe, Catalog(), device, devices)
         runtime, sources = job.runtime, sources_of(job)
-        steps = [sum(s.steps for s in job.order.segments if s.stage == stage) for stage in range(len(job.stages))]
+        segments = job.order.segments
+        batches = [[(s.rows, s.steps) for s in segments if s.stage == stage] for stage in range(len(job.stages))]
 
     model, stages = empty_model(runtime.config), recipe.all_stages
-    tokens = [n * stage.batch.global_ * stage.data.seq_len for n, stage in zip(steps, stages, strict=True)]
+    steps, tokens = [sum(count for _, count in each) for each in batches], _tokens_by_stage(recipe, batches)
     flops = sum(n * model.flops_per_token(stage.data.seq_len) for n, stage in zip(tokens, stages, strict=True))
     peak = recipe.log.peak_tflops or device.peak_tflops
     rate = peak * 1e12 * devices if peak else hardware.matmul_flops(torch.device(device.kind), 0.4)
@@ -67,7 +71,12 @@ def plan(recipe: Recipe, devices: int | None = None, mfu: float | None = None) -
     }
 
 
-def _without_data(recipe: Recipe, device: Device, devices: int) -> tuple[Runtime, list[int], dict[str, Any]]:
+def _tokens_by_stage(recipe: Recipe, batches: Batches) -> list[int]:
+    by_stage = zip(recipe.all_stages, batches, strict=True)
+    return [stage.data.seq_len * sum(rows * steps for rows, steps in each) for stage, each in by_stage]
+
+
+def _without_data(recipe: Recipe, device: Device, devices: int) -> tuple[Runtime, Batches, dict[str, Any]]:
     try:
         tokenizer = load_tokenizer(recipe.tokenizer) if recipe.tokenizer else None
     except InputError:
@@ -77,15 +86,12 @@ def _without_data(recipe: Recipe, device: Device, devices: int) -> tuple[Runtime
         log.warning(f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets another.")
         recipe = replace(recipe, model=recipe.model | {"vocab_size": Architecture.vocab_size})
     config = resolve_config(recipe, tokenizer, recipe.init_from)
-    steps, total, sources = [], 0, {}
+    batches, sources = [demand_of(stage, {}, {}).batches_left() for stage in recipe.all_stages], {}
     for stage in recipe.all_stages:
-        demand = Demand(stage.batch.global_, stage.data.seq_len, stage.budget.steps, stage.budget.tokens, {}, {})
-        steps.append(demand.steps_left([]))
-        total += steps[-1] * demand.rows * demand.seq_len
         weights = [1.0 if spec.weight is None else spec.weight for spec in stage.data.train]
         for spec, weight in zip(stage.data.train, weights, strict=True):
             sources[spec.name or spec.path] = {"tokens": None, "weight": weight / sum(weights), "epochs": None}
-    return resolve_runtime(recipe, config, total, device, devices), steps, sources
+    return resolve_runtime(recipe, config, sum(_tokens_by_stage(recipe, batches)), device, devices), batches, sources
 
 
 def sources_of(job: Job) -> dict[str, dict[str, Any]]:
@@ -117,7 +123,7 @@ def describe_job(job: Job) -> list[str]:
     runtime, order, minutes = job.runtime, job.order, job.recipe.budget.minutes
     limits = [f"{order.steps:,} steps, {order.tokens_after(order.steps):,} tokens"] if order.steps < ENDLESS else []
     lines = [
-        f"Model: {runtime.parameters:,} parameters, {runtime.precision}, {runtime.attention} attention, "
+        f"Model: {runtime.parameters:,} parameters, {runtime.number_formats}, {runtime.attention} attention, "
         f"{'compiled' if runtime.compiled else 'eager'}; {runtime.engine} on {runtime.devices} "
         f"process{'es' * (runtime.devices > 1)}",
         "Budget: " + ", or ".join(limits + ([f"{minutes:g} minutes"] if minutes else [])),
@@ -125,6 +131,11 @@ def describe_job(job: Job) -> list[str]:
     for data, micro in zip(job.stages, runtime.micro_rows, strict=True):
         rows, passes = data.stage.batch.global_, data.stage.batch.global_ // runtime.devices // micro
         lines.append(f"Batch: {rows} rows of {data.rows.seq_len:,} tokens, as {passes} x {micro} per process")
+        if ramp := data.stage.batch.ramp:
+            lines[-1] += f", after growing from {ramp.start} rows over {ramp.tokens:,} tokens"
+    if negatives := job.recipe.sampled_softmax:
+        lines.append(f"Loss: estimated from the batch's ids and {negatives:,} others; validation scores all ids")
+    lines += ["Optimizer:", *describe_groups(empty_model(runtime.config), job.recipe.optimizer)]
     lines += ["Sources:", *describe_sources(sources_of(job))]
     if not all(stage.valid for stage in job.stages):
         lines.append("There is no validation data; data.valid or data.split would give a validation loss.")

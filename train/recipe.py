@@ -55,30 +55,73 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Ramp:
+    start: Count
+    tokens: Count
+    increment: Count | None = None
+
+    @property
+    def step(self) -> int:
+        return self.increment or self.start
+
+
+@dataclass(frozen=True)
 class Batch:
     global_: Count = 32
     micro: Count | Literal["auto"] = "auto"
+    ramp: Ramp | None = None
+
+    def __post_init__(self) -> None:
+        if self.ramp and (self.ramp.start >= self.global_ or (self.global_ - self.ramp.start) % self.ramp.step):
+            raise InputError(
+                f"batch.ramp must reach batch.global ({self.global_}) from below, but starts at {self.ramp.start} and "
+                f"grows by {self.ramp.step}. Change its start or increment, or set batch.ramp=null."
+            )
 
     def rows_per_process(self, processes: int) -> int:
+        """In a ramp, the largest number that divides each step's."""
         unit = processes * (1 if self.micro == "auto" else self.micro)
-        if self.global_ % unit:
-            raise InputError(
-                f"batch.global ({self.global_}) does not divide into batch.micro ({self.micro}) on {processes} "
-                f"process{'es' * (processes > 1)}. Set batch.global={-(-self.global_ // unit) * unit}"
-                + (", or batch.micro=auto." if self.global_ % processes == 0 else ".")
-            )
-        return self.global_ // processes
+        sizes = {"global": self.global_}
+        if self.ramp:
+            sizes |= {"ramp.start": self.ramp.start, "ramp.increment": self.ramp.step}
+        for key, size in sizes.items():
+            if size % unit:
+                raise InputError(
+                    f"batch.{key} ({size}) does not divide into batch.micro ({self.micro}) on {processes} "
+                    f"process{'es' * (processes > 1)}. Set batch.{key}={-(-size // unit) * unit}"
+                    + (", or batch.micro=auto." if size % processes == 0 else ".")
+                )
+        return math.gcd(*sizes.values()) // processes
+
+    @property
+    def ramp_phases(self) -> tuple[tuple[int, float], ...]:
+        """Each smaller batch, and the tokens of the stage up to which it is used. As in Megatron, they last alike."""
+        if self.ramp is None:
+            return ()
+        sizes = range(self.ramp.start, self.global_, self.ramp.step)
+        return tuple((rows, self.ramp.tokens * number / len(sizes)) for number, rows in enumerate(sizes, 1))
+
+
+@dataclass(frozen=True)
+class LrScale:
+    matrices: Amount = 1.0
+    embeddings: Amount = 1.0
+    head: Amount = 1.0
+    others: Amount = 1.0
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Amount = 6e-4
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: Amount = 0.1
     decay_embeddings: bool = True
     clip: Amount | None = 1.0
+    lr_scale: LrScale = LrScale()
+    momentum: Beta = 0.95
+    muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
 
 
 @dataclass(frozen=True)
@@ -89,6 +132,9 @@ class Schedule:
     decay_steps: Positive | None = None
     cooldown: Share = 0.2
     restart_after_step: Count | None = None
+    momentum_warmup_steps: Amount = 0
+    momentum_start: Beta = 0.85
+    window_warmup_steps: Amount = 0
 
 
 @dataclass(frozen=True)
@@ -139,12 +185,17 @@ class Log:
     peak_tflops: Positive | None = None
     param_norm: bool = False
     zero_grads: bool = False
+    profile_steps: list[Count] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Validation:
     every_steps: Count | None = 1000
     batches: Count = 100
+    tokens: Count | None = None
+
+    def batches_of(self, stage: Stage) -> int:
+        return math.ceil(self.tokens / stage.batch.global_ / stage.data.seq_len) if self.tokens else self.batches
 
 
 @dataclass(frozen=True)
@@ -169,7 +220,10 @@ class Recipe:
     budget: Budget = Budget()
     precision: Precision | Literal["auto"] = "auto"
     compile: bool | Literal["auto"] = "auto"
-    attention: Literal["auto", "sdpa", "flash_attention_2"] = "auto"
+    attention: Literal["auto", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] = "auto"
+    tf32: bool = True
+    fp8: bool = False
+    sampled_softmax: Count | None = None
     activation_checkpointing: bool = False
     engine: EngineName | Literal["auto"] = "auto"
     offload: Literal["none", "optimizer", "all"] = "none"

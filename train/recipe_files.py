@@ -198,11 +198,10 @@ def _architecture() -> Any:
 
 
 def _model_fields(given: Any) -> dict[str, Any]:
-    older_names = {"rope_theta": float, "rope_scaling": dict[str, Any]}
+    older_names = {"rope_theta": float, "partial_rotary_factor": float, "rope_scaling": dict[str, Any]}
     fields = schema.convert_fields(schema.fields_of(_architecture()) | older_names, given, "model")
     rope = (fields.pop("rope_parameters", None) or {}) | fields.pop("rope_scaling", {})
-    if "rope_theta" in fields:
-        rope["rope_theta"] = fields.pop("rope_theta")
+    rope |= {name: fields.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in fields}
     if "type" in rope:
         rope["rope_type"] = rope.pop("type")
     return fields | ({"rope_parameters": rope} if rope else {})

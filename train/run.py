@@ -22,6 +22,7 @@ from tokenmill.train.feed import all_specs
 from tokenmill.train.guard import RunFailed
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.job import Job, prepare_job
+from tokenmill.train.kernels import kernel_settings
 from tokenmill.train.logs import Messages
 from tokenmill.train.loop import Loop
 from tokenmill.train.metrics import Recorder, check_trackers, progress_of
@@ -30,7 +31,7 @@ from tokenmill.train.model_setup import empty_model, starting_weights
 from tokenmill.train.plan import describe_job
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import save_recipe
-from tokenmill.train.run_folder import LOG, RECIPE, STOP, RunFolder
+from tokenmill.train.run_folder import COMPILE_CACHE, LOG, RECIPE, STOP, RunFolder
 from tokenmill.train.runtime import MEMORY_FIXES
 from tokenmill.train.saver import Saver, warn_if_disk_is_short
 from tokenmill.train.world import World
@@ -64,6 +65,7 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
             log.info(line)
         recorder = None
         try:
+            stack.enter_context(kernel_settings(job.runtime, folder.path / COMPILE_CACHE))
             engine = _build_engine(job, world)
             world.on_main(lambda: _open_folder(job, messages))
             recorder = stack.enter_context(closing(Recorder(job, world.is_main)))

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 PROGRESS, RECIPE, METRICS, LOG, STOP = "progress.json", "recipe.yaml", "metrics.jsonl", "train.log", "STOP"
+PROFILE, COMPILE_CACHE = "profile", "compile-cache"
 
 
 class RunFolder:

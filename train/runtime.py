@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from tokenmill import InputError
-from tokenmill.modeling import TokenmillConfig
+from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.train import cpu_attention
-from tokenmill.train.hardware import GIB, Device, missing_compiler
+from tokenmill.train.hardware import GIB, Device, flash_kernels, missing_compiler
 from tokenmill.train.memory import Footprint
 from tokenmill.train.model_setup import empty_model
+from tokenmill.train.optimizer import group_of
 from tokenmill.train.recipe import Recipe, Stage
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,11 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Runs shorter than this do not earn back a cold compilation: about 8 minutes on 2 cores, 1 minute on an H100.
 COMPILE_PAYS_FROM = {"cpu": (6e13, 8.0), "cuda": (2e16, 1.0)}  # FLOPs per device, and minutes
 USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}
+NEEDS = {
+    "flash_attention_2": "a GPU, bf16 or fp16, and the flash-attn extra (pip install '.[flash-attn]')",
+    "flash_attention_3": "a Hopper GPU, bf16 or fp16, no attention dropout, and the package flash-attn-3",
+    "flex_attention": "a GPU, heads of 16 or more, and no attention dropout",
+}
 MEMORY_FIXES = (
     "Lower batch.micro or data.seq_len, set activation_checkpointing=true, "
     "or shard over more devices with engine=fsdp2 or engine=zero3."
@@ -29,6 +35,13 @@ MEMORY_FIXES = (
 @dataclass(frozen=True)
 class Runtime(Footprint):
     micro_rows: list[int]  # by stage
+    tf32: bool
+    fp8: bool
+
+    @property
+    def number_formats(self) -> str:
+        extras = " with TF32 products" * (self.tf32 and self.precision == "fp32")
+        return self.precision + extras + f" with {'emulated ' * (self.device == 'cpu')}FP8 linears" * self.fp8
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,10 +77,20 @@ def resolve_runtime(recipe: Recipe, config: TokenmillConfig, tokens: int, device
         compiled=False,
         recompute=recipe.activation_checkpointing,
         micro_rows=[],
+        tf32=recipe.tf32 and device.kind == "cuda" and device.has_bf16,
+        fp8=recipe.fp8,
+        muon_parameters=sum(
+            p.numel() for n, p in model.named_parameters() if group_of(model, n, recipe.optimizer).muon
+        ),
     )
+    if recipe.fp8:
+        _check_fp8(model, device, engine)
+    _note_idle_keys(recipe, config)
     shapes = [(stage.batch.micro, stage.data.seq_len) for stage in recipe.all_stages]
     fits_eager = all(runtime.total(rows, length) <= device.memory for rows, length in shapes if rows != "auto")
     runtime = replace(runtime, compiled=_compiles(recipe, device, engine, flops, fits_eager))
+    if recipe.fp8 and device.kind == "cuda" and not runtime.compiled:
+        log.warning("FP8 without compilation is slower than bf16. Set compile=true, or fp8=false.")
     runtime = replace(runtime, micro_rows=[_micro_rows(stage, runtime, device) for stage in recipe.all_stages])
     if (needed := runtime.peak_memory(recipe)) > device.memory:
         log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
@@ -82,24 +105,50 @@ def _precision(recipe: Recipe, device: Device) -> str:
     return recipe.precision
 
 
+def _check_fp8(model: TokenmillForCausalLM, device: Device, engine: str) -> None:
+    if importlib.util.find_spec("torchao") is None:
+        raise InputError("fp8=true needs the torchao extra: pip install '.[torchao]'")
+    if device.kind == "cuda" and not device.has_fp8:
+        raise InputError(f"{device.name} has no FP8 units. Set fp8=false.")
+    if engine == "zero3":
+        raise InputError("ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or fp8=false.")
+    for name, weight in model.model.layers.named_parameters():
+        if weight.dim() == 2 and any(size % 16 for size in weight.shape):
+            raise InputError(
+                f"FP8 needs sizes in multiples of 16, but layer {name} is {list(weight.shape)}. Round them."
+            )
+
+
+def _note_idle_keys(recipe: Recipe, config: TokenmillConfig) -> None:
+    if recipe.schedule.window_warmup_steps and not config.sliding_window:
+        log.warning("schedule.window_warmup_steps does nothing without model.sliding_window.")
+    if recipe.schedule.momentum_warmup_steps and recipe.optimizer.name != "muon":
+        log.warning("schedule.momentum_warmup_steps does nothing without optimizer.name=muon.")
+
+
 def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precision: str) -> str:
+    on_gpu, asked = device.kind == "cuda", recipe.attention
+    flash = flash_kernels(device) if precision != "fp32" else []
+    flash = [kernel for kernel in flash if not (kernel.endswith("3") and config.attention_dropout)]
+    flex_runs = on_gpu and not config.attention_dropout and (config.head_dim or 0) >= 16
+    if asked in NEEDS and asked not in flash + ["flex_attention"] * flex_runs:
+        raise InputError(f"attention={asked} needs {NEEDS[asked]}. Or use attention=auto.")
+    if asked != "auto":
+        return asked
+    length = recipe.longest_seq_len
     isolates = any(stage.data.isolate_documents for stage in recipe.all_stages)
-    flash_runs = device.kind == "cuda" and precision != "fp32" and importlib.util.find_spec("flash_attn") is not None
-    if recipe.attention == "flash_attention_2" and not flash_runs:
-        raise InputError(
-            "attention=flash_attention_2 needs a GPU, bf16 or fp16, and the flash-attn extra "
-            "(pip install '.[flash-attn]'). Or use attention=auto."
-        )
-    if recipe.attention != "auto":
-        return recipe.attention
-    if device.kind == "cuda":
-        # On whole rows SDPA runs a flash kernel of its own. For isolated documents it has only a dense mask.
-        if isolates and not flash_runs:
-            log.warning("Documents are isolated with a dense mask, which is slow on long rows. Install flash-attn.")
-        return "flash_attention_2" if isolates and flash_runs else "sdpa"
-    suits_bands = cpu_attention.SHORTEST_ROW <= recipe.longest_seq_len <= cpu_attention.LONGEST_ROW
-    plain = precision == "fp32" and not isolates and not config.attention_dropout
-    return cpu_attention.NAME if suits_bands and plain else "sdpa"
+    has_window = any(window and (window < length or recipe.schedule.window_warmup_steps) for window in config.windows())
+    if not on_gpu:
+        suits_bands = cpu_attention.SHORTEST_ROW <= length <= cpu_attention.LONGEST_ROW
+        plain = precision == "fp32" and not isolates and not has_window and not config.attention_dropout
+        return cpu_attention.NAME if suits_bands and plain else "sdpa"
+    if not (isolates or has_window):  # SDPA then runs a flash kernel of its own, which only version 3 beats
+        return "flash_attention_3" if "flash_attention_3" in flash else "sdpa"
+    flex = ["flex_attention"] * (flex_runs and missing_compiler(device) is None)
+    if not (flash or flex):
+        log.warning("Documents and windows get a dense mask, which is slow on long rows. Install flash-attn.")
+    # To FlexAttention a window is data, so a growing one compiles nothing anew.
+    return [*(flex + flash if has_window else flash + flex), "sdpa"][0]
 
 
 def _compiles(recipe: Recipe, device: Device, engine: str, flops: float, fits_eager: bool) -> bool:

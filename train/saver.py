@@ -37,7 +37,9 @@ class Saver:
         self.mirror = mirror
         self.world = engine.world
         self.files = {
-            kind: weights.divide(f"{folder}/{stem}".removeprefix("./"), engine.shapes, torch.float32, self.world.size)
+            kind: weights.divide(
+                f"{folder}/{stem}".removeprefix("./"), engine.shapes_by_kind[kind], torch.float32, self.world.size
+            )
             for kind, (folder, stem) in checkpoint.PLACES.items()
         }
         self.thread = ThreadPoolExecutor(1)

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the tokens consumed.
+"""The learning rate, momentum and attention window as functions of the tokens consumed.
 
 The state holds how much of the warm-up and of the decay is done, and each step covers its share of what is left.
 Under a fixed budget that is the usual closed form. When the end moves, by a deadline or a larger budget, the rate
@@ -13,12 +13,14 @@ from tokenmill.train.state import State
 
 DEFAULT_WARMUP_SHARE, DEFAULT_WARMUP_STEPS = 0.05, 2000  # whichever is shorter
 LONGEST_WARMUP_SHARE_UNDER_DEADLINE = 0.2
+WINDOW_UNIT = 128  # the block of the GPU kernels
 
 
 class Schedule:
     def __init__(self, recipe: Recipe, order: Order, state: State) -> None:
         self.settings = recipe.schedule
         self.peak = recipe.optimizer.lr
+        self.recipe = recipe
         self.order = order
         self.state = state
         self._start_if_due()
@@ -32,13 +34,37 @@ class Schedule:
         )
         return self.peak * self.state.warmed * (floor + (1 - floor) * height)
 
+    @property
+    def momentum(self) -> float:
+        """Muon's, for the next step."""
+        start, end = self.settings.momentum_start, self.recipe.optimizer.momentum
+        return start + (end - start) * self._share_of(self.settings.momentum_warmup_steps)
+
+    @property
+    def window(self) -> int | None:
+        """The longest attention window of the next step, while that is less than the model's."""
+        full, grown = self.recipe.model.get("sliding_window"), self._share_of(self.settings.window_warmup_steps)
+        if full is None or grown == 1:
+            return None
+        unit = min(WINDOW_UNIT, math.ceil(full / 8))
+        return min(full, unit * max(1, math.ceil(full * grown / unit)))
+
+    def _share_of(self, steps: float) -> float:
+        """How much of the run's first `steps` lies behind."""
+        return min(1.0, self.state.tokens / (steps * self._step_tokens(1))) if steps else 1.0
+
+    def _step_tokens(self, step: int) -> int:
+        """What a key that counts steps means by one. A ramp's small batches do not shorten it."""
+        segment = self.order.segment_of(step)
+        batch = self.recipe.all_stages[segment.stage].batch
+        return (batch.global_ if batch.ramp else segment.rows) * segment.seq_len
+
     def advance(self, last_step: int) -> None:
         """Move past the step just taken. `last_step` is where the run is now expected to end."""
         state, settings = self.state, self.settings
         restart = settings.restart_after_step or 0
         first_step = restart + 1 if state.step > restart else 1
-        origin, segment = self.order.tokens_after(first_step - 1), self.order.segment_of(first_step)
-        step_tokens = segment.rows * segment.seq_len
+        origin, step_tokens = self.order.tokens_after(first_step - 1), self._step_tokens(first_step)
 
         span: float = self.order.tokens_after(self.order.steps) - origin
         if settings.decay_steps is not None:

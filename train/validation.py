@@ -9,7 +9,7 @@ from tokenmill.data.batches import IGNORE, in_threads
 from tokenmill.data.blend import Blend
 from tokenmill.data.sources import Source
 from tokenmill.train.engines import Engine
-from tokenmill.train.feed import STEPS_AHEAD, Feed, StageData
+from tokenmill.train.feed import STEPS_AHEAD, Feed, MicroBatch, StageData
 
 
 def choose_windows(data: StageData, rows: int) -> list[list[int]]:
@@ -26,18 +26,19 @@ def choose_windows(data: StageData, rows: int) -> list[list[int]]:
 
 
 def validate(
-    engine: Engine, feed: Feed, stage: int, batches: int, byte_lengths: torch.Tensor | None
+    engine: Engine, feed: Feed, stage: int, tokens: int, byte_lengths: torch.Tensor | None, window: int | None
 ) -> dict[str, float]:
     data = feed.stages[stage]
     totals = torch.zeros(len(data.valid), 3, dtype=torch.float64, device=feed.device)  # loss, targets, bytes
-    windows = choose_windows(data, batches * data.stage.batch.global_)
+    windows = choose_windows(data, math.ceil(tokens / data.rows.seq_len))
+    excess = max(0, sum(map(len, windows)) * data.rows.seq_len - tokens) % data.rows.seq_len
     engine.model.eval()
-    # Eager, since compiling a second form of each block would cost more than it gains here.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    # Compiling a second form of each block would cost more than it gains here, but FlexAttention is fused only then.
+    with torch.no_grad(), torch.compiler.set_stance("default" if feed.attention == "flex_attention" else "force_eager"):
         for total, source, starts in zip(totals, data.valid, windows, strict=True):
-            for micro in _micro_batches(feed, stage, source, starts):
+            for micro in _micro_batches(feed, stage, source, starts, excess if starts is windows[-1] else 0):
                 counted = micro["shift_labels"] != IGNORE
-                total[0] += engine.summed_loss(micro)
+                total[0] += engine.summed_loss(micro | {"sliding_window": window})
                 total[1] += counted.sum()
                 if byte_lengths is not None:
                     total[2] += (byte_lengths[micro["shift_labels"] * counted] * counted).sum()
@@ -53,11 +54,14 @@ def validate(
     }
 
 
-def _micro_batches(feed: Feed, stage: int, source: Source, starts: list[int]) -> Iterator[dict[str, torch.Tensor]]:
-    """Sharded engines need every rank in every pass, so ranks that run out of windows get empty rows."""
+def _micro_batches(feed: Feed, stage: int, source: Source, starts: list[int], excess: int) -> Iterator[MicroBatch]:
+    """The last window loses `excess` targets. Sharded engines need every rank in every pass, so some get empty rows."""
     own = [(source.stream, start) for start in starts[feed.rank :: feed.world_size]]
     padded = own + [None] * (math.ceil(len(starts) / feed.world_size) - len(own))
     rows = feed.micro_rows[stage]
-    groups = (padded[at : at + rows] for at in range(0, len(padded), rows))
-    for batch in in_threads(feed.stages[stage].rows.read, groups, STEPS_AHEAD):
-        yield from feed.micro_batches(batch, rows)
+    groups = [padded[at : at + rows] for at in range(0, len(padded), rows)]
+    for group, batch in zip(groups, in_threads(feed.stages[stage].rows.read, groups, STEPS_AHEAD), strict=True):
+        for targets, window in zip(batch.targets, group, strict=True):
+            if excess and window and window[1] == starts[-1]:
+                targets[-excess:] = IGNORE
+        yield feed.micro_batch(batch)

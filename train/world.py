@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -60,6 +61,14 @@ class World:
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def exchange(self, sent: list[list[Tensor]], sizes: list[list[int]], dtype: torch.dtype) -> list[list[Tensor]]:
+        """Send each rank a list of flat tensors, and get from each one a list of these sizes."""
+        nothing, totals = torch.empty(0, dtype=dtype, device=self.device), [sum(each) for each in sizes]
+        outgoing, incoming = torch.cat([nothing, *chain(*sent)]), nothing.new_empty(sum(totals))
+        dist.all_to_all_single(incoming, outgoing, totals, [sum(map(len, tensors)) for tensors in sent])
+        parts = iter(incoming.split([0, *chain(*sizes)])[1:])
+        return [[next(parts) for _ in each] for each in sizes]
 
     def gather(self, value: Result, background: bool = False) -> list[Result]:
         values: list[Any] = [value] * self.size

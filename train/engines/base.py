@@ -13,6 +13,8 @@ from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.fused_loss import IGNORE
 from tokenmill.train.feed import MicroBatch
 from tokenmill.train.model_setup import empty_model
+from tokenmill.train.muon import Muon, Piece
+from tokenmill.train.optimizer import MOMENTS, group_of, moments_of
 from tokenmill.train.recipe import Optimizer
 from tokenmill.train.runtime import Runtime
 from tokenmill.train.world import World
@@ -34,8 +36,17 @@ class Engine(ABC):
         self.world = world
         self.config = copy.deepcopy(runtime.config)
         self.config._attn_implementation = runtime.attention
-        self.shapes = {name: parameter.shape for name, parameter in empty_model(runtime.config).named_parameters()}
+        whole = empty_model(runtime.config)
+        self.shapes = {name: parameter.shape for name, parameter in whole.named_parameters()}
+        in_muon = {name: group_of(whole, name, settings).muon for name in self.shapes}
+        self.shapes_by_kind = {WEIGHT: self.shapes} | {
+            kind: {name: shape for name, shape in self.shapes.items() if kind in moments_of(in_muon[name])}
+            for kind in MOMENTS
+        }
         self.build(updates)
+        if pieces := {name: self.piece(name) for name in self.shapes if in_muon[name]}:
+            dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
+            Muon(pieces, self.shapes, settings, dtype, world).attach(self.optimizer)
 
     @abstractmethod
     def build(self, updates: int) -> None:
@@ -50,6 +61,10 @@ class Engine(ABC):
         """Take this rank's part of a whole tensor."""
 
     @abstractmethod
+    def piece(self, name: str) -> Piece:
+        """This rank's part of a matrix. Either all ranks have the whole, or the parts follow in the ranks' order."""
+
+    @abstractmethod
     def grad_norm(self) -> Tensor:
         """Over all ranks, with the loss scale still in it."""
 
@@ -57,7 +72,7 @@ class Engine(ABC):
         """Fill each kind of tensor by parameter name, one tensor at a time."""
         with torch.no_grad():
             for kind, read in readers.items():
-                for name in self.shapes:
+                for name in self.shapes_by_kind[kind]:
                     self.write(name, kind, read(name).float())
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_scale: float) -> Tensor:
@@ -76,27 +91,15 @@ class Engine(ABC):
         with self.autocast():
             return self.wrapped(**micro, num_items_in_batch=1, use_cache=False, return_logits=False).loss
 
-    def step(self, rate: float, grad_norm: Tensor, loss_scale: float, discard: Tensor) -> None:
+    def step(self, rate: float, grad_norm: Tensor, loss_scale: float, discard: Tensor, momentum: float) -> None:
         """Clip, unscale and update in one pass, or change nothing if `discard` is true. Clears the gradients."""
         excess = (grad_norm + 1e-6) / self.settings.clip if self.settings.clip else torch.ones_like(grad_norm)
         optimizer: Any = self.optimizer
         optimizer.grad_scale = (excess.clamp(min=1.0) * loss_scale).float().to(self.optimizer_device)
         optimizer.found_inf = discard.float().to(self.optimizer_device)
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"], group["momentum"] = rate * group["lr_scale"], momentum
         self.update()
-
-    def speed_up(self, model: TokenmillForCausalLM) -> TokenmillForCausalLM:
-        """Call before sharding, so that an engine's hooks stay outside what is compiled."""
-        if self.runtime.recompute:
-            # Transformers renamed this within the range of versions that we support.
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-        if self.runtime.compiled:
-            model.compile_loss = self.runtime.device == "cuda"  # on a CPU the eager form is as fast
-            for block in model.model.layers:  # blocks are alike, so one compilation serves them all
-                block.forward = torch.compile(block.forward)
-        return model
 
     @property
     def optimizer_device(self) -> torch.device:

@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
+from tokenmill.train.kernels import speed_up
 from tokenmill.train.model_setup import empty_model
+from tokenmill.train.muon import Piece
 from tokenmill.train.optimizer import allocate_state, build_optimizer
 
 
 class DDP(Engine):
     def build(self, updates: int) -> None:
-        self.model = self.speed_up(empty_model(self.config))
+        self.model = speed_up(empty_model(self.config), self.runtime)
         self.wrapped = self.distribute()
         self.optimizer = build_optimizer(self.model, self.settings)
-        allocate_state(self.optimizer, list(self.model.parameters()), updates)
+        groups = enumerate(self.optimizer.param_groups)
+        allocate_state(self.optimizer, [(p, number) for number, group in groups for p in group["params"]], updates)
 
     def distribute(self) -> torch.nn.Module:
         self.allocate()
@@ -41,6 +44,9 @@ class DDP(Engine):
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
         self.stored(name, kind).copy_(value)
+
+    def piece(self, name: str) -> Piece:
+        return Piece(range(self.shapes[name].numel()), self.model.get_parameter(name))
 
     def grad_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.train.engines.ddp import DDP
+from tokenmill.train.muon import Piece
 
 
 class FSDP2(DDP):
@@ -39,6 +40,11 @@ class FSDP2(DDP):
 
         sharded: Any = self.stored(name, kind)
         sharded.copy_(distribute_tensor(value, sharded.device_mesh, sharded.placements, src_data_rank=None))
+
+    def piece(self, name: str) -> Piece:
+        rows, columns = self.shapes[name]
+        share, rank = -(-rows // self.world.size) * columns, self.world.rank
+        return Piece(range(rows * columns)[share * rank : share * (rank + 1)], self.model.get_parameter(name))
 
     def grad_norm(self) -> Tensor:
         local = torch.nn.utils.get_total_norm([parameter.grad.to_local() for parameter in self.model.parameters()])

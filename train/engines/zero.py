@@ -20,7 +20,9 @@ from tokenmill import InputError
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.modeling_tokenmill import Block
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
+from tokenmill.train.kernels import speed_up
 from tokenmill.train.model_setup import empty_model
+from tokenmill.train.muon import Piece
 from tokenmill.train.optimizer import allocate_state, build_optimizer
 
 
@@ -44,12 +46,12 @@ class Zero(Engine):
         self.world.ensure_process_group()
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even where no launcher has set it
         self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-        self.model = self.speed_up(self.build_model())
+        self.model = speed_up(self.build_model(), self.runtime)
         self.optimizer = build_optimizer(self.model, self.settings)
         self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
         )
-        allocate_state(self.optimizer, self.masters(), updates)
+        allocate_state(self.optimizer, [(master, self.group_of(n)) for n, master in enumerate(self.masters())], updates)
 
     @abstractmethod
     def build_model(self) -> TokenmillForCausalLM: ...
@@ -58,11 +60,16 @@ class Zero(Engine):
     def masters(self) -> list[Tensor]:
         """This rank's flat fp32 partitions, which the optimizer steps."""
 
+    def group_of(self, partition: int) -> int:
+        return partition
+
     def deepspeed_config(self) -> dict[str, Any]:
         runtime, on_gpu = self.runtime, self.runtime.device == "cuda"
         parameters = sum(shape.numel() for shape in self.shapes.values())
         bucket = min(parameters, 200_000_000)
         zero: dict[str, Any] = {"stage": int(runtime.engine[-1]), "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
+        if self.settings.name == "muon":  # which steps its whole group at once, so ZeRO-3 must not divide that
+            zero["sub_group_size"] = 2 * parameters
         if runtime.offload != "none":
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
         if runtime.offload == "all":
@@ -137,6 +144,16 @@ class Zero12(Zero):
         else:
             tools.safe_set_full_optimizer_state(parameter, value, kind)
 
+    def piece(self, name: str) -> Piece:
+        parameter: Any = self.model.get_parameter(name)
+        if (mapping := parameter._hp_mapping) is None:
+            muon_group = next(n for n, group in enumerate(self.optimizer.param_groups) if group["muon"])
+            return Piece(range(0), self.masters()[muon_group])
+        start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        return Piece(
+            range(start, start + count), self.masters()[mapping.param_group_index], mapping.hp_fragment_address.start
+        )
+
     def grad_norm(self) -> Tensor:
         if self.has_bf16_optimizer:
             return torch.nn.utils.get_total_norm(self.zero.get_grads_for_norm()[0])
@@ -162,6 +179,14 @@ class Zero3(Zero):
 
     def masters(self) -> list[Tensor]:
         return self.zero.fp32_partitioned_groups_flat
+
+    def group_of(self, partition: int) -> int:
+        return self.zero.sub_group_to_group_id[partition]
+
+    def piece(self, name: str) -> Piece:
+        partition, offset, share = self.zero.grad_position[self.zero.get_param_id(self.model.get_parameter(name))]
+        elements = range(self.shapes[name].numel())[share * self.world.rank : share * (self.world.rank + 1)]
+        return Piece(elements, self.masters()[partition], offset)
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
         parameter, tools = self.model.get_parameter(name), self.deepspeed.utils
