@@ -5,13 +5,17 @@ from typing import Annotated
 import typer
 
 from tokenmill import __version__
-from tokenmill.cli import data, demo, text, training
+from tokenmill.cli import data, demo, evaluation, release, text, training
 from tokenmill.data.progress import stderr, stdout
 from tokenmill.train.logs import exit_on_errors, messages_to
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo.demo, text.tokenizer, text.pack, training.plan, training.train, training.doctor):
+for command in (demo.demo, text.tokenizer, text.pack, training.plan, training.train):
     app.command()(command)
+app.command("eval")(evaluation.evaluate)
+for command in (evaluation.generate, evaluation.report, release.export, release.quantize, training.doctor):
+    app.command()(command)
+data.app.command()(evaluation.fetch)
 app.add_typer(data.app, name="data")
 
 

@@ -39,6 +39,10 @@ def plan(
             "memory": f"{result['memory_bytes'] / 2**30:.1f} GiB per device",
             "checkpoint": f"{result['checkpoint_bytes'] / 1e9:.3g} GB",
         }
+        | {
+            f"export {to}": f"no, for {', '.join(why)}" if why else "yes"
+            for to, why in result["export_obstacles"].items()
+        }
     )
     stdout.print("\n".join(["sources", *planning.describe_sources(result["sources"])]))
 

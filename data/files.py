@@ -104,6 +104,15 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
+def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    """What a YAML or JSON file holds, by dotted key."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix: value}
+    return {k: v for key, item in value.items() for k, v in flatten(item, f"{prefix}.{key}".lstrip(".")).items()}
+
+
 def require_vacant(folder: Path) -> None:
     """Refuse an output folder that holds anything but hidden files."""
     if folder.exists() and (not folder.is_dir() or any(glob.iglob("*", root_dir=folder))):

@@ -118,7 +118,7 @@ def _open_bytes(path: Path) -> io.RawIOBase:
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     with io.BufferedReader(_open_bytes(path), 2**20) as file:
         # Bad bytes become surrogates, so that the record that has them can be named.
         yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
@@ -140,7 +140,7 @@ def _in_pieces(parts: Iterable[str]) -> Iterator[Record]:
 def _from_plain_text(path: Path) -> Iterator[Record]:
     if _suffix(path) in (".csv", ".tsv", ".arrow"):
         raise InputError(f"{path} is a table that is not read. Save it as JSON Lines or parquet.")
-    with _open_text(path) as file:
+    with open_text(path) as file:
         line = 1
         for piece in _in_pieces(iter(lambda: file.read(PIECE), "")):
             if bad := re.search("[\0\ud800-\udfff]", piece.text):
@@ -152,7 +152,7 @@ def _from_plain_text(path: Path) -> Iterator[Record]:
 
 
 def _from_json(path: Path, column: str) -> Iterator[Record]:
-    with _open_text(path) as file:
+    with open_text(path) as file:
         started = False
         for number, line in enumerate(iter(lambda: file.readline(LARGEST_ARRAY), ""), 1):
             if not (line := line.strip().removeprefix("\ufeff")):  # files joined by `cat` keep their BOMs

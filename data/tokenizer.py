@@ -51,6 +51,19 @@ class Tokenizer:
     def id_of(self, role: str) -> int | None:
         return self.backend.token_to_id(self.settings[role]) if role in self.settings else None
 
+    @property
+    def first_id(self) -> int | None:
+        """What stands before a document's first token. lm-eval chooses it the same way."""
+        return self.id_of("bos_token" if "bos_token" in self.settings else "eos_token")
+
+    def separate_with(self, id_: int, also_first: bool) -> None:
+        """Record the token between the training documents as their end and, if `also_first`, as their start."""
+        token = self.settings["eos_token"] = str(self.backend.id_to_token(id_))
+        if also_first and self.first_id != id_:
+            self.settings["bos_token"] = token
+        if also_first and self.backend.encode("").ids:  # it adds tokens that no training row starts with
+            self.backend.post_processor = None
+
     @cached_property
     def fingerprint(self) -> str:
         """Of what each id means, so every way of storing one tokenizer has the same."""

@@ -1,15 +1,17 @@
 """Transformers' own architectures in our terms: their configuration and their weights."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from .architecture import Architecture
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
 LLAMA_FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
     *("num_key_value_heads", "hidden_act", "max_position_embeddings", "rope_parameters", "rms_norm_eps"),
@@ -93,13 +95,31 @@ def weight_from(model_type: str, stored: Collection[str], read: Callable[[str], 
     """Our parameter `name`, from the tensors that a model of `model_type` has `stored`."""
     if model_type != "gpt2" or name == "lm_head.weight":
         return read(name if name in stored else name.removeprefix("model."))
-    match = re.fullmatch(r"model\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
-    assert match is not None
-    layer, module, leaf = match.groups()
-    theirs = f"{f'h.{layer}.' if layer else ''}{GPT2_MODULES[module]}.{leaf}"
+    module, leaf, theirs = _in_gpt2(name)
     tensor = read(theirs if theirs in stored else f"transformer.{theirs}")
     if module.endswith("_proj") and leaf == "weight":
         tensor = tensor.T  # GPT-2 stores its matrices as [in, out]
     if GPT2_MODULES[module] == "attn.c_attn":
         tensor = tensor.chunk(3)["qkv".index(module[len("self_attn.")])]
     return tensor.contiguous()
+
+
+def weights_for(model_type: str, ours: Mapping[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
+    """The tensors that a model of `model_type` stores, without the padding past `vocab_size`."""
+    weights = {name: w[:vocab_size] if name in VOCABULARY_TENSORS else w for name, w in ours.items()}
+    if model_type != "gpt2":
+        return weights
+    parts = {name: [weights.pop(name)] for name in ("lm_head.weight",) if name in weights}
+    for name, tensor in weights.items():  # query, key and value come in that order
+        module, leaf, theirs = _in_gpt2(name)
+        is_matrix = module.endswith("_proj") and leaf == "weight"
+        parts.setdefault(f"transformer.{theirs}", []).append(tensor.T if is_matrix else tensor)
+    return {name: torch.cat(tensors, dim=-1) for name, tensors in parts.items()}
+
+
+def _in_gpt2(name: str) -> tuple[str, str, str]:
+    """Our module and leaf, and GPT-2's name for the tensor."""
+    match = re.fullmatch(r"model\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
+    assert match is not None
+    layer, module, leaf = match.groups()
+    return module, leaf, f"{f'h.{layer}.' if layer else ''}{GPT2_MODULES[module]}.{leaf}"

@@ -2,14 +2,15 @@
 
 import copy
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from tokenmill.data.files import sync_folder, write_text
+from tokenmill.data.files import sync_folder
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.release import weights
@@ -21,35 +22,43 @@ def write_description(folder: Path, config: TokenmillConfig, tokenizer: Tokenize
     config.dtype, config.architectures = dtype, [TokenmillForCausalLM.__name__]
     config.save_pretrained(folder)
     custom_object_save(TokenmillForCausalLM, folder)
-    padding = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
-    ids = {"bos_token_id": config.bos_token_id, "eos_token_id": config.eos_token_id}
-    GenerationConfig(**ids, pad_token_id=padding[0] if isinstance(padding, list) else padding).save_pretrained(folder)
+    write_generation_config(folder, config)
     if tokenizer:
         tokenizer.save(folder)
 
 
-def write_final(
-    read: Callable[[str], torch.Tensor],
-    output: Path,
-    config: TokenmillConfig,
-    tokenizer: Tokenizer | None,
-    shapes: weights.Shapes,
-    dtype: torch.dtype,
-    card: str,
+def write_generation_config(folder: Path, config: PreTrainedConfig) -> None:
+    padding = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+    ids = {"bos_token_id": config.bos_token_id, "eos_token_id": config.eos_token_id}
+    GenerationConfig(**ids, pad_token_id=padding[0] if isinstance(padding, list) else padding).save_pretrained(folder)
+
+
+def write_weights(
+    folder: Path, shapes: weights.Shapes, dtype: torch.dtype, read: Callable[[str], torch.Tensor]
 ) -> None:
-    """The weights in `dtype`, without training state. `output` is replaced only once all is written."""
+    files = weights.divide("model", shapes, dtype)
+    for name, file_shapes in files.items():
+        weights.write_file(folder / name, file_shapes, dtype, read)
+    weights.write_index(folder, "model", files, dtype)
+
+
+@contextmanager
+def replacing(output: Path) -> Iterator[Path]:
+    """Gives an empty folder that takes the place of `output` only when the block ends without an error."""
+    output = output.resolve()
     partial, replaced = (output.with_name(f".{output.name}.{ending}") for ending in ("partial", "replaced"))
     for leftover in (partial, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()
-    files = weights.divide("model", shapes, dtype)
-    for name, file_shapes in files.items():
-        weights.write_file(partial / name, file_shapes, dtype, read)
-    weights.write_index(partial, "model", files, dtype)
-    write_description(partial, config, tokenizer, dtype)
-    write_text(partial / "README.md", card)
-    sync_folder(partial)
+    try:
+        yield partial
+        sync_folder(partial)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
     if output.exists():
         output.rename(replaced)
     partial.rename(output)
+    for hidden in replaced.glob(".*"):  # the user's, such as the .git of a cloned repository
+        hidden.rename(output / hidden.name)
     shutil.rmtree(replaced, ignore_errors=True)

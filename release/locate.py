@@ -6,7 +6,10 @@ from pathlib import Path
 from tokenmill import InputError
 
 FINAL, CHECKPOINTS = "final", "checkpoints"
-DESCRIPTION_FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"]
+DESCRIPTION_FILES = [
+    *("config.json", "generation_config.json", "training.json", "tokenizer*.json", "tokenizer.model"),
+    *("special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"),
+]
 
 
 def checkpoint_name(step: int) -> str:
@@ -22,6 +25,13 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
     """The complete checkpoints, oldest first."""
     found = {step_of(path.name): path for path in (run / CHECKPOINTS).glob("step-*")}
     return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+
+def run_of(folder: Path) -> Path | None:
+    """The run that holds this final/ or checkpoint, if one does."""
+    folder = folder.resolve()
+    run = folder.parent if folder.name == FINAL else folder.parent.parent if folder.parent.name == CHECKPOINTS else None
+    return run if run and (run / "progress.json").is_file() else None
 
 
 def model_folder(model: str | Path, weights: bool = True) -> Path:

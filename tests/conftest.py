@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -11,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy models gain nothing from th
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has scripts/gpu_check.py; these tolerances are a CPU's
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
-from support import SHARED, VOCAB, write_llmc
+from support import SHARED, VOCAB, run, toy, write_llmc
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -64,6 +65,27 @@ def packed(tmp_path_factory, text_file, tokenizer_folder):
     return folder
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, packed):
+    """A finished run with a padded vocabulary and few fields at their default. To write to it, use `own_run`."""
+    model = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model |= {"num_key_value_heads": 2, "rope_theta": 500_000, "tie_word_embeddings": True, "rms_norm_eps": 1e-4}
+    settings = {"data__seq_len": 128, "batch": {"global": 4}, "budget__steps": 60, "optimizer__name": "muon"}
+    return run(toy(tmp_path_factory.mktemp("trained") / "run", packed, model=model, **settings))
+
+
+@pytest.fixture
+def own_run(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "run"))
+
+
+@pytest.fixture
+def benchmarks():
+    if not (SHARED / "data" / "benchmarks").is_dir():
+        pytest.skip("the benchmarks' rows are not beside this checkout")
+    return SHARED / "data" / "benchmarks"
+
+
 @pytest.fixture
 def samples():
     if not (SHARED / "data" / "formats").is_dir():
@@ -76,11 +98,11 @@ def command(capsys, monkeypatch):
     """Runs `tokenmill ARGUMENTS` in this process, and gives the exit status, standard output and standard error."""
     from tokenmill.cli import main
 
-    def run(*arguments):
+    def call(*arguments):
         capsys.readouterr()
         monkeypatch.setattr("sys.argv", ["tokenmill", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
             main()
         return ending.value.code, *capsys.readouterr()
 
-    return run
+    return call

@@ -46,6 +46,29 @@ def build_model(**fields):
     return TokenmillForCausalLM(TokenmillConfig(**TINY | {"vocab_size": 64, "initializer_range": 0.2} | fields)).eval()
 
 
+def write_jsonl(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def largest_tensor_during(work):
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    with Watch():
+        work()
+    return max(sizes)
+
+
 def random_ids(*shape):
     import torch
 

@@ -27,9 +27,9 @@ from support import (
     wait_for_step,
 )
 
+from tokenmill import RunFailed
 from tokenmill.train import guard
 from tokenmill.train.engines import Engine
-from tokenmill.train.guard import RunFailed
 from tokenmill.train.launcher import torchrun_command
 from tokenmill.train.loop import Loop
 

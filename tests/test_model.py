@@ -11,7 +11,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SPEEDRUN_STYLE, TINY, build_model, random_ids, run, toy
+from support import SPEEDRUN_STYLE, TINY, build_model, largest_tensor_during, random_ids, run, toy
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tokenmill.modeling import TokenmillForCausalLM, TokenmillModel, fused_loss
@@ -72,20 +72,8 @@ def test_the_fused_loss_is_cross_entropy(rows, real, spread, seed):
 
 
 def test_the_fused_loss_never_holds_all_logits():
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            result = operation(*args, **(kwargs or {}))
-            sizes.append(result.numel() if torch.is_tensor(result) else 0)
-            return result
-
     model, x = build_model(vocab_size=32768), random_ids(16, 128)
-    with Watch():
-        model(x, labels=x, return_logits=False).loss.backward()
-    assert max(sizes) == 256 * 32768
+    assert largest_tensor_during(lambda: model(x, labels=x, return_logits=False).loss.backward()) == 256 * 32768
 
 
 @given(length=st.integers(1, 200), groups=st.sampled_from([1, 2]))

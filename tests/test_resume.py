@@ -23,10 +23,9 @@ from support import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tokenmill import InputError
+from tokenmill import InputError, RunFailed
 from tokenmill.data.batches import RowFormat
 from tokenmill.release import weights
-from tokenmill.train.guard import RunFailed
 from tokenmill.train.loop import Loop
 from tokenmill.train.run_folder import RunFolder
 

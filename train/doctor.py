@@ -21,7 +21,9 @@ PACKAGES = ("tokenmill", "torch", "transformers", "accelerate", "tokenizers", "d
 EXTRAS = {
     "deepspeed": ("the ZeRO engines", "pip install '.[deepspeed]'"),
     "flash-attn": ("fast document isolation on a GPU", "pip install --no-build-isolation '.[flash-attn]'"),
-    "torchao": ("FP8 and quantize", "pip install '.[torchao]'"),
+    "torchao": ("FP8 training", "pip install '.[torchao]'"),
+    "gguf": ("GGUF export", "pip install '.[gguf]'"),
+    "compressed-tensors": ("quantize", "pip install '.[quantize]'"),
     "lm-eval": ("benchmarks", "pip install '.[eval]'"),
 }
 RATES = {

@@ -1,23 +1,28 @@
 """How a run ends: with final/, or with a message that says how to go on."""
 
+import logging
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
-from tokenmill.release.card import model_card
-from tokenmill.release.folder import write_final
+from tokenmill import InputError, RunFailed
+from tokenmill.release.card import write_card
+from tokenmill.release.folder import replacing, write_description, write_weights
 from tokenmill.release.locate import checkpoints_of
+from tokenmill.release.scores import kept_in_run
+from tokenmill.train import evaluations
 from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.engines import Engine
 from tokenmill.train.engines.base import WEIGHT
-from tokenmill.train.guard import RunFailed
+from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.job import Job
-from tokenmill.train.metrics import Recorder
+from tokenmill.train.metrics import Recorder, training_of
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.run_folder import RECIPE
+
+log = logging.getLogger(__name__)
 
 Reader = Callable[[str], torch.Tensor]
 
@@ -33,23 +38,30 @@ def rescue_final(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | 
 
 
 def release(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None, read: Reader) -> None:
-    state, runtime = job.state, job.runtime
-    facts = {
-        "Parameters": f"{runtime.parameters:,}",
-        "Context": f"{job.recipe.longest_seq_len:,} tokens",
-        "Trained on": f"{state.tokens:,} tokens in {state.step:,} steps, in {runtime.precision}",
-        "Hardware": f"{runtime.devices} x {job.device.name}",
-    }
-    if job.recipe.init_from:
-        facts["Started from"] = Path(job.recipe.init_from).name
-    if recorder.latest.get("valid_loss") is not None:
-        facts["Validation loss"] = f"{recorder.latest['valid_loss']:.4f}"
-    mix = {job.order.sources[key].name: tokens for key, tokens in job.tokens_by_source(state.step).items()}
-    card = model_card(job.folder.path.name, facts, mix)
+    runtime = job.runtime
     try:
-        write_final(read, job.folder.final, runtime.config, job.tokenizer, engine.shapes, runtime.dtype, card)
+        with replacing(job.folder.final) as partial:
+            write_weights(partial, engine.shapes, runtime.dtype, read)
+            write_description(partial, runtime.config, job.tokenizer, runtime.dtype)
+            write_card(partial, training_of(job, job.state, recorder.latest), [])
     except (OSError, ArithmeticError) as error:
         raise RunFailed(f"{job.folder.final} was not written: {error}. Mend that, then run the same command.") from None
+    if mirror:
+        mirror.send(job.folder.final)
+
+
+def score_final(job: Job, recorder: Recorder, mirror: Mirror | None, interrupts: Interrupts) -> None:
+    """Comes after final/ is whole, and only adds to its card."""
+    assert job.recipe.evaluation is not None
+    if not (scores := evaluations.evaluate(job.recipe.evaluation, job.folder.final, interrupts)):
+        return
+    recorder.amend(scores)
+    try:
+        write_card(
+            job.folder.final, training_of(job, job.state, recorder.latest), kept_in_run(job.folder.path, job.state.step)
+        )
+    except (OSError, InputError) as error:
+        log.warning(f"The scores did not reach the model card: {error}.")
     if mirror:
         mirror.send(job.folder.final)
 

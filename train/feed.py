@@ -19,6 +19,7 @@ from tokenmill.data.sources import Catalog, Source, file_identities
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.split import split
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.release.load import tokenizer_of
 from tokenmill.release.locate import model_folder
 from tokenmill.train.recipe import Data, Recipe, Stage
 
@@ -43,9 +44,7 @@ def all_specs(recipe: Recipe) -> list[SourceSpec]:
 def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None) -> Tokenizer | None:
     """The recipe's, else that of the model it starts from, else the packed data's. All of them must agree."""
     packed = {spec.path: scan for spec in all_specs(recipe) if (scan := catalog.scan(spec)).manifest}
-    base_folder = model_folder(base, weights=False) if base else None
-    has_own = base_folder and any((base_folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
-    own = load_tokenizer(base_folder) if base_folder and has_own else None
+    own = tokenizer_of(model_folder(base, weights=False)) if base else None
     where = recipe.tokenizer or (None if own else next((scan.tokenizer for scan in packed.values()), None))
     tokenizer = load_tokenizer(where) if where else own
     if tokenizer is None:
@@ -59,8 +58,12 @@ def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None)
                 f"{path} was packed with another tokenizer than {where or base}. "
                 f"Pack the text again with that one, or train with {scan.tokenizer}."
             )
-        # The model learns to end a document with the token that `pack` put there.
-        tokenizer.settings["eos_token"] = str(tokenizer.backend.id_to_token(scan.manifest.separator))
+    separators = [recipe.data.separator, *(scan.manifest.separator for scan in packed.values() if scan.manifest)]
+    if (separator := next((id_ for id_ in separators if id_ is not None and id_ < tokenizer.size), None)) is not None:
+        # A model from elsewhere knows its own first token; a new one only ever sees the separator before a document.
+        tokenizer.separate_with(
+            separator, also_first=not recipe.init_from and (own is None or own.first_id == separator)
+        )
     return tokenizer
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 
+from tokenmill import RunFailed as RunFailed  # programs catch it under this name too
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.state import State
 
@@ -12,10 +13,6 @@ log = logging.getLogger(__name__)
 NORM_HISTORY, NORMS_NEEDED = 100, 10
 SKIP_WINDOW = 4  # times guard.max_skips, in steps
 SMALLEST_SCALE, STEPS_TO_DOUBLE_SCALE = 1.0, 1000
-
-
-class RunFailed(RuntimeError):
-    """Training cannot go on. The message says why, and how to resume."""
 
 
 class Guard:

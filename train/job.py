@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from tokenmill import InputError
@@ -12,7 +13,7 @@ from tokenmill.train import resume
 from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.feed import StageData, open_stages, resolve_order, resolve_tokenizer
 from tokenmill.train.hardware import Device
-from tokenmill.train.model_setup import architecture_of, resolve_config
+from tokenmill.train.model_setup import architecture_of, empty_model, resolve_config
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.runtime import Runtime, resolve_runtime
@@ -34,6 +35,12 @@ class Job:
     def folder(self) -> RunFolder:
         assert self.recipe.output is not None
         return RunFolder(Path(self.recipe.output))
+
+    @cached_property
+    def flops_per_token(self) -> list[int]:
+        """By stage."""
+        model = empty_model(self.runtime.config)
+        return [model.flops_per_token(stage.rows.seq_len) for stage in self.stages]
 
     @property
     def steps_left(self) -> int:

@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from tokenmill import InputError
+from tokenmill import InputError, RunFailed
 from tokenmill.data.progress import Terminal, stderr
-from tokenmill.train.guard import RunFailed
 
 
 class Messages(logging.Handler):
@@ -53,11 +52,18 @@ def messages_to(terminal: Terminal) -> Iterator[Messages]:
         logger.setLevel(level)
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 @contextmanager
 def exit_on_errors() -> Iterator[None]:
     """For commands: status 2 for bad input and 1 for a run that failed, with the message and no traceback."""
     if not stderr.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Where torchao is installed, Transformers imports it, and it warns of kernels and types that nothing here uses.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
     try:
         yield
     except (InputError, RunFailed, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:

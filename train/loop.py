@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from tokenmill import InputError
+from tokenmill.release.locate import checkpoint_name
+from tokenmill.train import evaluations
 from tokenmill.train.deadline import Deadline
 from tokenmill.train.engines import Engine
 from tokenmill.train.engines.base import GRADIENT, WEIGHT
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 STOP_FILE, BAD_BATCH = 1000, 1001  # as reasons to pause, beside the numbers of the signals
 REASONS = {STOP_FILE: f"a file named {STOP} appeared", BAD_BATCH: "the next batch cannot be read"}
+EVALUATION_SHARE = 0.25
 SAVE_BYTES_PER_SECOND = 150e6  # per rank; what a deadline assumes of the last checkpoint and final/
 
 
@@ -91,15 +94,18 @@ class Loop:
 
                 if finished or (self.every(self.recipe.validation.every_steps) and not deadline.is_near):
                     values |= self.validate(None if finished else self.schedule.window)
-                if finished or self.is_logged(values):
+                evaluates = not (finished or pause) and self.evaluation_is_due()
+                if finished or evaluates or self.is_logged(values):
                     self.recorder.record(values, deadline.last_step)
                 show_progress(completed=state.step, total=deadline.last_step, note=f"loss {values['loss']:.3f}")
 
                 if self.guard.has_given_up or (finished and not math.isfinite(values.get("valid_loss", 0))):
                     return "failed"
-                if finished or pause or self.checkpoint_is_due():
+                if finished or pause or evaluates or self.checkpoint_is_due():
                     self.saver.save(state, progress_of(self.job, "finished" if finished else "paused"))
                     self.saved_step, self.saved_at = state.step, state.seconds
+                if evaluates and not self.saver.wait():
+                    self.world.on_main(self.evaluate)
                 if finished:
                     return "finished"
                 if pause:
@@ -193,6 +199,19 @@ class Loop:
             log.warning("To leave the minutes to training, validation takes fewer batches than validation.batches.")
             tokens = min(tokens, deadline.validation_batches * data.stage.batch.global_ * data.rows.seq_len)
         return validate(self.engine, self.feed, stage, tokens, self.byte_lengths, window)
+
+    def evaluation_is_due(self) -> bool:
+        settings = self.recipe.evaluation
+        return bool(
+            settings and self.every(settings.every_steps) and not (self.guard.just_skipped or self.deadline.is_near)
+        )
+
+    def evaluate(self) -> None:
+        """Under a deadline it gets at most a share of the time that is left."""
+        assert self.recipe.evaluation is not None
+        checkpoint = self.job.folder.checkpoints / checkpoint_name(self.state.step)
+        seconds = self.deadline.seconds and (self.deadline.seconds - self.state.seconds) * EVALUATION_SHARE
+        self.recorder.amend(evaluations.evaluate(self.recipe.evaluation, checkpoint, self.interrupts, seconds))
 
     def every(self, steps: int | None) -> bool:
         return steps is not None and self.state.step % steps == 0

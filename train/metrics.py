@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from tokenmill import InputError
 from tokenmill.data.files import write_text
 from tokenmill.data.planner import ENDLESS
 from tokenmill.eval.curves import read_metrics
+from tokenmill.release.card import Training
 from tokenmill.train.job import Job
-from tokenmill.train.model_setup import empty_model
 from tokenmill.train.run_folder import METRICS
 from tokenmill.train.schema import to_plain
+from tokenmill.train.state import State
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,27 @@ def progress_of(job: Job, status: str) -> dict[str, Any]:
     }
 
 
+def training_of(job: Job, state: State, latest: dict[str, Any]) -> Training:
+    """What a model card says of the weights at `state`. `latest` is the last record of the metrics."""
+    runtime, segments = job.runtime, job.order.up_to(state.step).segments
+    flops = sum(s.steps * s.rows * s.seq_len * job.flops_per_token[min(s.stage, len(job.stages) - 1)] for s in segments)
+    facts = {
+        "Parameters": f"{runtime.parameters:,}",
+        "Context": f"{job.recipe.longest_seq_len:,} tokens",
+        "Trained on": f"{state.tokens:,} tokens in {state.step:,} steps, in {runtime.precision}",
+        "Compute": f"{flops:.2e} FLOPs by 6N + 12LdT, in {state.seconds / 3600:.3g} hours",
+        "Hardware": f"{runtime.devices} x {job.device.name}",
+    }
+    if job.recipe.init_from:
+        facts["Started from"] = Path(job.recipe.init_from).name
+    if latest.get("valid_loss") is not None:
+        facts["Validation loss"] = f"{latest['valid_loss']:.4f}"
+    mix = Counter[str]()
+    for key, tokens in job.tokens_by_source(state.step).items():
+        mix[job.order.sources[key].name] += tokens
+    return Training(job.folder.path.name, state.step, facts, dict(mix))
+
+
 @dataclass
 class Timers:
     """Sums over the steps since the last record. Validation and checkpoints are left out."""
@@ -65,9 +88,9 @@ class Recorder:
         self.timers = Timers()
         self.latest: dict[str, Any] = {}
         self.trackers: list[Any] = []
+        self.restart = {"resumed_from": job.state.step} if job.state.step else {}  # goes into the first record
         self.path: Path = job.folder.path / METRICS
-        model = empty_model(job.runtime.config)
-        self.flops_per_token = [model.flops_per_token(stage.rows.seq_len) for stage in job.stages]
+        self.flops_per_token = job.flops_per_token
         if is_main:
             # Steps after the checkpoint are taken again, and each must appear once.
             kept = [record for record in read_metrics(self.path) if record["step"] <= job.state.step]
@@ -94,7 +117,8 @@ class Recorder:
         job, timers, self.timers = self.job, self.timers, Timers()
         segment, rate = job.order.segment_of(job.state.step), timers.tokens / timers.seconds
         peak = job.recipe.log.peak_tflops or job.device.peak_tflops
-        record = {"step": job.state.step, "tokens": job.state.tokens, **values}
+        record = {"step": job.state.step, "tokens": job.state.tokens, **values, **self.restart}
+        self.restart = {}
         record |= {
             "tokens_per_second": rate,
             "mfu": rate * self.flops_per_token[segment.stage] / (peak * 1e12 * job.runtime.devices) if peak else None,
@@ -110,10 +134,22 @@ class Recorder:
         finite = {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
         with _forgiving(METRICS), self.path.open("a") as file:
             file.write(json.dumps(finite) + "\n")
+        self._track(finite)
+        self.report("running")
+
+    def amend(self, values: dict[str, float]) -> None:
+        """Add to this step's record, on the main rank."""
+        with _forgiving(METRICS):
+            records = [r | values if r["step"] == self.job.state.step else r for r in read_metrics(self.path)]
+            write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
+        self._track(values)
+
+    def _track(self, values: dict[str, Any]) -> None:
         for tracker in self.trackers:
             with _forgiving(tracker.name):
-                tracker.log({key: value for key, value in finite.items() if value is not None}, step=job.state.step)
-        self.report("running")
+                tracker.log(
+                    {key: value for key, value in values.items() if value is not None}, step=self.job.state.step
+                )
 
     def report(self, status: str) -> None:
         if self.is_main:

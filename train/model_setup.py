@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.modeling.architecture import Architecture
+from tokenmill.release.load import stored_config
 from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 from tokenmill.train.recipe import Recipe
@@ -23,14 +23,6 @@ ADJUSTABLE = (
     *("initializer_range", "depth_scaled_init", "unpadded_vocab_size", "embedding_initializer_range", "zero_init"),
     *("sliding_window", "window_pattern"),
 )
-
-
-def stored_config(where: str | Path) -> PreTrainedConfig:
-    """Code that a folder brings along is never run."""
-    values, _ = PreTrainedConfig.get_config_dict(model_folder(where, weights=False))
-    if (kind := values.get("model_type")) not in CONFIG_MAPPING:
-        raise InputError(f"{where} has the model_type {kind}, which tokenmill cannot start from. Choose another model.")
-    return CONFIG_MAPPING[kind].from_dict(values)
 
 
 def resolve_config(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None) -> TokenmillConfig:
@@ -48,6 +40,8 @@ def resolve_config(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path
         fields |= {f"{role}_id": tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")}
     elif "vocab_size" not in fields:
         raise InputError("The size of the vocabulary is unknown. Name the data's `tokenizer`, or set model.vocab_size.")
+    elif recipe.data.separator is not None and fields.get("eos_token_id") is None:
+        fields |= {"bos_token_id": recipe.data.separator, "eos_token_id": recipe.data.separator}
     try:
         config = TokenmillConfig(**fields)
         config.validate_rope()

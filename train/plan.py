@@ -12,8 +12,9 @@ from tokenmill.data.files import HUB
 from tokenmill.data.formats import is_at_hand
 from tokenmill.data.planner import ENDLESS
 from tokenmill.data.sources import Catalog
-from tokenmill.data.tokenizer import load_tokenizer
+from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.modeling.architecture import Architecture
+from tokenmill.release.compatibility import obstacles
 from tokenmill.train import hardware
 from tokenmill.train.feed import all_specs, demand_of
 from tokenmill.train.hardware import GIB, Device
@@ -38,10 +39,11 @@ def plan(recipe: Recipe, devices: int | None = None, mfu: float | None = None) -
     devices = devices or max(1, torch.cuda.device_count())
     if absent := [spec.path for spec in all_specs(recipe) if spec.path.startswith(HUB) or not is_at_hand(spec.path)]:
         log.warning(f"{absent[0]} is not at hand, so the data is not checked and the budget may yet be cut.")
-        runtime, batches, sources = _without_data(recipe, device, devices)
+        tokenizer = _tokenizer_if_at_hand(recipe)
+        runtime, batches, sources = _without_data(recipe, tokenizer, device, devices)
     else:
         job = prepare_job(recipe, Catalog(), device, devices)
-        runtime, sources = job.runtime, sources_of(job)
+        runtime, sources, tokenizer = job.runtime, sources_of(job), job.tokenizer
         segments = job.order.segments
         batches = [[(s.rows, s.steps) for s in segments if s.stage == stage] for stage in range(len(job.stages))]
 
@@ -68,6 +70,7 @@ def plan(recipe: Recipe, devices: int | None = None, mfu: float | None = None) -
         "memory_bytes": runtime.peak_memory(recipe),
         "checkpoint_bytes": runtime.checkpoint_bytes,
         "sources": sources,
+        "export_obstacles": obstacles(runtime.config, tokenizer, is_known=not absent or tokenizer is not None),
     }
 
 
@@ -76,12 +79,17 @@ def _tokens_by_stage(recipe: Recipe, batches: Batches) -> list[int]:
     return [stage.data.seq_len * sum(rows * steps for rows, steps in each) for stage, each in by_stage]
 
 
-def _without_data(recipe: Recipe, device: Device, devices: int) -> tuple[Runtime, Batches, dict[str, Any]]:
+def _tokenizer_if_at_hand(recipe: Recipe) -> Tokenizer | None:
     try:
-        tokenizer = load_tokenizer(recipe.tokenizer) if recipe.tokenizer else None
+        return load_tokenizer(recipe.tokenizer) if recipe.tokenizer else None
     except InputError:
         log.warning(f"The tokenizer {recipe.tokenizer} is not at hand.")
-        tokenizer = None
+        return None
+
+
+def _without_data(
+    recipe: Recipe, tokenizer: Tokenizer | None, device: Device, devices: int
+) -> tuple[Runtime, Batches, dict[str, Any]]:
     if not (tokenizer or recipe.init_from or "vocab_size" in recipe.model):
         log.warning(f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets another.")
         recipe = replace(recipe, model=recipe.model | {"vocab_size": Architecture.vocab_size})

@@ -4,7 +4,8 @@ import atexit
 import gc
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenmill import InputError
@@ -30,9 +31,24 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> str:
         if folder.has_finished(recipe):
             stdout.print(f"This run is finished; a larger budget would extend it. The model: {folder.final}")
             return "finished"
-        from tokenmill.train.run import launch  # torch takes seconds to import, so it comes after the quick checks
+        with _without_collections():  # torch takes seconds to import, so it comes after the quick checks
+            from tokenmill.train.run import launch
 
         return launch(recipe, folder, messages, interrupts, began)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Spares the garbage collector the libraries' million objects, as they are imported and from then on."""
+    was_enabled, is_first_import = gc.isenabled(), "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first_import:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _folder_of(recipe: Recipe) -> RunFolder:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from tokenmill import InputError
 from tokenmill.data.spec import Shuffle, SourceSpec
+from tokenmill.eval.request import Request
 from tokenmill.train.schema import Limit
 
 Count = Annotated[int, Limit("at least 1", lambda value: value >= 1)]
@@ -199,6 +200,17 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class Evaluation(Request):
+    every_steps: Count | None = None
+    timeout_minutes: Positive = 60
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.all_tasks:
+            raise InputError("evaluation names nothing to score. Set its tasks, suite or text, or set it to null.")
+
+
+@dataclass(frozen=True)
 class Requires:
     cuda: bool = False
     bf16: bool = False
@@ -232,6 +244,7 @@ class Recipe:
     guard: Guard = Guard()
     log: Log = Log()
     validation: Validation = Validation()
+    evaluation: Evaluation | None = None
     requires: Requires = Requires()
     retrieval: None = None
     stages: list[Stage] | None = None

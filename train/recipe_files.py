@@ -13,7 +13,8 @@ import yaml
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.data.files import write_text
+from tokenmill.data.files import flatten, write_text
+from tokenmill.eval.request import PATH_KEYS
 from tokenmill.train import schema
 from tokenmill.train.recipe import Recipe
 
@@ -60,17 +61,9 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
 
 def changes(before: Recipe, after: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key. A model field that `after` leaves out is no change."""
-    old, new = _flatten(schema.to_plain(before)), _flatten(schema.to_plain(after))
+    old, new = flatten(schema.to_plain(before)), flatten(schema.to_plain(after))
     keys = [key for key in old | new if key in new or not key.startswith("model.")]
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
-
-
-def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return {prefix: value}
-    return {k: v for key, item in value.items() for k, v in _flatten(item, f"{prefix}.{key}".lstrip(".")).items()}
 
 
 class _Loader(yaml.SafeLoader):
@@ -164,6 +157,10 @@ def _expand_paths(values: dict[str, Any]) -> None:
     for section, key in ((values, "output"), (values, "resume_from"), (values.get("checkpoint"), "mirror")):
         if isinstance(section, dict) and key in section:
             section[key] = _absolute(section[key])
+    if isinstance(evaluation := values.get("evaluation"), dict):
+        evaluation |= {key: _absolute(evaluation[key]) for key in PATH_KEYS if key in evaluation}
+        if isinstance(evaluation.get("tasks"), str):
+            evaluation["tasks"] = evaluation["tasks"].replace(",", " ").split()
     for key in ("tokenizer", "init_from"):
         if isinstance(value := values.get(key), dict):
             values[key] = {name: _absolute(path) for name, path in value.items()}

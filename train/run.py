@@ -10,16 +10,15 @@ from pathlib import Path
 import torch
 import transformers
 
-from tokenmill import InputError, __version__
+from tokenmill import InputError, RunFailed, __version__
 from tokenmill.data.progress import progress_bar, stdout
 from tokenmill.data.sources import Catalog
 from tokenmill.release.locate import checkpoint_name
-from tokenmill.train import ending, hardware, resume
+from tokenmill.train import ending, evaluations, hardware, resume
 from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.engines import ENGINES, Engine
 from tokenmill.train.engines.base import WEIGHT
 from tokenmill.train.feed import all_specs
-from tokenmill.train.guard import RunFailed
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.job import Job, prepare_job
 from tokenmill.train.kernels import kernel_settings
@@ -133,6 +132,8 @@ def _open_folder(job: Job, messages: Messages) -> None:
     messages.file = folder.path / LOG
     folder.clear_leftovers()
     warn_if_disk_is_short(job)
+    if job.recipe.evaluation:
+        evaluations.warn_if_it_will_fail(job.recipe.evaluation)
 
 
 def _require_shared_folder(folder: RunFolder, world: World) -> None:
@@ -171,6 +172,8 @@ def _train(
     if status == "finished":
         last = Checkpoint(job.folder.checkpoints / checkpoint_name(job.state.step))
         world.on_main(lambda: ending.release(job, engine, recorder, mirror, last.readers()[WEIGHT]))
+        if job.recipe.evaluation:
+            world.on_main(lambda: ending.score_final(job, recorder, mirror, interrupts))
         if mirror:  # a run that says "finished" is left alone, so nothing would complete the copy later
             mirror.wait()
     if world.is_main:

@@ -20,6 +20,7 @@ from tokenmill.train import checkpoint
 from tokenmill.train.engines import Engine
 from tokenmill.train.hardware import GIB
 from tokenmill.train.job import Job
+from tokenmill.train.metrics import training_of
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.recipe_files import save_recipe
 from tokenmill.train.run_folder import RECIPE, RunFolder
@@ -105,6 +106,7 @@ class Saver:
         for kind, (folder, stem) in checkpoint.PLACES.items():
             weights.write_index(partial / folder, stem, self.files[kind], torch.float32)
         write_description(partial, job.runtime.config, job.tokenizer, torch.float32)
+        training_of(job, state, {}).save(partial)
         RunFolder(partial).write_progress(progress)
         state.save(partial / checkpoint.STATE)
         job.order.save(partial / checkpoint.STATE)

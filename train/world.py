@@ -11,8 +11,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from torch import Tensor
 
-from tokenmill import InputError
-from tokenmill.train.guard import RunFailed
+from tokenmill import InputError, RunFailed
 from tokenmill.train.hardware import Device
 
 Result = TypeVar("Result")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill import InputError
+from tokenmill import needs_extra
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.modeling_tokenmill import Block
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
@@ -28,10 +28,8 @@ from tokenmill.train.optimizer import allocate_state, build_optimizer
 
 def import_deepspeed(device: str) -> ModuleType:
     os.environ.setdefault("DS_ACCELERATOR", device)
-    try:
+    with needs_extra("deepspeed", "ZeRO"):
         import deepspeed
-    except ImportError as error:
-        raise InputError(f"ZeRO needs the deepspeed extra ({error}): pip install '.[deepspeed]'") from None
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, at every step
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of C++ that gloo does not need

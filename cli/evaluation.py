@@ -1,0 +1,152 @@
+"""`eval`, `data fetch`, `generate` and `report`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from tokenmill import InputError
+from tokenmill.cli.common import ModelName, count, count_option, printable, require_writable, with_allocator
+from tokenmill.data.files import write_json
+from tokenmill.data.progress import stdout
+from tokenmill.eval.request import SUITES, Request
+
+Tasks = Annotated[str, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")]
+SuiteName = Annotated[str | None, typer.Option(metavar="S", help=f"{', '.join(SUITES)}.")]
+IncludePath = Annotated[str | None, typer.Option(metavar="DIR", help="Further task files.")]
+
+
+def _request(tasks: str, suite: str | None, **options: Any) -> Request:
+    if suite not in (None, *SUITES):
+        raise InputError(f"There is no suite {suite}. Use one of {', '.join(SUITES)}.")
+    return Request(tasks.replace(",", " ").split(), suite, **options)  # type: ignore[arg-type]
+
+
+def _precision(name: str) -> Any:
+    if name not in ("fp32", "bf16", "fp16"):
+        raise InputError(f"--precision is {name}. Use fp32, bf16 or fp16.")
+    return name
+
+
+def evaluate(
+    model: ModelName,
+    tasks: Tasks = "",
+    suite: SuiteName = None,
+    data: Annotated[str | None, typer.Option(metavar="DIR", help="From `tokenmill data fetch`.")] = None,
+    limit: Annotated[int | None, count_option("Examples per task; for perplexity, windows.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="The scores, as JSON.")] = None,
+    text: Annotated[str | None, typer.Option(metavar="PATH", help="Text, for perplexity.")] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")] = None,
+    reference: Annotated[str | None, typer.Option(metavar="MODEL", help="With --text, for LongPPL.")] = None,
+    short_context: Annotated[int, count_option("LongPPL's short context.")] = 4096,
+    prompts: Annotated[str | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and reference.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="For --prompts: a Hub name or a script.")
+    ] = None,
+    max_new_tokens: Annotated[int, count_option("For --prompts.")] = 64,
+    context: Annotated[int | None, count_option("By default the model's, up to 4,096.")] = None,
+    lengths: Annotated[str, typer.Option(metavar="N,N", help="For RULER and passkey.")] = "",
+    batch_size: Annotated[int | None, count_option("For lm-eval's tasks.")] = None,
+    precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    include_path: IncludePath = None,
+) -> None:
+    """Score a model on benchmarks, on text, or on your own prompts."""
+    from tokenmill.eval import run
+    from tokenmill.release.scores import as_text, rows_of
+
+    request = _request(
+        tasks,
+        suite,
+        data=data,
+        include_path=include_path,
+        limit=limit,
+        context=context,
+        batch_size=batch_size,
+        lengths=[count(length) for length in lengths.replace(",", " ").split()],
+        precision=_precision(precision),
+        text=text,
+        tokens=tokens,
+        reference=reference,
+        short_context=short_context,
+        prompts=prompts,
+        metrics=metric or [],
+        max_new_tokens=max_new_tokens,
+    )
+    run.check(request)
+    if output:
+        require_writable(output, ".json")
+    with_allocator()
+    scores = run.evaluate(model, request)
+    table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
+    for (task, name), (value, stderr, _) in rows_of([scores]).items():
+        examples = f"{scores['details'][task]['examples']:,}" if task in scores["details"] else ""
+        table.add_row(task, name, as_text(value, stderr), examples, style=None if examples else "bold")
+    stdout.print(table)
+    stdout.print(f"Zero-shot, in {precision}, with a context of {scores['context_length']:,}; ± is one standard error.")
+    if limit:
+        stdout.print(f"With --limit {limit}, these do not compare with published scores.")
+    if output:
+        write_json(output, scores)
+        stdout.print(f"The scores: {output}")
+
+
+def fetch(
+    output: Annotated[Path, typer.Option(metavar="DIR", help="For `tokenmill eval --data`.")],
+    tasks: Tasks = "",
+    suite: SuiteName = None,
+    include_path: IncludePath = None,
+) -> None:
+    """Download benchmark data for a machine without a network."""
+    request = _request(tasks, suite, include_path=include_path)
+    if not request.harness_tasks + request.ruler_tasks:
+        raise InputError("There is nothing to fetch. Give --suite, or --tasks of lm-eval.")
+    from tokenmill.eval import fetch as fetching
+
+    fetching.fetch(request, output)
+    stdout.print(f"The data, for `tokenmill eval --data`: {output}")
+
+
+def generate(
+    model: ModelName,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="Empty starts a new document.")] = "",
+    max_new_tokens: Annotated[int, count_option("It stops earlier at a document's end.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=0, help="0 is no limit.")] = 40,
+    top_p: Annotated[float, typer.Option(min=1e-6, max=1)] = 1.0,
+    repetition_penalty: Annotated[float, typer.Option(min=0.01)] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="By default a new one each time.")] = None,
+    precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+) -> None:
+    """Stream a continuation of a prompt."""
+    _precision(precision)
+    from tokenmill.eval import sample
+    from tokenmill.eval.subject import Subject
+
+    prompt = os.fsencode(prompt).decode(errors="replace")
+    unshown = [prompt]  # it waits for the first piece, so that an error stands alone
+
+    def show(piece: str) -> None:
+        stdout.out(printable("".join(unshown) + piece), end="")
+        unshown.clear()
+
+    sampling = sample.Sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed)
+    sample.generate(Subject.of(model, precision=precision), prompt, sampling, show)
+    show("\n")
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished or still going.")],
+    output: Annotated[Path, typer.Option(metavar="FILE.html")] = Path("report.html"),
+    png: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save each figure there.")] = None,
+) -> None:
+    """Plot a run, or several together, on one self-contained page."""
+    from tokenmill.eval.runs import read_runs
+
+    loaded = read_runs(runs)
+    require_writable(output, ".html")
+    from tokenmill.eval.report import write_report
+
+    write_report(loaded, output, png)
+    stdout.print(f"The report: {output}")

@@ -1,0 +1,80 @@
+"""`export` and `quantize`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenmill import InputError
+from tokenmill.cli.common import AsJson, ModelName, count_option, print_facts, print_json, with_allocator
+from tokenmill.data.files import require_vacant
+from tokenmill.data.progress import stdout
+from tokenmill.release.scores import read_scores
+
+
+class Form(StrEnum):
+    hub = "hub"
+    stock = "stock"
+    gguf = "gguf"
+
+
+def export(
+    model: ModelName,
+    to: Annotated[Form, typer.Option(help="A folder with its own code, a stock architecture, or a GGUF file.")],
+    output: Annotated[Path, typer.Option(metavar="PATH", help="A new folder, or for gguf a new file.")],
+    scores: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Further scores for the card.")] = None,
+    license_id: Annotated[str | None, typer.Option("--license", metavar="ID", help="As in apache-2.0.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to this Hub repository.")] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="A repository that --push creates is otherwise private.")
+    ] = False,
+) -> None:
+    """Write a model in a form for others, and check that its logits are the same."""
+    further = [read_scores(path) for path in scores or ()]
+    from tokenmill.release import export as exporting
+    from tokenmill.release import push as pushing
+
+    if push:
+        pushing.check_access(push)
+    error = exporting.export(model, to.value, output, further, license_id)
+    stdout.print(f"Its logits are the source's within {error:.0e}. The export: {output}")
+    if push:
+        stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
+
+
+def quantize(
+    model: ModelName,
+    bits: Annotated[int, typer.Option(metavar="8|4")],
+    output: Annotated[Path, typer.Option(metavar="DIR")],
+    text: Annotated[
+        str | None, typer.Option(metavar="PATH", help="To measure the cost on; by default Python code.")
+    ] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="PATH", help="Token data to measure it on instead.")] = None,
+    group_size: Annotated[int | None, count_option("Weights that share a scale; 32 for 4 bits, a row for 8.")] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="For GPTQ: 8192 for 4 bits. 0 only rounds, as for 8.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a smaller model that `from_pretrained` loads, and measure what that costs."""
+    if bits not in (8, 4):
+        raise InputError(f"--bits is {bits}. Use 8 or 4.")
+    require_vacant(output)
+    from tokenmill.eval.quantized import quantize_and_measure
+
+    with_allocator()
+    cost = quantize_and_measure(model, bits, output, text, tokens, group_size, calibration_tokens)
+    if as_json:
+        return print_json(cost)
+    before, after = cost["perplexity_before"], cost["perplexity_after"]
+    print_facts(
+        {
+            "size": f"{cost['bytes'] / 1e6:,.1f} MB, {cost['bytes'] / cost['fp32_bytes']:.1%} of fp32",
+            "perplexity": f"{before:,.3f} -> {after:,.3f} ({after / before - 1:+.2%}) on {cost['tokens']:,} tokens of "
+            f"{cost['measured_on']}"
+            if before
+            else "not measured, for want of a tokenizer; --tokens would do it",
+        }
+    )
+    stdout.print(f"The model: {output}")

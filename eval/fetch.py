@@ -1,0 +1,61 @@
+"""Filling a folder with benchmark data, on a machine that has a network."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from tokenmill import InputError
+from tokenmill.data.files import write_text
+from tokenmill.eval import task_data, task_loading
+from tokenmill.eval.request import Request
+
+log = logging.getLogger(__name__)
+
+
+def fetch(request: Request, folder: Path) -> None:
+    """What is there already stays, so that a second try fetches only what failed."""
+    tasks = [task for task in request.harness_tasks if not task_data.file_of(folder, task)]
+    sources = [name for name in task_data.ruler_sources(request.ruler_tasks) if not (folder / name).exists()]
+    failures = []
+    for name in tasks + sources:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (_fetch_task if name in tasks else _fetch_source)(name, folder, request)
+            log.info(f"Fetched {name}.")
+        except Exception as error:  # of the Hub's client, an HTTP library or NLTK
+            lines = str(error).splitlines() or [repr(error)]
+            failures.append(lines[1] if len(lines) == 3 and isinstance(error, InputError) else f"  {name}: {lines[0]}")
+    if failures:
+        raise InputError("\n".join(["These were not fetched:", *failures, "Check the network, then run this again."]))
+
+
+def _fetch_task(name: str, folder: Path, request: Request) -> None:
+    for member, task in task_loading.load_tasks(replace(request, tasks=[name], suite=None)).items():
+        task_data.write_rows(folder / f"{member}.jsonl.gz", task_loading.scored_rows(task))
+
+
+def _fetch_source(name: str, folder: Path, request: Request) -> None:
+    import nltk
+    from lm_eval.tasks.ruler import qa_utils
+
+    (folder / "ruler").mkdir(exist_ok=True)
+    if name == task_data.SENTENCES:
+        nltk.data.path.append(root := str((folder / name).absolute().parents[1]))  # it writes only to its own folders
+        nltk.download("punkt_tab", root, quiet=True, raise_on_error=True)
+        return
+    readers: dict[str, Callable[[], Any]] = {
+        task_data.ESSAYS: _essays,
+        task_data.SQUAD: qa_utils.read_squad,
+        task_data.HOTPOT: qa_utils.read_hotpotqa,
+    }
+    write_text(folder / name, json.dumps(readers[name]()))
+
+
+def _essays() -> list[str]:
+    with task_loading.offline_unless_the_hub_answers():
+        return list(datasets.load_dataset("baber/paul_graham_essays", split="train")["text"])

@@ -1,0 +1,59 @@
+"""LongPPL (Fang et al., 2025): perplexity on the tokens that a reference model can predict only from far back."""
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenmill import InputError
+from tokenmill.data.progress import progress_bar
+from tokenmill.eval.subject import Subject
+
+LEAST_GAIN, MOST_LOSS = 2.0, 2.0  # in nats: of the long context over the short one, and with the long one
+USUAL_CONTEXT, USUAL_DOCUMENTS = 32768, 50
+
+
+def key_characters(reference: Subject, text: str, short: int) -> np.ndarray[Any, Any]:
+    """Which characters lie in a key token. A block of `short` / 4 tokens shares the start of its short context."""
+    encoded = reference.tokenizer.backend.encode(text, add_special_tokens=False)
+    ids, offsets = encoded.ids[: reference.context], encoded.offsets
+    marked, block = np.zeros(len(text), bool), max(1, short // 4)
+    if len(ids) <= short:
+        return marked
+    long, _ = reference.score([reference.first_id, *ids], last=len(ids) - short)
+    windows = (ids[start - short : start + block] for start in range(short, len(ids), block))
+    near = torch.cat([reference.score(window, last=len(window) - short)[0] for window in windows])
+    for index in ((near - long > LEAST_GAIN) & (long < MOST_LOSS)).nonzero().flatten().tolist():
+        marked[slice(*offsets[short + index])] = True
+    return marked
+
+
+def longppl(
+    subject: Subject, reference: Subject, texts: Iterable[str], short: int, limit: int | None
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The tokenizers may differ: a token of the subject counts if all its characters lie in key tokens."""
+    if short >= reference.context:
+        raise InputError(f"--short-context ({short:,}) leaves nothing of the context, {reference.context:,}. Lower it.")
+    losses, count = [], 0
+    with progress_bar("LongPPL") as update:
+        for count, text in enumerate(islice(texts, limit or USUAL_DOCUMENTS), 1):
+            marked = key_characters(reference, text, short)
+            encoded = subject.tokenizer.backend.encode(text, add_special_tokens=False)
+            spans = enumerate(encoded.offsets[: subject.context])
+            if keys := [index for index, (start, end) in spans if start < end and marked[start:end].all()]:
+                scored, _ = subject.score([subject.first_id, *encoded.ids[: keys[-1] + 1]], last=keys[-1] + 1 - keys[0])
+                losses += [scored[index - keys[0]].item() for index in keys]
+            update(completed=count, note=f"{len(losses):,} key tokens")
+    if not losses:
+        raise InputError(
+            f"The reference model marks no token in these documents ({count}). "
+            f"Give some that are well over {short:,} tokens, a stronger reference, or a lower --short-context."
+        )
+    value = math.exp(np.mean(losses))
+    stderr = (
+        {"longppl_stderr": value * float(np.std(losses, ddof=1)) / math.sqrt(len(losses))} if len(losses) > 1 else {}
+    )
+    return {"longppl": value} | stderr, {"examples": count, "key_tokens": len(losses), "context": subject.context}

@@ -1,0 +1,56 @@
+"""What quantizing costs: size, and perplexity before and after."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tokenmill.data.stdlib_text import standard_library
+from tokenmill.eval import perplexity
+from tokenmill.eval.request import Request
+from tokenmill.eval.run import check
+from tokenmill.eval.subject import Subject
+from tokenmill.release.load import tokenizer_of
+from tokenmill.release.quantize import quantize
+
+MEASURED_TOKENS, CONTEXT, CALIBRATION_TOKENS = 16384, 1024, {8: 0, 4: 8192}
+
+
+def quantize_and_measure(
+    model: str,
+    bits: int,
+    output: Path,
+    text: str | None = None,
+    tokens: str | None = None,
+    group_size: int | None = None,
+    calibration_tokens: int | None = None,
+) -> dict[str, Any]:
+    """The later perplexity is that of the written folder, loaded as a user would."""
+    if text or tokens:
+        check(Request(text=text, tokens=tokens))
+    source = Subject.of(model)
+    source = source.with_context(min(source.context, CONTEXT))
+    windows: list[perplexity.Window] = []
+    if tokens or text or tokenizer_of(source.folder):
+        texts = perplexity.documents(text) if text else standard_library()
+        every = perplexity.token_windows(source, tokens) if tokens else perplexity.text_windows(source, texts)
+        windows = list(islice(every, MEASURED_TOKENS // source.context))
+    before = perplexity.perplexity(source, windows, None) if windows or text or tokens else None
+    fp32_bytes = 4 * source.model.num_parameters()
+    source.loaded.clear()
+
+    quantize(
+        source.folder,
+        bits,
+        output,
+        group_size,
+        CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens,
+    )
+    after = perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
+    return {
+        "bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
+        "fp32_bytes": fp32_bytes,
+        "perplexity_before": before and before[0]["perplexity"],
+        "perplexity_after": after and after[0]["perplexity"],
+        "tokens": before and before[1]["tokens"],
+        "measured_on": tokens or text or "Python's standard library",
+    }

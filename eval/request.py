@@ -1,0 +1,88 @@
+"""What to evaluate: the options of `tokenmill eval`, which are also the keys of a recipe's `evaluation`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenmill import InputError
+
+Suite = Literal["csr", "recall", "ruler", "wikitext"]
+
+# Each suite's tasks, with the metric that counts towards its average.
+SUITES: dict[str, dict[str, str]] = {
+    "csr": {
+        **dict.fromkeys(("arc_easy", "arc_challenge", "hellaswag", "piqa"), "acc_norm"),
+        **dict.fromkeys(("boolq", "winogrande", "lambada_openai"), "acc"),
+    },
+    "recall": dict.fromkeys(
+        ("swde", "fda", "squad_completion", "based_triviaqa", "based_drop", "based_nq_2048"), "contains"
+    ),
+    "ruler": dict.fromkeys(
+        (
+            *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
+            *("niah_multivalue", "niah_multiquery", "ruler_vt", "ruler_fwe", "ruler_qa_squad", "ruler_qa_hotpot"),
+        ),
+        "fraction",
+    ),
+    "wikitext": {"wikitext": "word_perplexity"},
+}
+OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")  # these need neither lm-eval nor its data
+PATH_KEYS = ("data", "text", "tokens", "prompts", "include_path")
+
+
+@dataclass(frozen=True)
+class Request:
+    tasks: list[str] = field(default_factory=list)
+    suite: Suite | None = None
+    data: str | None = None
+    include_path: str | None = None
+    limit: int | None = None
+    context: int | None = None
+    lengths: list[int] = field(default_factory=list)
+    batch_size: int | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+
+    text: str | None = None
+    tokens: str | None = None
+    reference: str | None = None
+    short_context: int = 4096
+    prompts: str | None = None
+    metrics: list[str] = field(default_factory=list)
+    max_new_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "context", "batch_size", "short_context", "max_new_tokens", "lengths"):
+            values = getattr(self, name)
+            if any(value is not None and value < 1 for value in (values if name == "lengths" else [values])):
+                raise InputError(f"{name} must be at least 1, not {values}.")
+        if self.text and self.tokens:
+            raise InputError("--text and --tokens both name what to score. Give one at a time.")
+        if suites := [name for name in self.tasks if name in SUITES and name not in SUITES[name]]:
+            raise InputError(f"{suites[0]} is a suite. Ask for it with --suite {suites[0]}.")
+        needs = {
+            "perplexity": (self.text or self.tokens, "--text FILE or --tokens FILE"),
+            "longppl": (self.text and self.reference, "--text FILE and --reference MODEL"),
+            "generations": (self.prompts and self.metrics, "--prompts FILE and --metric NAME"),
+        }
+        for task, (given, options) in needs.items():
+            if task in self.all_tasks and not given:
+                raise InputError(f"The task {task} needs {options}.")
+
+    @property
+    def all_tasks(self) -> list[str]:
+        """Those named, the suite's, and those that an option implies."""
+        implied = {
+            "perplexity": (self.text or self.tokens) and not self.reference,
+            "longppl": self.reference,
+            "generations": self.prompts or self.metrics,
+        }
+        named = [*self.tasks, *SUITES.get(self.suite or "", ()), *(task for task, asked in implied.items() if asked)]
+        return list(dict.fromkeys(named))
+
+    @property
+    def ruler_tasks(self) -> list[str]:
+        return [task for task in self.all_tasks if task in SUITES["ruler"]]
+
+    @property
+    def harness_tasks(self) -> list[str]:
+        """lm-eval's tasks with rows that are the same for every model."""
+        return [task for task in self.all_tasks if task not in OWN_TASKS and task not in SUITES["ruler"]]

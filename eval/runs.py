@@ -1,0 +1,54 @@
+"""Runs' folders, read for a report. They may be in the middle of being written."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill import InputError
+from tokenmill.data.files import flatten, read_versioned
+from tokenmill.eval.curves import read_metrics
+from tokenmill.release.locate import run_of
+from tokenmill.release.scores import Scores, kept_in_run
+
+PROGRESS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    progress: dict[str, Any]
+    recipe: dict[str, Any]  # by dotted key
+    records: list[dict[str, Any]]
+    evaluations: list[Scores]
+
+    def latest(self, task: str, detail: str) -> Any:
+        """That detail of the last evaluation with the task."""
+        found = (scores["details"][task][detail] for scores in reversed(self.evaluations) if task in scores["details"])
+        return next(found, None)
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    folders = list(dict.fromkeys(run_of(path) or path.resolve() for path in paths))
+    for folder in folders:
+        if not ((folder / "progress.json").is_file() and (folder / "recipe.yaml").is_file()):
+            raise InputError(f"{folder} is no run, or has not reached its first step. Give a recipe's `output`.")
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    return [
+        Run(
+            str(folder.relative_to(shared)).encode(errors="replace").decode(),
+            read_versioned(folder / "progress.json", PROGRESS_VERSION),
+            flatten(yaml.safe_load((folder / "recipe.yaml").read_bytes())),
+            read_metrics(folder / "metrics.jsonl"),
+            kept_in_run(folder),
+        )
+        for folder in folders
+    ]
+
+
+def differing_keys(runs: Sequence[Run]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.recipe if key != "output")
+    return [key for key in keys if any(run.recipe.get(key) != runs[0].recipe.get(key) for run in runs)]

@@ -1,0 +1,99 @@
+"""The model under evaluation, and its log-likelihoods."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from tokenmill import InputError
+from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.modeling.masks import CACHE
+from tokenmill.release.load import length_limit, load_model, require_tokenizer, stored_config, trained_length
+from tokenmill.release.locate import model_folder
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LONGEST_DEFAULT_CONTEXT = 4096
+LOGITS_AT_ONCE, LONGEST_CHUNK = 2**26, 2048
+
+
+@dataclass
+class Subject:
+    """Loads each part when it is first needed, so that bad input is met before the weights are read."""
+
+    folder: Path
+    context: int
+    precision: str = "fp32"
+    loaded: list[Any] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def of(cls, model: str | Path, context: int | None = None, precision: str = "fp32") -> "Subject":
+        folder = model_folder(model)
+        subject = cls(folder, min(trained_length(stored_config(folder)), LONGEST_DEFAULT_CONTEXT), precision)
+        return subject.with_context(context) if context else subject
+
+    def with_context(self, context: int) -> "Subject":
+        """The two share their weights."""
+        self.require_length(context, "--context")
+        return replace(self, context=context)
+
+    @cached_property
+    def config(self) -> Any:
+        return stored_config(self.folder)
+
+    @property
+    def model(self) -> Any:
+        if not self.loaded:
+            self.loaded.append(load_model(self.folder, DTYPES[self.precision]))
+        return self.loaded[0]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return require_tokenizer(self.folder)
+
+    @cached_property
+    def transformers_tokenizer(self) -> Any:
+        require_tokenizer(self.folder)
+        return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+
+    @property
+    def vocab_size(self) -> int:
+        return getattr(self.config, "unpadded_vocab_size", None) or self.config.get_text_config().vocab_size
+
+    @property
+    def first_id(self) -> int:
+        if self.tokenizer.first_id is None:
+            raise InputError(f"The tokenizer of {self.folder} has no token to start with. Give it an eos_token.")
+        return self.tokenizer.first_id
+
+    def require_length(self, length: int, what: str) -> None:
+        if (limit := length_limit(self.config)) and length > limit:
+            raise InputError(
+                f"{what} has {length:,} tokens, but {self.folder} has positions for {limit:,}. Ask for fewer."
+            )
+
+    @torch.no_grad()
+    def score(self, ids: list[int], last: int | None = None) -> tuple[Tensor, Tensor]:
+        """For each id after the first, or only the `last` ones: its loss, and whether it was the likeliest.
+
+        Long input goes through the cache in chunks: any model's own head is used, and few logits exist at once.
+        """
+        inputs = torch.tensor([ids], device=self.model.device)
+        length, chunk = len(ids) - 1, min(LONGEST_CHUNK, max(64, LOGITS_AT_ONCE // self.vocab_size))
+        first, cache, losses, hits = length - (last or length), None, [], []
+        for start in range(0, length, chunk):
+            end = min(start + chunk, length)
+            wanted = max(0, end - max(start, first))
+            output = self.model(
+                inputs[:, start:end], use_cache=length > chunk, logits_to_keep=wanted or 1, **{CACHE: cache}
+            )
+            if (cache := output.get(CACHE)) is None and end < length:
+                raise InputError(f"{self.folder} has no cache that long input could go through. Use --context {chunk}.")
+            if wanted:
+                logits, targets = output.logits[0, -wanted:].float(), inputs[0, end - wanted + 1 : end + 1]
+                losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
+                hits.append(logits.argmax(-1) == targets)
+        return torch.cat(losses).cpu().double(), torch.cat(hits).cpu()

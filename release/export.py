@@ -1,0 +1,98 @@
+"""A model as a folder with its own code, as a stock architecture, or as GGUF. Each is checked before it appears."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill import InputError, RunFailed
+from tokenmill.data.files import require_vacant
+from tokenmill.modeling import TokenmillForCausalLM, stock
+from tokenmill.release import compatibility
+from tokenmill.release.card import Training, write_card
+from tokenmill.release.folder import replacing, write_description, write_generation_config, write_weights
+from tokenmill.release.load import config_as_ours, load_as_ours, load_model, tokenizer_of, trained_length
+from tokenmill.release.locate import model_folder, run_of
+from tokenmill.release.scores import Scores, kept_in_run
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4  # of the largest logit, in fp32
+LONGEST_CHECK, CHECKED_POSITIONS = 8192, 128
+CPU = torch.device("cpu")
+
+
+def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), license_id: str | None = None) -> float:
+    """Returns how far the export's logits are from the source's. `scores` join those that the model's run has."""
+    if to != "gguf":
+        require_vacant(output)
+    elif output.exists():
+        raise InputError(f"{output} exists. Name a new file, as in model.gguf.")
+    folder = model_folder(model)
+    config, tokenizer = config_as_ours(folder), tokenizer_of(folder)
+    if in_the_way := compatibility.obstacles(config, tokenizer)[to]:
+        raise InputError(
+            f"{model} has no exact {to} form. In the way: {', '.join(in_the_way)}. "
+            "Use --to hub, which takes every model; `tokenmill plan` shows the exports of a recipe."
+        )
+    if tokenizer is None:
+        log.warning(f"{model} has no tokenizer, so the export has none.")
+    vocab_size, length = config.unpadded_vocab_size or config.vocab_size, min(trained_length(config), LONGEST_CHECK)
+    ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    expected = _logits(load_model(folder, device=CPU), ids)[:, :vocab_size]
+    ours = load_as_ours(folder)
+    training = Training.of(folder, Path(model).absolute().name)
+
+    def check(load: Callable[[], Any]) -> float:
+        return _check(_logits(load(), ids), expected)
+
+    output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    if to == "gguf":
+        from tokenmill.release import gguf_file
+
+        assert tokenizer is not None
+        with gguf_file.written(ours, tokenizer, training.name, output) as partial:
+            return check(lambda: gguf_file.load(partial, config))
+    with replacing(output) as partial:
+        if to == "hub":
+            write_description(partial, ours.config, None, ours.dtype)
+        weights = dict(ours.named_parameters()) if to == "hub" else _write_stock_config(ours, partial)
+        write_weights(partial, {name: w.shape for name, w in weights.items()}, ours.dtype, lambda n: weights[n].data)
+        if tokenizer:
+            tokenizer.save(partial)
+        run = run_of(folder)
+        kept = kept_in_run(run, training.step) if run and training.step else []
+        write_card(partial, training, [*kept, *scores], own_code=to == "hub", license_id=license_id)
+        return check(lambda: load_model(partial, device=CPU))
+
+
+def _write_stock_config(model: TokenmillForCausalLM, folder: Path) -> dict[str, Tensor]:
+    """Returns the weights that go with it."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    match = compatibility.nearest_stock(model.config)
+    assert match.config is not None
+    match.config.dtype, match.config.architectures = model.dtype, [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]]
+    match.config.save_pretrained(folder)
+    write_generation_config(folder, match.config)
+    return stock.weights_for(match.model_type, dict(model.named_parameters()), match.config.vocab_size)
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: Tensor) -> Tensor:
+    """At positions spread over the whole context, where a wrong rotary base shows."""
+    positions = torch.linspace(0, ids.shape[1] - 1, CHECKED_POSITIONS).long().unique()
+    return model(ids, logits_to_keep=positions, use_cache=False).logits[0]
+
+
+def _check(actual: Tensor, expected: Tensor) -> float:
+    real, padding = actual[:, : expected.shape[1]], actual[:, expected.shape[1] :]
+    error = ((real - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
+    if not error <= TOLERANCE:
+        raise RunFailed(f"The export's logits differ from the source's by {error:.1e}, so nothing was written.")
+    if (padding > torch.finfo(padding.dtype).min).any():
+        raise RunFailed("The export could generate a padded id, so nothing was written.")
+    return error

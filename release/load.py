@@ -1,0 +1,88 @@
+"""Loading any causal model that Transformers knows. Code and pickles that a folder brings along are never run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+
+from tokenmill import InputError
+from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
+from tokenmill.release.locate import model_folder
+from tokenmill.release.weights import StoredTensors
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def stored_config(where: str | Path) -> PreTrainedConfig:
+    try:
+        values, _ = PreTrainedConfig.get_config_dict(model_folder(where, weights=False))
+        if (kind := values.get("model_type")) not in CONFIG_MAPPING:
+            raise InputError(f"{where} has the model_type {kind}, which Transformers lacks. Choose another model.")
+        return CONFIG_MAPPING[kind].from_dict(values)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The config.json of {where} cannot be used: {error}") from None
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | None = None) -> Any:
+    transformers.logging.disable_progress_bar()
+    config = stored_config(folder)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"{folder} does not load as a causal language model: {str(error).splitlines()[0]}\n"
+            "It needs whole weights in safetensors; pickled ones are never loaded."
+        ) from None
+    if missing := sorted(report["missing_keys"]):  # Transformers would fill them at random
+        raise InputError(f"{folder} lacks the tensor {missing[0]}. Copy or download it again.")
+    return model.to(device or best_device()).eval()
+
+
+def config_as_ours(folder: Path) -> TokenmillConfig:
+    try:
+        return TokenmillConfig(**stock.fields_from(stored_config(folder)))
+    except ValueError as error:
+        raise InputError(f"{folder} cannot be converted: {error}. Give the model that it was made from.") from None
+
+
+def load_as_ours(folder: Path) -> TokenmillForCausalLM:
+    """The same function as a `TokenmillForCausalLM`, on the CPU and in the stored precision."""
+    with torch.device("meta"):
+        model = TokenmillForCausalLM(config_as_ours(folder))
+    kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
+    weights = {name: stock.weight_from(kind, stored.files, stored.read, name) for name, _ in model.named_parameters()}
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.tie_weights()
+    return model.eval()
+
+
+def tokenizer_of(folder: Path) -> Tokenizer | None:
+    return load_tokenizer(folder) if any((folder / name).exists() for name in TOKENIZER_FILES) else None
+
+
+def require_tokenizer(folder: Path) -> Tokenizer:
+    if (tokenizer := tokenizer_of(folder)) is None:
+        raise InputError(f"{folder} has no tokenizer. Copy in the tokenizer.json that its data was made with.")
+    return tokenizer
+
+
+def trained_length(config: PreTrainedConfig) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
+
+
+def length_limit(config: PreTrainedConfig) -> int | None:
+    """The longest input that the model takes at all. Only learned positions have one."""
+    if isinstance(config, TokenmillConfig):
+        return config.max_position_embeddings if config.position_embedding_type == "learned" else None
+    text = config.get_text_config()
+    return None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)

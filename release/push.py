@@ -1,0 +1,36 @@
+"""Uploading an export to the Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from tokenmill import InputError
+
+
+def check_access(repository: str) -> None:
+    """Call before exporting, so that a missing login costs nothing."""
+    with _hub_errors(f"Nothing can be uploaded to {repository}"):
+        validate_repo_id(repository)
+        HfApi().whoami()
+
+
+def upload(export: Path, repository: str, private: bool) -> str:
+    """Creates the repository if need be, and returns the commit's address."""
+    with _hub_errors(f"{export} is whole, but was not uploaded (`hf upload` tries again)"):
+        api, root = HfApi(), export if export.is_dir() else export.parent
+        files = [file for file in export.glob("[!.]*") if file.is_file()] if export.is_dir() else [export]
+        additions = [CommitOperationAdd(str(file.relative_to(root)), file) for file in files]
+        name = api.create_repo(repository, private=private, exist_ok=True).repo_id
+        return api.create_commit(name, additions, commit_message="Upload with tokenmill").commit_url
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client raises its own errors and those of its HTTP library
+        cause = (str(error) or repr(error)).splitlines()[0]
+        raise InputError(f"{what}: {cause}\nCheck the name, the network and `hf auth login`.") from None

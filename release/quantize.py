@@ -1,0 +1,136 @@
+"""A model with its blocks' matrices in 8 or 4 bits, in the compressed-tensors format of Transformers and vLLM."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill import InputError, needs_extra
+from tokenmill.data.files import require_vacant
+from tokenmill.data.progress import progress_bar
+from tokenmill.release.card import Training, write_card
+from tokenmill.release.folder import replacing
+from tokenmill.release.load import best_device, load_as_ours, load_model, stored_config, tokenizer_of, trained_length
+from tokenmill.release.rounding import round_matrix
+
+with needs_extra("quantize", "quantize"):
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import (
+        QuantizationArgs,
+        QuantizationConfig,
+        QuantizationScheme,
+        apply_quantization_config,
+    )
+
+log = logging.getLogger(__name__)
+
+GROUP_SIZES = (32, 16, 8)
+CALIBRATION_ROW = 256
+COVARIANCE_BYTES = 2**31  # held at once; a large model takes several passes
+
+
+def quantize(folder: Path, bits: int, output: Path, group_size: int | None = None, calibration_tokens: int = 0) -> None:
+    """8 bits take a scale per row, 4 bits a scale and a zero per group. Calibration turns rounding into GPTQ."""
+    require_vacant(output)
+    config = stored_config(folder)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{folder} is quantized already. Give the model that it was made from.")
+    stored_dtype = config.dtype or torch.float32
+    half = torch.float16 if stored_dtype == torch.float16 else torch.bfloat16
+    if config.model_type == "gpt2":
+        log.info("GPT-2's own layers cannot be quantized, so the result is a tokenmill model of the same function.")
+    model = load_as_ours(folder).to(best_device(), torch.float32) if config.model_type == "gpt2" else load_model(folder)
+    head = model.get_output_embeddings()
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head}
+    if not linears:
+        raise InputError(f"{folder} has no linear layers to quantize. Choose another model.")
+    group_size = _group_size(linears, group_size) if bits == 4 or group_size else None
+    rows = _own_text(model, calibration_tokens) if calibration_tokens else None
+
+    grids = {}
+    with torch.no_grad(), progress_bar("Quantizing") as update:
+        for name, covariance in _covariances(model, linears, rows):
+            weight = linears[name].weight
+            rounded, grids[name] = round_matrix(
+                weight, covariance, bits, group_size or weight.shape[1], bits == 8, half
+            )
+            weight.copy_(rounded)
+            update(completed=len(grids), total=len(linears))
+
+    strategy = "group" if group_size else "channel"
+    weights = QuantizationArgs(num_bits=bits, type="int", symmetric=bits == 8, strategy=strategy, group_size=group_size)
+    others = [name for name, module in model.named_modules() if module is head]
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    apply_quantization_config(model.cpu(), QuantizationConfig(config_groups={"blocks": scheme}, ignore=others))
+    for name, grid in grids.items():
+        linears[name].weight_scale.data.copy_(grid.scale[..., 0])
+        linears[name].weight_zero_point.data.copy_(grid.zero[..., 0])
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+    compressor.quantization_config.ignore = others  # it would forget a head that is a subclass of Linear
+    compressor.compress_model(model)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.dim() == 2:  # embeddings, head and scales
+            parameter.data = parameter.data.to(half)
+
+    training = Training.of(folder, folder.absolute().name)
+    how = f"{bits} bits" + f" in groups of {group_size}" * bool(group_size) + ", by GPTQ" * (rows is not None)
+    output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with replacing(output) as partial:
+        model.save_pretrained(partial)
+        model.config.dtype = stored_dtype  # what it computes in, which is not what it is stored in
+        model.config.save_pretrained(partial)
+        compressor.update_config(str(partial))
+        if tokenizer := tokenizer_of(folder):
+            tokenizer.save(partial)
+        facts = training.facts | {"Quantized": f"{how}; loading needs the package compressed-tensors"}
+        write_card(partial, replace(training, facts=facts), [], own_code=model.config.model_type == "tokenmill")
+
+
+def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
+    widths = sorted({linear.in_features for linear in linears.values()})
+    for size in (asked,) if asked else GROUP_SIZES:
+        if not any(width % size for width in widths):
+            return size
+    raise InputError(f"Groups of {size} do not divide the model's widths, {widths}. Set a --group-size that does.")
+
+
+def _own_text(model: Any, tokens: int) -> Tensor:
+    """Rows that the model writes itself: like its training data, whatever that was, and apart from any test text."""
+    length, config = min(CALIBRATION_ROW, trained_length(model.config)), model.config
+    vocab_size = getattr(config, "unpadded_vocab_size", None) or config.get_text_config().vocab_size
+    with torch.random.fork_rng(), progress_bar("Writing calibration text"):
+        torch.manual_seed(0)
+        starts = torch.randint(vocab_size, (-(-tokens // length), 1), device=model.device)
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "pad_token_id": 0}
+        lengths = {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
+        batches = starts.split(64)
+        return torch.cat([model.generate(s, attention_mask=torch.ones_like(s), **sampling, **lengths) for s in batches])
+
+
+def _covariances(model: Any, linears: dict[str, nn.Linear], rows: Tensor | None) -> Iterator[tuple[str, Tensor | None]]:
+    """Of each layer's inputs over `rows`."""
+    waiting = list(linears)
+    while waiting and rows is not None:
+        sums: dict[str, Tensor] = {}
+        while waiting and sum(total.nbytes for total in sums.values()) < COVARIANCE_BYTES:
+            width = linears[waiting[0]].in_features
+            sums[waiting.pop(0)] = torch.zeros(width, width, device=rows.device)
+        hooks = [linears[name].register_forward_pre_hook(_adding_to(total)) for name, total in sums.items()]
+        for batch in rows.split(8):
+            model(batch, logits_to_keep=1, use_cache=False)
+        for hook in hooks:
+            hook.remove()
+        yield from sums.items()
+    yield from dict.fromkeys(waiting).items()
+
+
+def _adding_to(total: Tensor) -> Any:
+    def add(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0].flatten(0, -2)
+        total.addmm_(x.T, x)
+
+    return add

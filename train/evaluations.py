@@ -1,0 +1,69 @@
+"""Evaluating a run's saved models in a process of their own, whose failure, hang or memory cannot cost the run."""
+
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+
+from tokenmill import InputError
+from tokenmill.eval import run
+from tokenmill.eval.request import Request
+from tokenmill.release.scores import as_text, rows_of
+from tokenmill.train.interrupts import Interrupts
+from tokenmill.train.recipe import Evaluation
+
+log = logging.getLogger(__name__)
+
+OF_THE_LAUNCHER = "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCHELASTIC_|PMI_|OMPI_"
+
+
+def warn_if_it_will_fail(settings: Evaluation) -> None:
+    """No refusal: the data may be fetched while the run goes on."""
+    try:
+        run.check(settings)
+    except InputError as error:
+        log.warning(f"As things stand, the evaluation will fail, though the run will not: {error}")
+
+
+def evaluate(
+    settings: Evaluation, model: Path, interrupts: Interrupts, seconds_left: float | None = None
+) -> dict[str, float]:
+    """The scores as eval/TASK/METRIC, or none after a failure."""
+    log.info(f"Evaluating {model.name}: {', '.join(settings.all_tasks)}")
+    torch.cuda.empty_cache()
+    seconds = min(settings.timeout_minutes * 60, seconds_left if seconds_left is not None else float("inf"))
+    try:
+        rows = rows_of([json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))])
+    except (OSError, ValueError, RuntimeError) as error:
+        log.warning(f"The evaluation of {model.name} failed, and the run goes on: {error}")
+        return {}
+    log.info("\n".join(f"  {task} {metric} {as_text(*score)}" for (task, metric), score in rows.items()))
+    return {f"eval/{task}/{metric}": value for (task, metric), (value, _, _) in rows.items()}
+
+
+def _output_of(settings: Evaluation, model: Path, interrupts: Interrupts, end: float) -> str:
+    request = json.dumps({field.name: getattr(settings, field.name) for field in fields(Request)})
+    environment = {name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)}
+    command = [sys.executable, "-m", run.__name__, str(model), request]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:  # type: ignore[call-overload]
+        try:
+            while time.monotonic() < end and not interrupts.received:
+                with suppress(subprocess.TimeoutExpired):
+                    output, errors = process.communicate(timeout=0.5)
+                    if process.returncode:
+                        raise RuntimeError((errors.strip().splitlines() or [f"status {process.returncode}"])[-1])
+                    return output
+        finally:
+            process.kill()
+    raise RuntimeError(
+        "it was interrupted." if interrupts.received else "it ran out of time; see evaluation.timeout_minutes."
+    )
