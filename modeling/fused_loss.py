@@ -33,7 +33,10 @@ def fused_cross_entropy(
     Logits z become `cap * tanh(z / cap) + offsets`, where those are given.
     """
     score = functools.partial(
-        _compiled_score() if compiled else _score, real_vocab_size=real_vocab_size, cap=cap, offsets=offsets
+        _compiled_score() if compiled else _score,
+        real_vocab_size=min(real_vocab_size, len(weight)),
+        cap=cap,
+        offsets=offsets,
     )
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score, wants_gradients)
@@ -48,7 +51,7 @@ def _score(
         slope = 1 - logits.div_(cap).tanh_().square()
         logits *= cap
     if offsets is not None:
-        logits += offsets
+        logits[:, : len(offsets)] += offsets
     softmax_loss = _softmax_loss_fusable if torch.compiler.is_compiling() else _softmax_loss_in_place
     loss, gradient = softmax_loss(logits, targets, real_vocab_size)
     return loss, (gradient.mul_(slope) if cap else gradient).to(dtype)
@@ -91,6 +94,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         rows = chunk_rows(len(weight), device)
+        # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. `score` takes these for padding.
+        spare = 16 if device == "cpu" and len(weight) % 1024 == 0 else 0
         total = hidden.new_zeros((), dtype=torch.float32)
         if wants_gradients:
             hidden_grad = torch.empty_like(hidden)
@@ -100,7 +105,10 @@ class _FusedCrossEntropy(torch.autograd.Function):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
                 x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows]
-                loss, logits_grad = score(x @ weight.T, y)
+                logits = x.new_empty(len(x), len(weight) + spare)
+                torch.mm(x, weight.T, out=logits[:, : len(weight)])
+                loss, logits_grad = score(logits, y)
+                logits_grad = logits_grad[:, : len(weight)]
                 total += loss
                 if not wants_gradients:
                     continue

@@ -29,7 +29,7 @@ from tokenmill.eval.curves import read_metrics
 
 WINDOWS, LENGTH = 128, 512
 SMALL_NANOCHAT = "nanochat --layers 2 --width 64 --rows 8 --length 128 --rate 0.4 --allocator"
-TUNED_NANOCHAT = "nanochat --layers 3 --width 64 --rows 4 --length 256 --rate 0.4 --allocator"
+TUNED_NANOCHAT = "nanochat --layers 3 --width 64 --rows 8 --length 256 --rate 0.5 --allocator"
 # Each contender's command, and whether it runs once for every seed. The slow peers run once.
 RACES = {
     "short": {
@@ -40,34 +40,35 @@ RACES = {
     },
     "long": {
         "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 480", False),
-        "demo": ("tokenmill demo budget.minutes=2", True),
+        "demo": ("tokenmill demo budget.minutes=1.5", True),
     },
     "other-text": {
         "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 120", False),
-        "demo": ("tokenmill demo budget.minutes=0.75", False),
+        "demo": ("tokenmill demo budget.minutes=0.75 data.max_epochs=null", False),
     },
 }
-ABLATED = "tokenmill demo budget.minutes=null budget.steps=500"
+ABLATED = "tokenmill demo budget.minutes=null budget.steps=400"
 ABLATIONS = {
     "As it is": "",
     "Another seed": "seed=1",
-    "Without Muon (AdamW at a tuned rate)": "optimizer.name=adamw optimizer.lr_scale.matrices=0.15",
+    "Without Muon (AdamW at 4e-3)": "optimizer.name=adamw optimizer.lr_scale.matrices=0.2",
     "Without the key shift": "model.key_shift=false",
     "Without the key shift and partial rotary": "model.key_shift=false model.partial_rotary_factor=1",
     "Without the sampled softmax": "sampled_softmax=null",
     "Without squared ReLU (GELU)": "model.hidden_act=gelu",
     "Without zero-initialised projections": "model.zero_init=false",
+    "Without a rate for each group": "optimizer.lr_scale.embeddings=1 optimizer.lr_scale.head=1",
     "Without QK-norm": "model.qk_norm=false",
     "Without the sliding window": "model.sliding_window=null",
-    "With value embeddings": "model.value_embedding_pattern=[null,0]",
-    "With the embedding shortcut": "model.embedding_shortcut=true",
+    "Without value embeddings": "model.value_embedding_pattern=[null]",
+    "Without the embedding shortcut": "model.embedding_shortcut=false",
     "With U-net shortcuts": "model.unet_shortcuts=true",
     "With a soft cap of 15": "model.final_logit_softcapping=15",
-    "With a window warm-up": "schedule.window_warmup_steps=250",
+    "With a window warm-up": "schedule.window_warmup_steps=200",
     "With a momentum warm-up": "schedule.momentum_warmup_steps=200 schedule.momentum_start=0.75",
     "With document masking": "data.isolate_documents=true",
     "With a batch ramp, on as many tokens": (
-        "batch.ramp.start=2 batch.ramp.tokens=100k budget.steps=null budget.tokens=512k"
+        "batch.ramp.start=4 batch.ramp.tokens=200k budget.steps=null budget.tokens=819200"
     ),
 }
 

@@ -60,7 +60,8 @@ def test_logits_loss_and_gradients_equal_llamas():
 @given(rows=st.integers(1, 700), real=st.integers(2, 40), spread=st.sampled_from([0.1, 30.0]), seed=st.integers(0, 99))
 def test_the_fused_loss_is_cross_entropy(rows, real, spread, seed):
     torch.manual_seed(seed)
-    hidden, weight = (torch.randn(rows, 8) * spread).requires_grad_(), torch.randn(40, 8, requires_grad=True)
+    hidden = (torch.randn(rows, 8) * spread).requires_grad_()
+    weight = torch.randn(1024 if seed % 2 else 40, 8, requires_grad=True)  # 1,024 rows get spare columns
     targets = torch.randint(real, (rows,)).masked_fill(torch.rand(rows) < 0.3, -100)
     expected = torch.nn.functional.cross_entropy(hidden.double() @ weight.double()[:real].T, targets, reduction="sum")
     with pytest.MonkeyPatch.context() as patch:
@@ -73,7 +74,7 @@ def test_the_fused_loss_is_cross_entropy(rows, real, spread, seed):
 
 def test_the_fused_loss_never_holds_all_logits():
     model, x = build_model(vocab_size=32768), random_ids(16, 128)
-    assert largest_tensor_during(lambda: model(x, labels=x, return_logits=False).loss.backward()) == 256 * 32768
+    assert largest_tensor_during(lambda: model(x, labels=x, return_logits=False).loss.backward()) == 256 * (32768 + 16)
 
 
 @given(length=st.integers(1, 200), groups=st.sampled_from([1, 2]))
