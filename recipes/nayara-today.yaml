@@ -1,5 +1,5 @@
 # A 350M model on one H100: 300M tokens or 90 minutes, whichever ends first, with the rate decayed either way.
-# scripts/nayara.sh runs this and the other nayara profiles, which extend it.
+# scripts/nayara.py runs this and the other nayara profiles, which extend it.
 output: checkpoints-today
 model:
   hidden_size: 1024
@@ -7,11 +7,11 @@ model:
   num_hidden_layers: 24
   num_attention_heads: 16
   tie_word_embeddings: true
-  depth_scaled_init: true
+  zero_init: true
 data: {seq_len: 1024, train: packed-today, max_epochs: 1}
 batch: {global: 64, micro: 64}
-optimizer: {lr: 6.0e-4}
-schedule: {name: cosine}
+optimizer: {name: muon, lr: 6.0e-4, lr_scale: {matrices: 2, embeddings: 2}}
+schedule: {name: wsd, cooldown: 0.6}
 budget: {tokens: 300M, minutes: 90}
 activation_checkpointing: false
 checkpoint: {every_steps: 2000, every_minutes: 15}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Training speed and memory, beside Transformers' Trainer on a Llama of the same shape.
+"""Training speed and memory, beside Transformers' Trainer on its own model of the same shape.
 
 Each contender runs its real training loop in a process of its own. They take turns, a few steps at a time, so that
 a machine whose speed drifts treats all alike.
@@ -28,11 +28,13 @@ from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.data.tokenizer import train_tokenizer
+from tokenmill.modeling.stock import GPT2_FIELDS, GPT2_STYLE
 from tokenmill.train import hardware
 
 OURS, PEER, COMPILED_PEER = "tokenmill", "Trainer, eager", "Trainer, compiled"
 EAGER, ALLOCATOR_PEER = "tokenmill, compile=false", "Trainer, eager, our allocator"
 WARM_UP_STEPS = 2
+GPT2 = GPT2_STYLE | {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 RUN_STEPS = 2000  # what the contenders plan for; they are stopped long before
 
 
@@ -46,6 +48,8 @@ class Workload:
     rows: int
     seq_len: int
     contenders: tuple[str, ...] = (OURS, PEER, COMPILED_PEER)
+    passes: int = 1  # of `rows` each, in a step
+    is_gpt2: bool = False
 
     @property
     def model(self) -> dict[str, Any]:
@@ -55,15 +59,15 @@ class Workload:
             "intermediate_size": self.inner,
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
-        }
+        } | (GPT2 if self.is_gpt2 else {})
 
 
 WORKLOADS = {
     "reference": Workload(8192, 256, 768, 4, 4, 8, 512, (OURS, EAGER, PEER, COMPILED_PEER, ALLOCATOR_PEER)),
     "large-vocabulary": Workload(131072, 256, 768, 4, 4, 16, 512, (OURS, PEER)),
-    "124m": Workload(50304, 768, 2048, 12, 12, 32, 1024),
-    "350m": Workload(32000, 1024, 2816, 24, 16, 12, 2048),
-    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, (OURS, PEER)),
+    "124m": Workload(50304, 768, 3072, 12, 12, 32, 1024, passes=8, is_gpt2=True),
+    "350m": Workload(32000, 1024, 2816, 24, 16, 12, 2048, passes=4),
+    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, (OURS, PEER), passes=2, is_gpt2=True),
 }
 
 
@@ -116,7 +120,7 @@ def train_ours(name: str, workload: Workload, tokens: Path, output: str, turns: 
         "output": output,
         "model": workload.model,
         "data": {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None},
-        "batch": {"global": workload.rows, "micro": workload.rows},
+        "batch": {"global": workload.rows * workload.passes, "micro": workload.rows},
         "budget": {"steps": RUN_STEPS},
         "checkpoint": {"every_minutes": None},
         "compile": False if name == EAGER else "auto",
@@ -140,6 +144,7 @@ def train_peer(name: str, workload: Workload, tokens: Path, output: str, turns: 
         output,
         max_steps=RUN_STEPS,
         per_device_train_batch_size=workload.rows,
+        gradient_accumulation_steps=workload.passes,
         learning_rate=6e-4,
         warmup_steps=100,
         bf16=turns.on_gpu,
@@ -149,7 +154,12 @@ def train_peer(name: str, workload: Workload, tokens: Path, output: str, turns: 
         report_to=[],
         disable_tqdm=True,
     )
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**workload.model, use_cache=False))
+    if workload.is_gpt2:
+        fields = {GPT2_FIELDS[name]: value for name, value in workload.model.items() if name in GPT2_FIELDS}
+        config = transformers.GPT2Config(**fields, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, use_cache=False)
+    else:
+        config = transformers.LlamaConfig(**workload.model, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     dataset = [{"input_ids": row, "labels": row} for row in rows]
     transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[TakeTurns()]).train()
 
@@ -202,9 +212,9 @@ def compare(workload: Workload, data: str | None = None, rounds: int = 15) -> di
     print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of that rate':>14}")
     figures = {}
     for name, taken in seconds.items():
-        rate = workload.rows * workload.seq_len / statistics.median(taken)
+        rate = workload.passes * workload.rows * workload.seq_len / statistics.median(taken)
         ratio = statistics.median(theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True))
-        figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name]}
+        figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name], "flops": rate * flops}
         mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
         print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{rate * flops / limit:14.0%}{mfu}")
     return figures

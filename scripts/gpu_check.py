@@ -9,8 +9,10 @@ import argparse
 import contextlib
 import importlib.util
 import io
+import json
 import math
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -23,13 +25,14 @@ import benchmark
 import benchmark_memory
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 
 from tokenmill.eval.curves import read_metrics
 from tokenmill.modeling.fused_loss import fused_cross_entropy
 from tokenmill.train import hardware
 from tokenmill.train.engines import Engine
 from tokenmill.train.pretrain import train
-from tokenmill.train.recipe_files import recipe_from
+from tokenmill.train.recipe_files import load_recipe, recipe_from
 
 ON_GPU = torch.cuda.is_available()
 HALF_TOLERANCE = 2e-2
@@ -49,18 +52,24 @@ class Runs:
         self.folder = folder
         self.tokens = benchmark.write_tokens(None, folder / "tokens.bin")
 
-    def __call__(self, name: str, isolate: bool = False, /, **settings: Any) -> Tensor:
+    def __call__(
+        self, name: str, isolate: bool = False, /, model: dict[str, Any] | None = None, **settings: Any
+    ) -> Tensor:
         """Each step's loss and gradient norm, as two rows."""
         shape = {"hidden_size": 256 if ON_GPU else 32, "num_attention_heads": 4, "num_key_value_heads": 2}
         data = {"seq_len": 1024 if ON_GPU else 32, "train": str(self.tokens), "max_epochs": None}
         values = {
             "output": str(self.folder / name),
-            "model": shape | {"vocab_size": 8192, "num_hidden_layers": 2, "qk_norm": True, "initializer_range": 0.05},
+            "model": shape
+            | {"vocab_size": 8192, "num_hidden_layers": 2, "qk_norm": True, "initializer_range": 0.05}
+            | (model or {}),
             "data": data | {"isolate_documents": isolate, "separator": 199},  # a line break, for many short documents
             "batch": {"global": 4, "micro": 2},
             "budget": {"steps": 6},
             "log": {"every_steps": 1, "trackers": []},
             "precision": "fp32",
+            "tf32": False,
+            "attention": "sdpa",
             "compile": False,
         }
         with contextlib.redirect_stdout(io.StringIO()), patch.dict(os.environ):
@@ -110,6 +119,7 @@ def check_training(runs: Runs) -> Iterator[Finding]:
         "fp16": {"precision": "fp16"},
         "recomputed": {"precision": "bf16", "activation_checkpointing": True},
         "compiled": {"precision": "bf16", "compile": ON_GPU or "auto"},
+        "TF32": {"tf32": True},
     }
     for name, settings in variants.items():
         yield f"{name} against fp32", worst(runs(name, **settings), reference), 5e-2
@@ -134,13 +144,67 @@ def check_training(runs: Runs) -> Iterator[Finding]:
 
 
 def check_attention(runs: Runs) -> Iterator[Finding]:
-    has_flash = ON_GPU and importlib.util.find_spec("flash_attn") is not None
-    for isolate in (False, True):
-        reference, rows = runs(f"fp32-{isolate}", isolate), "isolated documents" if isolate else "whole rows"
-        for attention, can_run in (("sdpa", True), ("flash_attention_2", has_flash)):
-            settings = {"precision": "bf16", "attention": attention, "compile": ON_GPU}
-            error = worst(runs(f"{attention}-{isolate}", isolate, **settings), reference) if can_run else None
+    kernels = ["sdpa", *(["flex_attention"] if ON_GPU else []), *hardware.flash_kernels(hardware.find_device())]
+    window = {
+        "sliding_window": 256 if ON_GPU else 8,
+        "window_pattern": [1, 0.5],
+        "key_shift": True,
+        "partial_rotary_factor": 0.5,
+    }
+    cases: dict[str, tuple[bool, dict[str, Any]]] = {
+        "whole rows": (False, {}),
+        "isolated documents": (True, {}),
+        "isolated documents and a growing window": (True, {"model": window, "schedule": {"window_warmup_steps": 4}}),
+    }
+    for number, (rows, (isolate, settings)) in enumerate(cases.items()):
+        reference = runs(f"fp32-{number}", isolate, **settings)
+        for attention in ("sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"):
+            fast = settings | {"precision": "bf16", "attention": attention, "compile": ON_GPU}
+            error = worst(runs(f"{attention}-{number}", isolate, **fast), reference) if attention in kernels else None
             yield f"{attention} in bf16 against fp32, {rows}", error, 5e-2
+
+
+def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
+    muon: dict[str, Any] = {"optimizer": {"name": "muon", "lr": 2e-3}, "sampled_softmax": 1024}
+    reference, has_deepspeed = runs("muon", **muon), importlib.util.find_spec("deepspeed") is not None
+    for engine in ("ddp", "fsdp2", "zero1", "zero3"):
+        can_run = has_deepspeed or not engine.startswith("zero")
+        error = worst(runs(f"muon-{engine}", engine=engine, precision="bf16", **muon), reference) if can_run else None
+        yield f"Muon and a sampled softmax under {engine} in bf16 against fp32", error, 5e-2
+    error = None
+    if importlib.util.find_spec("torchao") and (hardware.find_device().has_fp8 or not ON_GPU):
+        fp8 = runs("fp8", fp8=True, precision="bf16", compile=ON_GPU)
+        error = worst(fp8[0], runs("fp32")[0])
+    yield "the loss with FP8 linears against fp32", error, 2e-2
+
+
+def check_speedrun(runs: Runs) -> Iterator[Finding]:
+    """The recipe's own model and rows, for 20 steps of one row, with a restart on the way."""
+    data = {"train": str(runs.tokens), "valid": str(runs.tokens), "max_epochs": None, "separator": 0}
+    changes = [f"data={json.dumps(data)}", f"output={runs.folder / 'speedrun'}", "tokenizer=null", "batch.global=1"]
+    changes += ["budget.steps=20", "schedule.window_warmup_steps=20", "validation.tokens=100", "log.every_steps=1"]
+    toy = ["model={vocab_size: 8192, hidden_size: 24, intermediate_size: 32, sliding_window: 16}", "data.seq_len=32"]
+    changes += ["compile=true"] if ON_GPU else toy
+    for pause in (10, 15, 20):
+        if pause == 15:
+            torch.compiler.reset()
+            counters.clear()
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(load_recipe("speedrun", [*changes, f"checkpoint.pause_at_step={pause}"]))
+        if pause == 15:  # the last launch also compiles for validation
+            yield "graph breaks", len(counters["graph_break"]) if ON_GPU else None, 0
+            yield (
+                "graphs compiled anew after a restart",
+                counters["inductor"]["fxgraph_cache_miss"] if ON_GPU else None,
+                0,
+            )
+    records = read_metrics(runs.folder / "speedrun" / "metrics.jsonl")
+    rate = statistics.median(record["tokens_per_second"] for record in records)
+    yield (
+        f"the last loss over the first, at {rate:,.0f} tokens/s (the record: 484,000)",
+        records[-1]["loss"] / records[0]["loss"],
+        0.9,
+    )
 
 
 def check_engines(runs: Runs) -> Iterator[Finding]:
@@ -170,9 +234,22 @@ def check_memory(runs: Runs) -> Iterator[Finding]:
 
 
 def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
+    """Each finding is a target over what was reached, and is judged only on an H100."""
+
     def measure(runs: Runs) -> Iterator[Finding]:
-        benchmark.compare(benchmark.WORKLOADS[workload if ON_GPU else "toy"], rounds=5 if ON_GPU else 1)
-        yield from ()
+        if not ON_GPU and workload == "350m":
+            return
+        figures = benchmark.compare(benchmark.WORKLOADS[workload if ON_GPU else "toy"], rounds=5 if ON_GPU else 1)
+        ours, is_h100 = figures[benchmark.OURS], "H100" in hardware.find_device().name
+        targets = {
+            "124m": {"llm.c's 468,000 tokens/s": 468_000 / ours["tokens_per_second"]},
+            "350m": {
+                "50% MFU": 0.5 * 989e12 / ours["flops"],
+                "1.5 times the eager peer": 1.5 / figures[benchmark.PEER]["ratio"],
+            },
+        }
+        for name, share in targets[workload].items():
+            yield f"{name}, over ours", share if is_h100 else None, 1
 
     return measure
 
@@ -181,6 +258,8 @@ GROUPS = {
     "loss": check_loss,
     "training": check_training,
     "attention": check_attention,
+    "muon-fp8": check_muon_and_fp8,
+    "speedrun": check_speedrun,
     "engines": check_engines,
     "memory": check_memory,
     "speed-124m": speed_of("124m"),

@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Train one of the time-boxed H100 profiles: preflight, train with a log, and record where the model is.
+"""One of the time-boxed H100 profiles: preflight, train with a log, record where the model is, and quantize it.
 
 docs/nayara.md lists the NAYARA_* variables. Any further KEY=VALUE overrides the recipe.
 """
 
 import argparse
+import importlib.util
 import json
 import logging
 import os
@@ -78,6 +79,8 @@ def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
 def main(profile: str, extra: list[str]) -> None:
     root = Path(variable("WORK_ROOT") or DEFAULT_WORK_ROOT).absolute()
     recipe = recipe_for(profile, root, extra)
+    if importlib.util.find_spec("compressed_tensors") is None:
+        print("The last step, quantizing, will fail without the quantize extra: pip install '.[quantize]'")
     root.mkdir(parents=True, exist_ok=True)
     log_file = logging.FileHandler(root / f"train-{profile}.log", encoding="utf-8")
     for package in ("tokenmill.train", "tokenmill.data"):
@@ -86,6 +89,17 @@ def main(profile: str, extra: list[str]) -> None:
         final = Path(str(recipe.output), "final")
         (root / f"final-{profile}.txt").write_text(f"{final}\n", "utf-8")
         print(f"Ready: {final}")
+        quantize_once(final)
+
+
+def quantize_once(final: Path) -> None:
+    """The name holds the step, so a run that was extended gets a new one."""
+    from tokenmill.cli.release import quantize
+    from tokenmill.release.card import Training
+
+    output = final.with_name(f"int8-step-{Training.of(final, '').step}")
+    if not output.exists():
+        quantize(str(final), 8, output)
 
 
 if __name__ == "__main__":

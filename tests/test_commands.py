@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import LOOPBACK, ROOT, TINY, contents, metrics, progress, recipe_file, toy
 
-from tokenmill.release.card import model_card
+from tokenmill.release.card import Training, write_card
 from tokenmill.train.doctor import outliers
 from tokenmill.train.launcher import torchrun_command
 
@@ -25,7 +25,7 @@ def test_the_demo_goes_from_text_to_a_sample(tmp_path, command, documents, monke
 
 
 def test_training_on_shards_needs_no_optional_package(tmp_path, shard):
-    absent = ("datasets", "pyarrow", "deepspeed", "lm_eval", "pydantic", "matplotlib", "zstandard")
+    absent = ("datasets", "pyarrow", "deepspeed", "lm_eval", "pydantic", "matplotlib", "zstandard", "torchao")
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from tokenmill.train.pretrain import main"
     train = [sys.executable, "-c", f"{script}; main(sys.argv[1:])", recipe_file(toy(tmp_path / "run", shard))]
     zero = subprocess.run([*train, "engine=zero2"], capture_output=True, text=True)
@@ -46,7 +46,7 @@ def test_the_doctor_measures_every_rank(tmp_path, command):
 
 def test_the_gpu_check_runs_at_toy_size():
     output = subprocess.check_output([sys.executable, ROOT / "scripts" / "gpu_check.py"], text=True)
-    assert output.count("  ok ") >= 18 and "Trainer, eager" in output and "FAILED" not in output
+    assert output.count("  ok ") >= 26 and "Trainer, eager" in output and "FAILED" not in output
 
 
 @pytest.fixture
@@ -75,6 +75,7 @@ def test_the_nayara_script_trains_and_adds_a_leg_on_unread_data(nayara, command,
     assert (root / "final-today.txt").read_text() == f"{first / 'final'}\n"
     assert (first / "final" / "tokenizer.json").exists() and "MFU" in (root / "train-today.log").read_text()
     assert metrics(first, "batch_size") == [2] * 10
+    assert "quantization_config" in (first / "int8-step-10" / "config.json").read_text()
 
     monkeypatch.setenv("NAYARA_RESUME", str(first / "final"))
     monkeypatch.setenv("NAYARA_PEAK_LR", "1e-4")
@@ -87,8 +88,9 @@ def test_the_nayara_script_trains_and_adds_a_leg_on_unread_data(nayara, command,
     assert len({row["offset"] for batch in shown for row in batch["sources"]["code"]}) == 40
 
 
-def test_names_in_the_model_card_stay_text():
-    card = model_card("<script>*", {}, {"a|b\n[c](d)": 1})
+def test_names_in_the_model_card_stay_text(tmp_path):
+    write_card(tmp_path, Training("<script>*", 1, {}, {"a|b\n[c](d)": 1}), [])
+    card = (tmp_path / "README.md").read_text()
     assert "# &lt;script&gt;\\*" in card and "| a\\|b \\[c\\](d) | 1 |" in card
 
 

@@ -105,7 +105,7 @@ def test_any_value_for_any_key_gives_a_recipe_or_a_message(value):
 def test_the_manual_explains_every_key():
     from tokenmill.modeling.architecture import Architecture
 
-    manual = (ROOT / "docs" / "recipes.md").read_text() + (ROOT / "docs" / "model.md").read_text()
+    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("recipes", "model", "evaluation"))
     assert not {*all_keys(), *Architecture.__dataclass_fields__} - set(re.findall(r"`([\w.]+)`", manual))
 
 
@@ -188,7 +188,9 @@ def test_shipped_recipes_can_be_planned_without_their_data(command, name, tmp_pa
     if name.startswith("nayara"):
         tokens = {"preview": 5e7, "today": 3e8}.get(name[7:], 2e9)
         assert planned["steps"] == tokens // (64 * 1024) and 340e6 < planned["parameters"] < 360e6
-        assert planned["memory_bytes"] < 79 * 2**30 and planned["checkpoint_bytes"] == 12 * planned["parameters"]
+        assert planned["memory_bytes"] < 79 * 2**30
+        tables_and_gains = 32000 * 1024 + 49 * 1024  # only these have a second moment
+        assert planned["checkpoint_bytes"] == 8 * planned["parameters"] + 4 * tables_and_gains
 
 
 def test_an_automatic_micro_batch_is_the_largest_that_fits(command):
