@@ -80,7 +80,7 @@ def evaluate(
     with_allocator()
     scores = run.evaluate(model, request)
     table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
-    for (task, name), (value, stderr, _) in rows_of([scores]).items():
+    for (task, name), (value, stderr, _) in rows_of([scores], with_input=False).items():
         examples = f"{scores['details'][task]['examples']:,}" if task in scores["details"] else ""
         table.add_row(task, name, as_text(value, stderr), examples, style=None if examples else "bold")
     stdout.print(table)

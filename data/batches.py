@@ -38,6 +38,7 @@ class RowFormat:
     separator: int | None = None
     isolate_documents: bool = False
     mask_borders: bool = False
+    separator_first: bool = False
 
     def read(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Batch:
         """One row per stream and first token. What lies past a stream's end, and a row for None, has no targets."""
@@ -63,8 +64,11 @@ class RowFormat:
             targets[starts_document[:, 1:]] = IGNORE
         if not self.isolate_documents:
             return Batch(inputs, targets, None)
-        columns = np.arange(self.seq_len)
-        return Batch(inputs, targets, columns - np.maximum.accumulate(columns * starts_document[:, :-1], axis=1))
+        columns, starts = (
+            np.arange(self.seq_len),
+            starts_document[:, 1:] if self.separator_first else starts_document[:, :-1],
+        )
+        return Batch(inputs, targets, columns - np.maximum.accumulate(columns * starts, axis=1))
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:

@@ -1,15 +1,11 @@
 """Running lm-eval on a loaded model."""
 
 import inspect
-import io
 import logging
 import math
-import os
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,11 +13,11 @@ from torch import Tensor
 from tokenmill import needs_extra
 from tokenmill.data.progress import progress_bar
 from tokenmill.eval.subject import Subject
+from tokenmill.eval.task_loading import quiet
 
 with needs_extra("eval", "A benchmark"):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
-    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +89,7 @@ def score_task(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metrics, and what is worth recording about how they came about."""
     name = task.task_name
-    with _quiet(), progress_bar(name) as update:
+    with quiet(), progress_bar(name) as update:
         model = Model(subject)
         model.set_cache_hook(_Progress(task, update))
         model.batch_size_per_gpu = batch_size or _batch_size(subject, task.get_config("output_type"))
@@ -127,16 +123,3 @@ def _batch_size(subject: Subject, output_type: str) -> int:
         return max(1, LOGITS_PER_BATCH[device] // (subject.context * subject.vocab_size))
     length = subject.context if output_type == "generate_until" else min(subject.context, USUAL_PROMPT)
     return max(1, min(64, TOKENS_PER_BATCH[device] // length))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """lm-eval would draw several bars for each task, and warn for every example of what `score_task` says once."""
-    logger, start_bar = logging.getLogger("lm_eval"), tqdm.__init__
-    with ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
-        stack.enter_context(patch.object(tqdm, "__init__", lambda *a, **k: start_bar(*a, **k | {"disable": True})))
-        stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        yield

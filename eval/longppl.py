@@ -10,7 +10,10 @@ import torch
 
 from tokenmill import InputError
 from tokenmill.data.progress import progress_bar
+from tokenmill.eval.perplexity import documents
+from tokenmill.eval.request import Request
 from tokenmill.eval.subject import Subject
+from tokenmill.release.load import length_limit
 
 LEAST_GAIN, MOST_LOSS = 2.0, 2.0  # in nats: of the long context over the short one, and with the long one
 USUAL_CONTEXT, USUAL_DOCUMENTS = 32768, 50
@@ -57,3 +60,12 @@ def longppl(
         {"longppl_stderr": value * float(np.std(losses, ddof=1)) / math.sqrt(len(losses))} if len(losses) > 1 else {}
     )
     return {"longppl": value} | stderr, {"examples": count, "key_tokens": len(losses), "context": subject.context}
+
+
+def score(subject: Subject, reference: Subject, request: Request) -> tuple[dict[str, float], dict[str, Any]]:
+    """By default each model reads as far as it can, whatever length it was trained on."""
+    subject, reference = (
+        model.with_context(request.context or min(USUAL_CONTEXT, length_limit(model.config) or USUAL_CONTEXT))
+        for model in (subject, reference)
+    )
+    return longppl(subject, reference, documents(str(request.text)), request.short_context, request.limit)

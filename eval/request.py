@@ -25,6 +25,7 @@ SUITES: dict[str, dict[str, str]] = {
     ),
     "wikitext": {"wikitext": "word_perplexity"},
 }
+RULER_LENGTHS, RULER_SCORES = (1024, 2048, 4096, 8192, 16384), ("fraction", "all")
 OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")  # these need neither lm-eval nor its data
 PATH_KEYS = ("data", "text", "tokens", "prompts", "include_path")
 
@@ -77,6 +78,10 @@ class Request:
         }
         named = [*self.tasks, *SUITES.get(self.suite or "", ()), *(task for task, asked in implied.items() if asked)]
         return list(dict.fromkeys(named))
+
+    @property
+    def ruler_lengths(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.lengths or RULER_LENGTHS)))
 
     @property
     def ruler_tasks(self) -> list[str]:

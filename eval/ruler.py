@@ -17,9 +17,9 @@ import numpy as np
 
 from tokenmill import InputError, needs_extra
 from tokenmill.eval import harness, task_data
-from tokenmill.eval.request import Request
+from tokenmill.eval.request import RULER_SCORES, Request
 from tokenmill.eval.subject import Subject
-from tokenmill.eval.task_loading import THEIR_TASKS
+from tokenmill.eval.task_loading import THEIR_TASKS, quiet
 from tokenmill.release.load import length_limit
 
 with needs_extra("eval", "RULER"):
@@ -30,7 +30,7 @@ with needs_extra("eval", "RULER"):
     with patch.object(nltk, "download"), contextlib.redirect_stdout(io.StringIO()):  # it downloads as it is imported
         from lm_eval.tasks.ruler import fwe_utils, niah_utils, prepare_niah, qa_utils, vt_utils
 
-LENGTHS, EXAMPLES = (1024, 2048, 4096, 8192, 16384), 100
+EXAMPLES = 100
 SHORTEST = {"ruler_qa_squad": 2048, "ruler_qa_hotpot": 4096}  # their documents do not fit into less
 GENERATORS: dict[str, Callable[..., Any]] = {
     "ruler_vt": vt_utils.get_vt_dataset,
@@ -38,11 +38,11 @@ GENERATORS: dict[str, Callable[..., Any]] = {
     "ruler_qa_squad": qa_utils.get_squad,
     "ruler_qa_hotpot": qa_utils.get_hotpotqa,
 }
-SCORES = ("fraction", "all")
+FEWEST_TOKENS = 512  # below that, a generator may never end
 
 
 def lengths_of(request: Request, task: str) -> list[int]:
-    return [length for length in sorted(set(request.lengths or LENGTHS)) if length >= SHORTEST.get(task, 0)]
+    return [length for length in request.ruler_lengths if length >= SHORTEST.get(task, 0)]
 
 
 def prepare(
@@ -51,8 +51,13 @@ def prepare(
     """Generates the rows, which depend on the tokenizer."""
     if not (lengths := lengths_of(request, task)):
         raise InputError(f"{task} starts at {SHORTEST[task]:,} tokens. Add that to --lengths, or name other tasks.")
+    if lengths[0] < FEWEST_TOKENS:
+        raise InputError(
+            f"RULER's instructions leave no room in {lengths[0]} tokens. Use --lengths from {FEWEST_TOKENS}."
+        )
     subject.require_length(lengths[-1], "The longest of RULER's --lengths")
     rows = {length: generate_rows(request, subject, task, length) for length in lengths}
+    filled = {length: round(statistics.mean(each["length"])) for length, each in rows.items()}
 
     def score(subject: Subject) -> tuple[dict[str, float], dict[str, Any]]:
         by_length = {}
@@ -63,18 +68,18 @@ def prepare(
                 longer, _as_task(task, length, rows[length]), None, request.batch_size
             )
         metrics = {}
-        for name in SCORES:
+        for name in RULER_SCORES:
             cells = [(each[name], each.get(f"{name}_stderr", 0.0)) for each in by_length.values()]
             metrics[name] = statistics.mean(value for value, _ in cells)
             metrics[f"{name}_stderr"] = math.hypot(*(stderr for _, stderr in cells)) / len(cells)
         for length, each in by_length.items():
             metrics |= {
                 key.replace(name, f"{name}_{length}"): each[key]
-                for name in SCORES
+                for name in RULER_SCORES
                 for key in each
                 if key.startswith(name)
             }
-        return metrics, {"examples": sum(map(len, rows.values())), "cells": len(lengths), "lengths": lengths}
+        return metrics, {"examples": sum(map(len, rows.values())), "cells": len(lengths), "mean_tokens": filled}
 
     return score
 
@@ -83,7 +88,7 @@ def judge(is_question: bool, row: dict[str, Any], results: list[str]) -> dict[st
     """`fraction` is NVIDIA's score, ignoring case. `all` needs every answer, exactly. A question needs any, in both."""
     found = [answer.lower() in results[0].lower() for answer in row["outputs"]]
     if is_question:
-        return dict.fromkeys(SCORES, float(any(found)))
+        return dict.fromkeys(RULER_SCORES, float(any(found)))
     return {"fraction": sum(found) / len(found), "all": float(all(answer in results[0] for answer in row["outputs"]))}
 
 
@@ -93,20 +98,31 @@ def _as_task(task: str, length: int, rows: datasets.Dataset) -> Any:
         "task": f"{task}_{length}",
         "custom_dataset": lambda **_: {"test": rows},
         "process_results": functools.partial(judge, task in SHORTEST),
-        "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in SCORES],
+        "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in RULER_SCORES],
     }
-    return ConfigurableTask(config=config)
+    with quiet():
+        return ConfigurableTask(config=config)
 
 
 def generate_rows(request: Request, subject: Subject, task: str, length: int) -> datasets.Dataset:
+    """An essay grows by 500 words, and shrinks to a word or two where those do not fit. Then it is tried by 250."""
     random.seed(length)
     np.random.seed(length)
     generator = GENERATORS.get(task) or getattr(niah_utils, task)
     try:
         with _offline(Path(request.data or "."), subject.transformers_tokenizer, request.limit or EXAMPLES):
-            return generator(max_seq_lengths=[length])["test"]
+            rows = generator(max_seq_lengths=[length])["test"]
+            if statistics.mean(rows["length"]) < length / 2 and task_data.ESSAYS in task_data.ruler_sources([task]):
+                draw = prepare_niah.generate_input_output
+                with patch.object(prepare_niah, "generate_input_output", lambda n, *a, **k: draw(-(-n // 2), *a, **k)):
+                    rows = generator(max_seq_lengths=[length])["test"]
     except (ValueError, IndexError, LookupError, OSError) as error:
         raise InputError(f"{task} has no rows of {length:,} tokens: {error} Check --lengths and --data.") from None
+    if (mean := statistics.mean(rows["length"])) < length / 2:
+        raise InputError(
+            f"Under this tokenizer, {task} fills only {mean:.0f} of {length:,} tokens. Use longer --lengths."
+        )
+    return rows
 
 
 @contextlib.contextmanager
@@ -139,8 +155,7 @@ def _offline(folder: Path, tokenizer: Any, examples: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(quiet())
         yield
 
 

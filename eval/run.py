@@ -11,12 +11,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import InputError
 from tokenmill.data.files import HUB, matches
-from tokenmill.eval.request import PATH_KEYS, SUITES, Request
+from tokenmill.eval.averages import averages
+from tokenmill.eval.request import PATH_KEYS, Request
 from tokenmill.eval.task_data import require_data
 from tokenmill.release.card import Training
 from tokenmill.release.locate import run_of
@@ -59,14 +59,14 @@ def evaluate(model: str, request: Request) -> Scores:
     scores = {
         "version": VERSION,
         "model": str(subject.folder.absolute()) if os.path.exists(model) else model,
-        "step": Training.of(subject.folder, "").step or _step_of(subject.folder),
+        "step": Training.of(subject.folder, "").step,
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
         "context_length": subject.context,
         "device": str(subject.model.device),
         "settings": asdict(request) | {"num_fewshot": 0},
         "results": results,
-        "averages": _averages(request, results, details),
+        "averages": averages(request, results, details),
         "details": details,
     }
     if (run := run_of(subject.folder)) and scores["step"]:
@@ -77,18 +77,9 @@ def evaluate(model: str, request: Request) -> Scores:
     return scores
 
 
-def _step_of(folder: Path) -> int | None:
-    """Of a folder without a record of its training."""
-    from tokenmill.release.locate import step_of
-
-    run = run_of(folder)
-    return step_of(folder.resolve().name) or (json.loads((run / "progress.json").read_bytes())["step"] if run else None)
-
-
 def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
     from tokenmill.eval import longppl, passkey, perplexity
     from tokenmill.eval.subject import Subject
-    from tokenmill.release.load import length_limit
 
     scorers: dict[str, Scorer] = {}
     tasks, text = request.all_tasks, request.text or ""
@@ -100,14 +91,8 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
         )
         scorers["perplexity"] = partial(perplexity.perplexity, windows=windows, limit=request.limit)
     if request.reference:
-        pair = subject, Subject.of(request.reference, precision=request.precision)
-        tested, reference = (
-            each.with_context(request.context or min(longppl.USUAL_CONTEXT, length_limit(each.config) or 10**9))
-            for each in pair
-        )
-        scorers["longppl"] = lambda _: longppl.longppl(
-            tested, reference, perplexity.documents(text), request.short_context, request.limit
-        )
+        reference = Subject.of(request.reference, precision=request.precision)
+        scorers["longppl"] = partial(longppl.score, reference=reference, request=request)
     if "passkey" in tasks:
         scorers["passkey"] = partial(passkey.passkey, lengths=request.lengths, trials=request.limit)
     if "generations" in tasks:
@@ -125,32 +110,6 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
         log.info(f"Generating the rows of {name}")
         scorers[name] = ruler.prepare(request, subject, name)
     return scorers
-
-
-def _averages(request: Request, results: dict[str, Any], details: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """Of each suite whose tasks were all scored. RULER's is over its cells, and its name shows other lengths."""
-    averages = {}
-    for suite, members in SUITES.items():
-        if len(members) == 1 or not all(
-            results.get(task, {}).get(metric) is not None for task, metric in members.items()
-        ):
-            continue
-        weights = {task: details[task].get("cells", 1) for task in members}
-        name, metrics = suite, {"average": members}
-        if suite == "ruler":
-            from tokenmill.eval.ruler import LENGTHS, SCORES
-
-            lengths = tuple(sorted(set(request.lengths or LENGTHS)))
-            name += "" if lengths == LENGTHS else f" at {', '.join(map(str, lengths))} only"
-            metrics = {score: dict.fromkeys(members, score) for score in SCORES}
-        averages[name], total = {}, sum(weights.values())
-        for label, chosen in metrics.items():
-            averages[name][label] = (
-                sum(weights[task] * results[task][metric] for task, metric in chosen.items()) / total
-            )
-            errors = [weights[task] * (results[task].get(f"{metric}_stderr") or 0) for task, metric in chosen.items()]
-            averages[name][f"{label}_stderr"] = math.hypot(*errors) / total
-    return averages
 
 
 def _versions() -> dict[str, str]:

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling.masks import CACHE
+from tokenmill.modeling.rotary import LENGTH_DEPENDENT_TYPES
 from tokenmill.release.load import length_limit, load_model, require_tokenizer, stored_config, trained_length
 from tokenmill.release.locate import model_folder
 
@@ -69,6 +70,11 @@ class Subject:
             raise InputError(f"The tokenizer of {self.folder} has no token to start with. Give it an eos_token.")
         return self.tokenizer.first_id
 
+    @property
+    def _has_length_dependent_rope(self) -> bool:
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return rope.get("rope_type") in LENGTH_DEPENDENT_TYPES
+
     def require_length(self, length: int, what: str) -> None:
         if (limit := length_limit(self.config)) and length > limit:
             raise InputError(
@@ -87,12 +93,15 @@ class Subject:
         for start in range(0, length, chunk):
             end = min(start + chunk, length)
             wanted = max(0, end - max(start, first))
-            output = self.model(
-                inputs[:, start:end], use_cache=length > chunk, logits_to_keep=wanted or 1, **{CACHE: cache}
-            )
-            if (cache := output.get(CACHE)) is None and end < length:
-                raise InputError(f"{self.folder} has no cache that long input could go through. Use --context {chunk}.")
-            if wanted:
+            if self._has_length_dependent_rope and length > chunk:  # a cache would hold keys turned for a shorter input
+                kept = torch.arange(end - wanted, end, device=inputs.device)
+                output = self.model(inputs[:, :-1], use_cache=False, logits_to_keep=kept) if wanted else None
+            else:
+                step = {"use_cache": length > chunk, "logits_to_keep": wanted or 1, CACHE: cache}
+                output = self.model(inputs[:, start:end], **step)
+                if (cache := output.get(CACHE)) is None and end < length:
+                    raise InputError(f"{self.folder} has no cache for long input to go through. Use --context {chunk}.")
+            if output is not None and wanted:
                 logits, targets = output.logits[0, -wanted:].float(), inputs[0, end - wanted + 1 : end + 1]
                 losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
                 hits.append(logits.argmax(-1) == targets)

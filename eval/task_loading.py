@@ -2,10 +2,12 @@
 
 import difflib
 import functools
+import io
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +22,7 @@ from tokenmill.eval.task_data import KNOWN_TASKS, file_of, read_rows, require_da
 with needs_extra("eval", "A benchmark"):
     import lm_eval.tasks
     from lm_eval.api.task import ConfigurableTask
+    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ def load_tasks(request: Request) -> dict[str, Any]:
             stack.enter_context(offline_unless_the_hub_answers())
         for name in names:
             try:
-                with _rows_from(request, name):
+                with _rows_from(request, name), quiet():
                     tasks |= manager.load(name)["tasks"]
             except InputError:
                 raise
@@ -83,6 +86,19 @@ def _rows_from(request: Request, asked: str) -> Iterator[None]:
         task.dataset = defaultdict(lambda: rows)  # zero-shot, so only the scored split is ever read
 
     with patch.object(ConfigurableTask, "download", download):
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """lm-eval would draw several bars for each task, and warn for every example of what is said once here."""
+    logger, start_bar = logging.getLogger("lm_eval"), tqdm.__init__
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        stack.enter_context(patch.object(tqdm, "__init__", lambda *a, **k: start_bar(*a, **k | {"disable": True})))
+        stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
+        stack.enter_context(redirect_stdout(io.StringIO()))
         yield
 
 

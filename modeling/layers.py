@@ -13,7 +13,7 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Under autocast a head's input is bf16 and the gain fp32, a mix that torch's fused kernel does not take.
         gain = self.weight.to(x.dtype) if self.elementwise_affine else None
-        return nn.functional.rms_norm(x, self.normalized_shape, gain, self.eps)
+        return nn.functional.rms_norm(x, self.normalized_shape, gain, self.eps).to(x.dtype)
 
 
 NORMS = {"rmsnorm": RMSNorm, "layernorm": nn.LayerNorm}

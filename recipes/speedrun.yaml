@@ -32,6 +32,7 @@ data:
   shuffle: none
   separator: 50256
   isolate_documents: true
+  separator_first: true
 batch: {global: 8, micro: 1}
 optimizer:
   name: muon

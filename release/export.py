@@ -31,7 +31,14 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
         require_vacant(output)
     elif output.exists():
         raise InputError(f"{output} exists. Name a new file, as in model.gguf.")
+    if to == "gguf":
+        from tokenmill.release import gguf_file
     folder = model_folder(model)
+    training = Training.of(folder, Path(model).absolute().name)
+    if steps := {each["step"] for each in scores} - {training.step}:
+        raise InputError(
+            f"--scores has those of step {steps.pop()}, but {model} is at step {training.step}. Score it anew."
+        )
     config, tokenizer = config_as_ours(folder), tokenizer_of(folder)
     if in_the_way := compatibility.obstacles(config, tokenizer)[to]:
         raise InputError(
@@ -44,15 +51,12 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
     ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     expected = _logits(load_model(folder, device=CPU), ids)[:, :vocab_size]
     ours = load_as_ours(folder)
-    training = Training.of(folder, Path(model).absolute().name)
 
     def check(load: Callable[[], Any]) -> float:
         return _check(_logits(load(), ids), expected)
 
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     if to == "gguf":
-        from tokenmill.release import gguf_file
-
         assert tokenizer is not None
         with gguf_file.written(ours, tokenizer, training.name, output) as partial:
             return check(lambda: gguf_file.load(partial, config))

@@ -50,9 +50,12 @@ def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: t
 
 def config_as_ours(folder: Path) -> TokenmillConfig:
     try:
-        return TokenmillConfig(**stock.fields_from(stored_config(folder)))
+        config = TokenmillConfig(**stock.fields_from(stored_config(folder)))
     except ValueError as error:
         raise InputError(f"{folder} cannot be converted: {error}. Give the model that it was made from.") from None
+    if (tokenizer := tokenizer_of(folder)) and tokenizer.size < (config.unpadded_vocab_size or config.vocab_size):
+        config.unpadded_vocab_size = tokenizer.size  # another trainer's padding
+    return config
 
 
 def load_as_ours(folder: Path) -> TokenmillForCausalLM:

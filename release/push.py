@@ -1,10 +1,11 @@
 """Uploading an export to the Hub."""
 
+import fnmatch
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokenmill import InputError
@@ -24,7 +25,10 @@ def upload(export: Path, repository: str, private: bool) -> str:
         files = [file for file in export.glob("[!.]*") if file.is_file()] if export.is_dir() else [export]
         additions = [CommitOperationAdd(str(file.relative_to(root)), file) for file in files]
         name = api.create_repo(repository, private=private, exist_ok=True).repo_id
-        return api.create_commit(name, additions, commit_message="Upload with tokenmill").commit_url
+        # Left there, an earlier export's single file would be loaded in place of these shards.
+        earlier = fnmatch.filter(api.list_repo_files(name), "model*.safetensors*") if export.is_dir() else []
+        deletions = [CommitOperationDelete(file) for file in earlier if not (export / file).exists()]
+        return api.create_commit(name, [*additions, *deletions], commit_message="Upload with tokenmill").commit_url
 
 
 @contextmanager

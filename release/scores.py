@@ -12,6 +12,7 @@ from tokenmill.release.locate import checkpoint_name
 
 VERSION = 1
 EVALUATIONS = "evaluations"
+INPUTS = {"perplexity": ("text", "tokens"), "longppl": ("text",), "generations": ("prompts",)}  # of the user's own
 
 Scores = dict[str, Any]  # docs/evaluation.md describes the fields
 
@@ -39,11 +40,16 @@ def kept_in_run(run: Path, step: int | None = None) -> list[Scores]:
     return [scores for scores in found if step in (None, scores["step"])]
 
 
-def rows_of(files: Iterable[Scores]) -> dict[tuple[str, str], tuple[float, float | None, int | None]]:
+def rows_of(
+    files: Iterable[Scores], with_input: bool = True
+) -> dict[tuple[str, str], tuple[float, float | None, int | None]]:
     """Value, standard error and the limit on examples, by task and metric. Of two files, the later counts."""
     rows = {}
     for scores in files:
         for task, metrics in (scores["results"] | scores.get("averages", {})).items():
+            given = next(filter(None, map(scores["settings"].get, INPUTS.get(task, ()))), None)
+            if given and with_input:
+                task = f"{task} on {Path(given).name}"
             for metric, value in metrics.items():
                 if not metric.endswith("_stderr") and isinstance(value, int | float):
                     rows[task, metric] = value, metrics.get(f"{metric}_stderr"), scores["settings"]["limit"]

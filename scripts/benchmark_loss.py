@@ -40,7 +40,7 @@ RACES = {
     },
     "long": {
         "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 480", False),
-        "demo": ("tokenmill demo budget.minutes=1.5", True),
+        "demo": ("tokenmill demo budget.minutes=2", True),
     },
     "other-text": {
         "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 120", False),

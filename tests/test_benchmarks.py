@@ -214,6 +214,15 @@ def test_ruler_runs_offline_and_its_average_names_other_lengths(own_run, ruler_d
     assert ruler.judge(False, {"outputs": ["a1", "b2"]}, ["a1"]) == {"fraction": 0.5, "all": 0}
 
 
+def test_rulers_haystack_is_filled_under_a_small_vocabulary(trained, ruler_data):
+    from tokenmill.eval import ruler
+    from tokenmill.eval.request import Request
+    from tokenmill.eval.subject import Subject
+
+    rows = ruler.generate_rows(Request(data=str(ruler_data), limit=2), Subject.of(trained), "niah_single_2", 1024)
+    assert all(512 < length <= 1024 for length in rows["length"])
+
+
 def test_ruler_has_57_cells_and_refuses_rows_that_cannot_fit(own_run, command, scores):
     from tokenmill.eval import ruler
     from tokenmill.eval.request import Request

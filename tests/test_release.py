@@ -114,6 +114,9 @@ class Hub(BaseHTTPRequestHandler):
     """As much of the Hub's protocol as an upload of small files takes."""
 
     def do_GET(self):
+        if "/tree/" in self.path:
+            names = ("model.safetensors", "model.safetensors.index.json", "notes.md")
+            return self.answer([{"type": "file", "path": name, "size": 1, "oid": "a"} for name in names])
         self.answer({"name": "someone", "auth": {"accessToken": {"role": "write"}}})
 
     def do_POST(self):
@@ -127,7 +130,9 @@ class Hub(BaseHTTPRequestHandler):
             ]
             self.answer({"files": files})
         elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = [json.loads(line) for line in body.splitlines()]
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            self.server.deleted = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
             self.server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
             self.answer({"commitUrl": f"{base}/someone/tiny/commit/abc", "commitOid": "abc"})
         else:
@@ -159,6 +164,7 @@ def test_push_uploads_the_export_and_a_bad_login_costs_nothing(trained, command,
         "generation_config.json",
         "tokenizer.json",
     } <= hub.files.keys()
+    assert hub.deleted == ["model.safetensors.index.json"]
     assert hub.created.get("private") or hub.created.get("visibility") == "private"
 
 

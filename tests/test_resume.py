@@ -8,6 +8,7 @@ import threading
 import fsspec
 import numpy as np
 import pytest
+import yaml
 from support import (
     TINY,
     checkpoint_at,
@@ -26,6 +27,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tokenmill import InputError, RunFailed
 from tokenmill.data.batches import RowFormat
 from tokenmill.release import weights
+from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.loop import Loop
 from tokenmill.train.run_folder import RunFolder
 
@@ -38,6 +40,20 @@ def unbroken(tmp_path_factory, shard):
 @pytest.fixture
 def paused(tmp_path, shard):
     return run(toy(tmp_path / "run", shard, checkpoint={"every_steps": 3, "pause_at_step": 6}))
+
+
+def test_a_checkpoint_from_before_a_model_field_existed_resumes(tmp_path, shard):
+    folder = run(toy(tmp_path / "run", shard, checkpoint__pause_at_step=4))
+    older = checkpoint_at(folder, 4)
+    recipe = yaml.safe_load((older / "state" / "recipe.yaml").read_text())
+    for name in ("window_pattern", "key_shift", "norm_gain"):
+        del recipe["model"][name]
+    (older / "state" / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    for name in ("training.json", "checksums.json"):
+        (older / name).unlink()
+    Checkpoint(older).seal({})
+    assert same_weights(run(toy(folder, shard)), run(toy(tmp_path / "unbroken", shard)))
+    assert (folder / "train.log").read_text().count("Resuming at step 4") == 1
 
 
 def test_a_resume_in_a_later_epoch_is_exact_and_reads_nothing_again(tmp_path, monkeypatch):

@@ -30,12 +30,15 @@ def losses_of(model, ids):
     return torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none").detach()
 
 
-@pytest.mark.parametrize("kind", ["speedrun", "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", ["speedrun", "dynamic", "gemma2", "gpt2"])
 def test_chunks_through_the_cache_give_a_whole_passs_losses(tmp_path, monkeypatch, kind):
     torch.manual_seed(0)
     capped = {"final_logit_softcapping": 0.5, "sliding_window": 9, "head_dim": 8, "num_key_value_heads": 2}
     builders = {
         "speedrun": lambda: build_model(**SPEEDRUN_STYLE),
+        "dynamic": lambda: build_model(
+            max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+        ),
         "gemma2": lambda: transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**TINY, vocab_size=64, **capped)),
         "gpt2": lambda: transformers.GPT2LMHeadModel(
             transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
@@ -44,9 +47,12 @@ def test_chunks_through_the_cache_give_a_whole_passs_losses(tmp_path, monkeypatc
     (model := builders[kind]().eval()).save_pretrained(tmp_path)
     monkeypatch.setattr(subject, "LONGEST_CHUNK", 7)
     ids = random_ids(40).tolist()
+    expected = torch.nn.functional.cross_entropy(
+        model(torch.tensor([ids[:-1]])).logits[0], torch.tensor(ids[1:]), reduction="none"
+    )
     for last in (None, 1, 10):
         losses, _ = Subject.of(tmp_path).score(ids, last)
-        torch.testing.assert_close(losses.float(), losses_of(model, ids)[-(last or 39) :], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(losses.float(), expected[-(last or 39) :], atol=1e-4, rtol=1e-4)
 
 
 def test_16k_tokens_of_a_150k_vocabulary_never_have_all_their_logits(tmp_path):
@@ -103,6 +109,11 @@ def test_longppl_pools_the_tokens_that_need_the_long_context(own_run, documents,
     found, details = longppl.longppl(tested, reference, texts, 8, None)
     assert 5 < details["key_tokens"] == len(keys) < 100
     assert found["longppl"] == pytest.approx(math.exp(np.mean(keys)), rel=1e-4)
+
+
+def test_longppl_says_so_when_no_token_needs_the_long_context(own_run, text_file, command):
+    status, _, errors = command("eval", own_run, "--text", text_file, "--reference", own_run, "--limit", 2)
+    assert status == 2 and "marks no token" in errors
 
 
 def test_passkey_tells_a_model_that_sees_only_so_far(own_run, monkeypatch):

@@ -12,6 +12,8 @@ from support import SPEEDRUN_STYLE, TINY, VOCAB, checkpoint_at, metrics, run, sa
 from tokenmill import InputError
 from tokenmill.data.batches import RowFormat
 from tokenmill.data.order import Order
+from tokenmill.data.sources import Catalog
+from tokenmill.data.spec import SourceSpec
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.train import hardware, runtime
 from tokenmill.train.plan import ASSUMED_GPU, plan
@@ -55,6 +57,19 @@ def test_a_growing_window_is_the_one_in_the_loss(tmp_path, shard):
     narrow = run(toy(tmp_path / "b", shard, **still, model__sliding_window=3))
     same = [a == b for a, b in zip(metrics(growing, "loss"), metrics(narrow, "loss"), strict=True)]
     assert same == [step == 4 for step in range(1, 11)]
+
+
+def test_a_separator_can_open_its_document(tmp_path):
+    (source,) = Catalog().open([SourceSpec(str(write_llmc(tmp_path / "a.bin", [5, 6, 0, 7, 8, 0, 9, 9])))])
+    positions = [
+        RowFormat(6, 10, 0, True, False, first).read([(source.stream, 0)]).positions for first in (False, True)
+    ]
+    assert [each[0].tolist() for each in positions] == [[0, 1, 2, 0, 1, 2], [0, 1, 0, 1, 2, 0]]
+
+
+def test_a_window_has_grown_by_the_end_of_a_shorter_run(tmp_path, shard):
+    folder = run(toy(tmp_path / "run", shard, model__sliding_window=8, schedule__window_warmup_steps=1000))
+    assert metrics(folder, "window")[-1] == 8
 
 
 def test_speedrun_cpu_learns_real_text(tmp_path, packed):

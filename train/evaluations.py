@@ -1,5 +1,6 @@
 """Evaluating a run's saved models in a process of their own, whose failure, hang or memory cannot cost the run."""
 
+import importlib.util
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ import torch
 from tokenmill import InputError
 from tokenmill.eval import run
 from tokenmill.eval.request import Request
+from tokenmill.eval.task_data import KNOWN_TASKS
 from tokenmill.release.scores import as_text, rows_of
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.recipe import Evaluation
@@ -27,10 +29,19 @@ OF_THE_LAUNCHER = "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCH
 
 def warn_if_it_will_fail(settings: Evaluation) -> None:
     """No refusal: the data may be fetched while the run goes on."""
+    problems = []
+    if (settings.harness_tasks or settings.ruler_tasks) and importlib.util.find_spec("lm_eval") is None:
+        problems.append("It needs the eval extra: pip install '.[eval]'")
     try:
         run.check(settings)
     except InputError as error:
-        log.warning(f"As things stand, the evaluation will fail, though the run will not: {error}")
+        problems.append(str(error))
+    for problem in problems:
+        log.warning(f"As things stand, the evaluation will fail, though the run will not: {problem}")
+    if unchecked := [task for task in settings.harness_tasks if task not in KNOWN_TASKS]:
+        log.warning(
+            f"{', '.join(unchecked)} will be looked up only at the first evaluation; `tokenmill eval` tries it now."
+        )
 
 
 def evaluate(
@@ -41,7 +52,9 @@ def evaluate(
     torch.cuda.empty_cache()
     seconds = min(settings.timeout_minutes * 60, seconds_left if seconds_left is not None else float("inf"))
     try:
-        rows = rows_of([json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))])
+        rows = rows_of(
+            [json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))], with_input=False
+        )
     except (OSError, ValueError, RuntimeError) as error:
         log.warning(f"The evaluation of {model.name} failed, and the run goes on: {error}")
         return {}
@@ -52,7 +65,7 @@ def evaluate(
 def _output_of(settings: Evaluation, model: Path, interrupts: Interrupts, end: float) -> str:
     request = json.dumps({field.name: getattr(settings, field.name) for field in fields(Request)})
     environment = {name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)}
-    command = [sys.executable, "-m", run.__name__, str(model), request]
+    command = [sys.executable, "-P", "-m", run.__name__, str(model), request]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:  # type: ignore[call-overload]
         try:

@@ -79,7 +79,9 @@ def open_stages(recipe: Recipe, catalog: Catalog, tokenizer: Tokenizer | None, v
             source.stream.sample(vocab_size)
             if (data.isolate_documents or data.mask_borders) and not source.stream.indexed and separator is None:
                 raise InputError(f"{source.spec.path} stores no document borders. Set data.separator, or `tokenizer`.")
-        rows = RowFormat(data.seq_len, vocab_size, separator, data.isolate_documents, data.mask_borders)
+        rows = RowFormat(
+            data.seq_len, vocab_size, separator, data.isolate_documents, data.mask_borders, data.separator_first
+        )
         stages.append(StageData(stage, train, valid, rows))
     return stages
 

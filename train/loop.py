@@ -80,6 +80,7 @@ class Loop:
         with closing(self.feed.steps(state.step + 1)) as batches:
             self.fetch(batches)
             self.world.together(self.raise_data_error)
+            self.compile_validation_early()
             while True:
                 started = time.perf_counter()
                 with self.profiler():
@@ -199,6 +200,12 @@ class Loop:
             log.warning("To leave the minutes to training, validation takes fewer batches than validation.batches.")
             tokens = min(tokens, deadline.validation_batches * data.stage.batch.global_ * data.rows.seq_len)
         return validate(self.engine, self.feed, stage, tokens, self.byte_lengths, window)
+
+    def compile_validation_early(self) -> None:
+        """FlexAttention validates compiled, and a deadline has no time for that at its end."""
+        stage = len(self.job.stages) - 1
+        if self.deadline.seconds and self.feed.attention == "flex_attention" and self.job.stages[stage].valid:
+            validate(self.engine, self.feed, stage, 1, None, self.schedule.window)
 
     def evaluation_is_due(self) -> bool:
         settings = self.recipe.evaluation

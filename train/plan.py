@@ -142,11 +142,13 @@ def describe_job(job: Job) -> list[str]:
         if ramp := data.stage.batch.ramp:
             lines[-1] += f", after growing from {ramp.start} rows over {ramp.tokens:,} tokens"
     if negatives := job.recipe.sampled_softmax:
-        lines.append(f"Loss: estimated from the batch's ids and {negatives:,} others; validation scores all ids")
+        lines.append(f"Loss: estimated from each micro-batch's ids and {negatives:,} others; validation scores all ids")
     lines += ["Optimizer:", *describe_groups(empty_model(runtime.config), job.recipe.optimizer)]
     lines += ["Sources:", *describe_sources(sources_of(job))]
     if not all(stage.valid for stage in job.stages):
         lines.append("There is no validation data; data.valid or data.split would give a validation loss.")
+    if minutes and job.recipe.evaluation:
+        lines.append("The evaluation of final/ comes on top of the minutes.")
     if minutes and (spent := job.state.seconds / 60):
         lines.append(f"Earlier launches have used {spent:.1f} of the minutes; a larger budget.minutes gives them back.")
     if job.origin:

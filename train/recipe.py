@@ -31,6 +31,7 @@ class Data:
     separator: Index | None = None
     isolate_documents: bool = False
     mask_borders: bool = False
+    separator_first: bool = False
     skip_batches: dict[Count, Count] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

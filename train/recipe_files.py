@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,8 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
 
 def changes(before: Recipe, after: Recipe) -> dict[str, tuple[Any, Any]]:
     """Old and new value by dotted key. A model field that `after` leaves out is no change."""
+    # A recipe that an earlier release stored lacks the newer model fields, which then had their defaults.
+    before = replace(before, model=vars(_architecture()()) | before.model)
     old, new = flatten(schema.to_plain(before)), flatten(schema.to_plain(after))
     keys = [key for key in old | new if key in new or not key.startswith("model.")]
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
@@ -153,19 +156,27 @@ def _absolute(path: Any) -> Any:
     return os.path.abspath(os.path.expanduser(str(path)))
 
 
+def _absolute_if_local(name: Any) -> Any:
+    """Or else it is a Hub id."""
+    return _absolute(name) if isinstance(name, str) and os.path.exists(os.path.expanduser(name)) else name
+
+
 def _expand_paths(values: dict[str, Any]) -> None:
     for section, key in ((values, "output"), (values, "resume_from"), (values.get("checkpoint"), "mirror")):
         if isinstance(section, dict) and key in section:
             section[key] = _absolute(section[key])
     if isinstance(evaluation := values.get("evaluation"), dict):
         evaluation |= {key: _absolute(evaluation[key]) for key in PATH_KEYS if key in evaluation}
+        evaluation["reference"] = _absolute_if_local(evaluation.get("reference"))
+        if isinstance(evaluation.get("metrics"), list):
+            evaluation["metrics"] = [_absolute_if_local(metric) for metric in evaluation["metrics"]]
         if isinstance(evaluation.get("tasks"), str):
             evaluation["tasks"] = evaluation["tasks"].replace(",", " ").split()
     for key in ("tokenizer", "init_from"):
         if isinstance(value := values.get(key), dict):
             values[key] = {name: _absolute(path) for name, path in value.items()}
-        elif isinstance(value, str) and os.path.exists(os.path.expanduser(value)):  # or else it is a Hub id
-            values[key] = _absolute(value)
+        elif value is not None:
+            values[key] = _absolute_if_local(value)
 
 
 def _expand_data(data: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}
 NEEDS = {
     "flash_attention_2": "a GPU, bf16 or fp16, and the flash-attn extra (pip install '.[flash-attn]')",
     "flash_attention_3": "a Hopper GPU, bf16 or fp16, no attention dropout, and the package flash-attn-3",
-    "flex_attention": "a GPU, heads of 16 or more, and no attention dropout",
+    "flex_attention": "a GPU, a compiler, heads of 16 or more, and no attention dropout",
 }
 MEMORY_FIXES = (
     "Lower batch.micro or data.seq_len, set activation_checkpointing=true, "
@@ -122,6 +122,8 @@ def _check_fp8(model: TokenmillForCausalLM, device: Device, engine: str) -> None
 def _note_idle_keys(recipe: Recipe, config: TokenmillConfig) -> None:
     if recipe.schedule.window_warmup_steps and not config.sliding_window:
         log.warning("schedule.window_warmup_steps does nothing without model.sliding_window.")
+    if config.tie_word_embeddings and recipe.optimizer.lr_scale.head != 1:
+        log.warning("optimizer.lr_scale.head does nothing, since a tied head goes with the embeddings.")
     if recipe.schedule.momentum_warmup_steps and recipe.optimizer.name != "muon":
         log.warning("schedule.momentum_warmup_steps does nothing without optimizer.name=muon.")
 
@@ -130,7 +132,9 @@ def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precisio
     on_gpu, asked = device.kind == "cuda", recipe.attention
     flash = flash_kernels(device) if precision != "fp32" else []
     flash = [kernel for kernel in flash if not (kernel.endswith("3") and config.attention_dropout)]
-    flex_runs = on_gpu and not config.attention_dropout and (config.head_dim or 0) >= 16
+    flex_runs = (
+        on_gpu and not config.attention_dropout and (config.head_dim or 0) >= 16 and not missing_compiler(device)
+    )
     if asked in NEEDS and asked not in flash + ["flex_attention"] * flex_runs:
         raise InputError(f"attention={asked} needs {NEEDS[asked]}. Or use attention=auto.")
     if asked != "auto":
@@ -144,7 +148,7 @@ def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precisio
         return cpu_attention.NAME if suits_bands and plain else "sdpa"
     if not (isolates or has_window):  # SDPA then runs a flash kernel of its own, which only version 3 beats
         return "flash_attention_3" if "flash_attention_3" in flash else "sdpa"
-    flex = ["flex_attention"] * (flex_runs and missing_compiler(device) is None)
+    flex = ["flex_attention"] * flex_runs
     if not (flash or flex):
         log.warning("Documents and windows get a dense mask, which is slow on long rows. Install flash-attn.")
     # To FlexAttention a window is data, so a growing one compiles nothing anew.

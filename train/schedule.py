@@ -23,6 +23,7 @@ class Schedule:
         self.recipe = recipe
         self.order = order
         self.state = state
+        self.last_step = order.steps
         self._start_if_due()
 
     @property
@@ -50,8 +51,9 @@ class Schedule:
         return min(full, unit * max(1, math.ceil(full * grown / unit)))
 
     def _share_of(self, steps: float) -> float:
-        """How much of the run's first `steps` lies behind."""
-        return min(1.0, self.state.tokens / (steps * self._step_tokens(1))) if steps else 1.0
+        """How much of the run's first `steps` lies behind, or of the whole run if that is shorter."""
+        span = min(steps * self._step_tokens(1), self.order.tokens_after(self.last_step))
+        return min(1.0, self.state.tokens / span) if span else 1.0
 
     def _step_tokens(self, step: int) -> int:
         """What a key that counts steps means by one. A ramp's small batches do not shorten it."""
@@ -61,7 +63,7 @@ class Schedule:
 
     def advance(self, last_step: int) -> None:
         """Move past the step just taken. `last_step` is where the run is now expected to end."""
-        state, settings = self.state, self.settings
+        state, settings, self.last_step = self.state, self.settings, last_step
         restart = settings.restart_after_step or 0
         first_step = restart + 1 if state.step > restart else 1
         origin, step_tokens = self.order.tokens_after(first_step - 1), self._step_tokens(first_step)

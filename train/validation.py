@@ -59,6 +59,8 @@ def _micro_batches(feed: Feed, stage: int, source: Source, starts: list[int], ex
     own = [(source.stream, start) for start in starts[feed.rank :: feed.world_size]]
     padded = own + [None] * (math.ceil(len(starts) / feed.world_size) - len(own))
     rows = feed.micro_rows[stage]
+    if feed.attention == "flex_attention":  # a last, smaller micro-batch would be compiled anew
+        padded += [None] * (-len(padded) % rows)
     groups = [padded[at : at + rows] for at in range(0, len(padded), rows)]
     for group, batch in zip(groups, in_threads(feed.stages[stage].rows.read, groups, STEPS_AHEAD), strict=True):
         for targets, window in zip(batch.targets, group, strict=True):
