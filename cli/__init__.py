@@ -1,5 +1,6 @@
 """The tokenmill command. It parses and prints; each command imports what it needs, so that --help comes at once."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -10,11 +11,21 @@ from tokenmill.data.progress import stderr, stdout
 from tokenmill.train.logs import exit_on_errors, messages_to
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo.demo, text.tokenizer, text.pack, training.plan, training.train):
-    app.command()(command)
-app.command("eval")(evaluation.evaluate)
-for command in (evaluation.generate, evaluation.report, release.export, release.quantize, training.doctor):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "tokenizer": text.tokenizer,
+    "pack": text.pack,
+    "plan": training.plan,
+    "train": training.train,
+    "eval": evaluation.evaluate,
+    "generate": evaluation.generate,
+    "report": evaluation.report,
+    "export": release.export,
+    "quantize": release.quantize,
+    "doctor": training.doctor,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 data.app.command()(evaluation.fetch)
 app.add_typer(data.app, name="data")
 

@@ -10,7 +10,7 @@ ByTask = Mapping[str, Mapping[str, Any]]
 
 
 def averages(request: Request, results: ByTask, details: ByTask) -> dict[str, dict[str, float]]:
-    found = {}
+    found: dict[str, dict[str, float]] = {}
     for suite, members in SUITES.items():
         is_whole = all(results.get(task, {}).get(metric) is not None for task, metric in members.items())
         if suite == "ruler" and is_whole:
@@ -22,7 +22,7 @@ def averages(request: Request, results: ByTask, details: ByTask) -> dict[str, di
 
 def _of_ruler(request: Request, results: ByTask, details: ByTask) -> dict[str, dict[str, float]]:
     """Over the cells of task and length. With other lengths than its own, it does not go by the suite's name."""
-    lengths, means = request.ruler_lengths, {}
+    lengths, means = request.ruler_lengths, dict[str, float]()
     for score in RULER_SCORES:
         means |= _mean(score, [(results[task], score, details[task]["cells"]) for task in SUITES["ruler"]])
     return {"ruler" if lengths == RULER_LENGTHS else f"ruler at {', '.join(map(str, lengths))} only": means}

@@ -62,7 +62,7 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
     if named:
         axes.legend(named.values(), [f"\u200b{name}" for name in named], frameon=False, fontsize=8)
     for line in axes.lines:
-        line.set_gid(None)  # type: ignore[arg-type]
+        line.set_gid("")
     return figure
 
 
@@ -92,14 +92,12 @@ def _draw_curves(axes: Axes, run: Run, key: str, across: str, colour: str, is_on
         return
     if (valid := _points(run, "valid_loss", across)).size:
         axes.plot(*valid, "o", markersize=4.5, color=colour, markeredgecolor="black", gid="validation")
-    for flag, label, look in (
-        ("resumed_from", "restart", {"color": colour, "linestyle": ":"}),
-        ("skipped", "skipped step", {"color": "red"}),
+    for flag, label, shade, style in (
+        ("resumed_from", "restart", colour, ":"),
+        ("skipped", "skipped step", "red", "-"),
     ):
-        for record in [record for record in run.records if record.get(flag)][:MOST_POINTS]:
-            axes.axvline(
-                record[across] / (60 if across == "seconds" else 1), linewidth=0.9, alpha=0.7, gid=label, **look
-            )  # type: ignore[arg-type]
+        for at in _points(run, flag, across)[0]:
+            axes.axvline(at, color=shade, linestyle=style, linewidth=0.9, alpha=0.7, gid=label)
 
 
 def _label_curves(axes: Axes, key: str, across: str) -> None:

@@ -38,7 +38,7 @@ class Model(HFLM):
 
     def _loglikelihood_tokens(self, requests: Requests, *arguments: Any, **options: Any) -> list[tuple[float, bool]]:
         """lm-eval cuts a prompt to the context, but cannot cut an answer: one that is longer gets a longer context."""
-        results = {}
+        results: dict[int, tuple[float, bool]] = {}
         for is_long in (False, True):
             if chosen := {n: r for n, r in enumerate(requests) if (len(r[2]) > self.subject.context) == is_long}:
                 self._max_length = max(self.subject.context, *(len(answer) for _, _, answer in chosen.values()))

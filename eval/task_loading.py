@@ -52,7 +52,7 @@ def load_tasks(request: Request) -> dict[str, Any]:
             fix = f"Did you mean {nearest[0]}?" if nearest else "`lm_eval ls tasks` lists them."
             raise InputError(f"lm-eval has no task {name}. {fix}")
     require_data(request, [name for name in names if name in manager.all_subtasks])
-    tasks, failures = {}, []
+    tasks, failures = dict[str, Any](), []
     with ExitStack() as stack:
         if names and not request.data:
             stack.enter_context(offline_unless_the_hub_answers())

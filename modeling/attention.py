@@ -35,7 +35,7 @@ class Attention(nn.Module):
         has_table = config.by_layer(config.value_embedding_pattern)[layer_idx] is not None
         self.value_mix = Mix(0.5, 0.5) if has_table else None
         self.scaling = config.attention_scale or self.head_dim**-0.5
-        self.shifted_from = config.rotary_dim if config.key_shift else None
+        self.shifted_from = config.rotary_dim if config.key_shift else 0
 
     def forward(
         self,

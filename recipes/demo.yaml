@@ -7,7 +7,7 @@ model:
   value_embedding_pattern: [null, 0]
   embedding_shortcut: true
   sliding_window: 256
-data: {seq_len: 256, train: packed}
+data: {seq_len: 256}
 sampled_softmax: 1024
 optimizer: {lr_scale: {head: 0.5}}
 budget: {steps: null, minutes: 3}

@@ -18,7 +18,7 @@ model:
   zero_init: true
   initializer_range: 0.06
   embedding_initializer_range: 1
-data: {seq_len: 128}
+data: {seq_len: 128, train: packed}
 batch: {global: 8}
 sampled_softmax: 640
 optimizer:

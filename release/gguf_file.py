@@ -106,7 +106,7 @@ def _add_tensors(writer: Any, model: TokenmillForCausalLM, kind: str, vocab_size
         if kind == "gpt2" and ".h." in name and tensor.dim() == 2:
             tensor = tensor.T
         if kind == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            tensor = _with_neighbouring_pairs(tensor, model.config.head_dim)
+            tensor = _with_neighbouring_pairs(tensor, model.config.rotary_dim)
         if tensor.dim() == 1 or "wpe" in name:  # llama.cpp adds and scales in fp32 only
             tensor = tensor.float()
         if tensor.dtype == torch.bfloat16:

@@ -67,8 +67,8 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
     apply_quantization_config(model.cpu(), QuantizationConfig(config_groups={"blocks": scheme}, ignore=others))
     for name, grid in grids.items():
-        linears[name].weight_scale.data.copy_(grid.scale[..., 0])
-        linears[name].weight_zero_point.data.copy_(grid.zero[..., 0])
+        linears[name].get_parameter("weight_scale").data.copy_(grid.scale[..., 0])
+        linears[name].get_parameter("weight_zero_point").data.copy_(grid.zero[..., 0])
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
     compressor.quantization_config.ignore = others  # it would forget a head that is a subclass of Linear
     compressor.compress_model(model)

@@ -52,9 +52,7 @@ class Runs:
         self.folder = folder
         self.tokens = benchmark.write_tokens(None, folder / "tokens.bin")
 
-    def __call__(
-        self, name: str, isolate: bool = False, /, model: dict[str, Any] | None = None, **settings: Any
-    ) -> Tensor:
+    def __call__(self, name: str, isolate: bool = False, /, model: Any = None, **settings: Any) -> Tensor:
         """Each step's loss and gradient norm, as two rows."""
         shape = {"hidden_size": 256 if ON_GPU else 32, "num_attention_heads": 4, "num_key_value_heads": 2}
         data = {"seq_len": 1024 if ON_GPU else 32, "train": str(self.tokens), "max_epochs": None}
@@ -215,7 +213,12 @@ def check_engines(runs: Runs) -> Iterator[Finding]:
             name, error = f"{engine}-{offload}-{precision}", None
             if engine == "fsdp2" or has_deepspeed:
                 compiles = ON_GPU and precision == "bf16"
-                settings = {"engine": engine, "offload": offload, "precision": precision, "compile": compiles}
+                settings: dict[str, Any] = {
+                    "engine": engine,
+                    "offload": offload,
+                    "precision": precision,
+                    "compile": compiles,
+                }
                 runs(name, checkpoint={"pause_at_step": 3}, **settings)
                 error = worst(runs(name, **settings), reference)
             yield f"{engine}, offload {offload}, {precision}, resumed", error, 1e-4 if precision == "fp32" else 5e-2

@@ -117,7 +117,7 @@ class Recorder:
         job, timers, self.timers = self.job, self.timers, Timers()
         segment, rate = job.order.segment_of(job.state.step), timers.tokens / timers.seconds
         peak = job.recipe.log.peak_tflops or job.device.peak_tflops
-        record = {"step": job.state.step, "tokens": job.state.tokens, **values, **self.restart}
+        record: dict[str, Any] = {"step": job.state.step, "tokens": job.state.tokens, **values, **self.restart}
         self.restart = {}
         record |= {
             "tokens_per_second": rate,

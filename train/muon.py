@@ -107,7 +107,7 @@ class Muon:
         by_shape = defaultdict(list)
         for name in directions:
             by_shape[self.shapes[name]].append(name)
-        updates = {}
+        updates: dict[str, Tensor] = {}
         for shape, names in by_shape.items():
             stacked = torch.stack([directions.pop(name).view(shape) for name in names])
             updates |= dict(zip(names, orthogonalize(stacked).flatten(1), strict=True))
