@@ -80,9 +80,10 @@ def evaluate(
     with_allocator()
     scores = run.evaluate(model, request)
     table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
+    examples = {task: f"{details['examples']:,}" for task, details in scores["details"].items()}
     for (task, name), (value, stderr, _) in rows_of([scores], with_input=False).items():
-        examples = f"{scores['details'][task]['examples']:,}" if task in scores["details"] else ""
-        table.add_row(task, name, as_text(value, stderr), examples, style=None if examples else "bold")
+        style = "bold" if task in scores["averages"] else None
+        table.add_row(task, name, as_text(value, stderr), examples.pop(task, ""), style=style)
     stdout.print(table)
     stdout.print(f"Zero-shot, in {precision}, with a context of {scores['context_length']:,}; ± is one standard error.")
     if limit:

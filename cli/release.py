@@ -38,7 +38,7 @@ def export(
     if push:
         pushing.check_access(push)
     error = exporting.export(model, to.value, output, further, license_id)
-    stdout.print(f"Its logits are the source's within {error:.0e}. The export: {output}")
+    stdout.print(f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: {output}")
     if push:
         stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
 

@@ -45,3 +45,15 @@ def progress_bar(label: str, terminal: Terminal = stderr, show: bool = True) -> 
     with bar:
         task = bar.add_task(label, total=None, note="")
         yield lambda **fields: bar.update(task, **fields)
+
+
+@contextlib.contextmanager
+def without_library_bars() -> Iterator[None]:
+    """Some libraries draw tqdm's bars for steps of a millisecond, into log files too, with no way to turn them off."""
+    from unittest.mock import patch
+
+    from tqdm import tqdm
+
+    start = tqdm.__init__
+    with patch.object(tqdm, "__init__", lambda *arguments, **options: start(*arguments, **options | {"disable": True})):
+        yield

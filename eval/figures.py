@@ -59,6 +59,7 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
     named = {
         line.get_gid(): line for line in axes.lines if line.get_gid()
     }  # a label that starts with _ would be hidden
+    named = dict(sorted(named.items(), key=lambda item: item[0] in ("validation", "restart", "skipped step")))
     if named:
         axes.legend(named.values(), [f"\u200b{name}" for name in named], frameon=False, fontsize=8)
     for line in axes.lines:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from tokenmill.eval.subject import Subject
 from tokenmill.eval.task_loading import quiet
 
 with needs_extra("eval", "A benchmark"):
-    import lm_eval
+    import lm_eval.evaluator
     from lm_eval.models.huggingface import HFLM
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,9 @@ def score_task(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The metrics, and what is worth recording about how they came about."""
     name = task.task_name
-    with quiet(), progress_bar(name) as update:
+    # For a record that is not kept, it would run git and pip after every task.
+    unrecorded = patch.multiple(lm_eval.evaluator, get_git_commit_hash=str, add_env_info=len)
+    with quiet(), unrecorded, progress_bar(name) as update:
         model = Model(subject)
         model.set_cache_hook(_Progress(task, update))
         model.batch_size_per_gpu = batch_size or _batch_size(subject, task.get_config("output_type"))

@@ -4,6 +4,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tokenmill.data.progress import without_library_bars
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.eval import perplexity
 from tokenmill.eval.request import Request
@@ -38,14 +39,10 @@ def quantize_and_measure(
     fp32_bytes = 4 * source.model.num_parameters()
     source.loaded.clear()
 
-    quantize(
-        source.folder,
-        bits,
-        output,
-        group_size,
-        CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens,
-    )
-    after = perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
+    calibration_tokens = CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens
+    with without_library_bars():
+        quantize(source.folder, bits, output, group_size, calibration_tokens)
+        after = perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
     return {
         "bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
         "fp32_bytes": fp32_bytes,

@@ -16,13 +16,13 @@ import datasets
 import huggingface_hub
 
 from tokenmill import InputError, needs_extra
+from tokenmill.data.progress import without_library_bars
 from tokenmill.eval.request import Request
 from tokenmill.eval.task_data import KNOWN_TASKS, file_of, read_rows, require_data
 
 with needs_extra("eval", "A benchmark"):
     import lm_eval.tasks
     from lm_eval.api.task import ConfigurableTask
-    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +92,11 @@ def _rows_from(request: Request, asked: str) -> Iterator[None]:
 @contextmanager
 def quiet() -> Iterator[None]:
     """lm-eval would draw several bars for each task, and warn for every example of what is said once here."""
-    logger, start_bar = logging.getLogger("lm_eval"), tqdm.__init__
+    logger = logging.getLogger("lm_eval")
     with ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
-        stack.enter_context(patch.object(tqdm, "__init__", lambda *a, **k: start_bar(*a, **k | {"disable": True})))
+        stack.enter_context(without_library_bars())
         stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
         stack.enter_context(redirect_stdout(io.StringIO()))
         yield

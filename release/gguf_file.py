@@ -1,7 +1,6 @@
 """A model as one GGUF file for llama.cpp, with its weights unrounded."""
 
 import contextlib
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenmill import needs_extra
+from tokenmill.data.progress import without_library_bars
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.release import compatibility
@@ -57,7 +57,7 @@ def load(path: Path, config: TokenmillConfig) -> Any:
         "gpt2": {"n_positions": config.max_position_embeddings, "n_inner": config.intermediate_size},
     }
     kind = compatibility.nearest_stock(config, compatibility.GGUF_TYPES).model_type
-    with contextlib.redirect_stderr(io.StringIO()):  # a progress bar that cannot be turned off
+    with without_library_bars():
         read = AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
         read.update(sizes.get(kind, {}))
         return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, config=read, dtype=torch.float32)

@@ -82,6 +82,24 @@ def test_a_sampled_softmax_of_the_whole_vocabulary_is_the_plain_one(tmp_path, sh
     assert metrics(sampled, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"), rel=1e-4)
 
 
+def test_mfu_counts_only_the_sampled_part_of_the_head(tmp_path, shard):
+    folders = [
+        run(
+            toy(
+                tmp_path / str(n),
+                shard,
+                model__vocab_size=1000,
+                sampled_softmax=n,
+                log__peak_tflops=1e-12,
+                budget__steps=1,
+            )
+        )
+        for n in (None, 8)
+    ]
+    whole, sampled = (record["mfu"] / record["tokens_per_second"] for (record,) in map(metrics, folders))
+    assert whole - sampled == pytest.approx(6 * (1000 - 128) * TINY["hidden_size"])
+
+
 def test_a_ramp_grows_as_megatrons_reads_nothing_twice_and_resumes(tmp_path, shard):
     settings = {"batch__ramp": {"start": 2, "tokens": 20 * 16}, "data__skip_batches": {3: 1}}
     unbroken = run(toy(tmp_path / "unbroken", shard, **settings))

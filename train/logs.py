@@ -61,8 +61,8 @@ def exit_on_errors() -> Iterator[None]:
     """For commands: status 2 for bad input and 1 for a run that failed, with the message and no traceback."""
     if not stderr.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Where torchao is installed, Transformers imports it, and it warns of kernels and types that nothing here uses.
-    for name in ("torchao", "torch.utils._pytree"):
+    # Transformers imports torchao and DeepSpeed wherever they are installed, and they warn of things that are not used.
+    for name in ("torchao", "torch.utils._pytree", "DeepSpeed"):
         logging.getLogger(name).addFilter(_is_error)
     try:
         yield

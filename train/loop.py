@@ -130,6 +130,7 @@ class Loop:
     def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
         engine, state, rate, scale = self.engine, self.state, self.schedule.rate, self.guard.loss_scale
         window = self.schedule.window
+        self.recorder.count_sampled(micro_batches)
         state.step += 1
         # Dropout is a function of seed, step and rank, so a checkpoint needs no generator state.
         torch.manual_seed(hash((self.recipe.seed, state.step, self.world.rank)) % 2**63)

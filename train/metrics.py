@@ -17,6 +17,7 @@ from tokenmill.data.files import write_text
 from tokenmill.data.planner import ENDLESS
 from tokenmill.eval.curves import read_metrics
 from tokenmill.release.card import Training
+from tokenmill.train.feed import MicroBatch
 from tokenmill.train.job import Job
 from tokenmill.train.run_folder import METRICS
 from tokenmill.train.schema import to_plain
@@ -77,6 +78,7 @@ class Timers:
     tokens: int = 0
     seconds: float = 0.0
     data_seconds: float = 0.0
+    spared_flops: float = 0.0  # of the head, by a sampled softmax
 
 
 class Recorder:
@@ -113,15 +115,24 @@ class Recorder:
         self.timers.seconds += seconds
         self.timers.data_seconds += data_seconds
 
+    def count_sampled(self, micro_batches: list[MicroBatch]) -> None:
+        """So that MFU counts only the rows of the head that were used. The other ranks are taken to be alike."""
+        config = self.job.runtime.config
+        for micro in micro_batches:
+            if "sampled_vocabulary" in micro:
+                unused = (config.vocab_size - len(micro["sampled_vocabulary"][0])) * config.hidden_size
+                self.timers.spared_flops += 6 * unused * micro["input_ids"].numel() * self.job.runtime.devices
+
     def record(self, values: dict[str, Any], last_step: int) -> None:
         job, timers, self.timers = self.job, self.timers, Timers()
         segment, rate = job.order.segment_of(job.state.step), timers.tokens / timers.seconds
+        flops = timers.tokens * self.flops_per_token[segment.stage] - timers.spared_flops
         peak = job.recipe.log.peak_tflops or job.device.peak_tflops
         record: dict[str, Any] = {"step": job.state.step, "tokens": job.state.tokens, **values, **self.restart}
         self.restart = {}
         record |= {
             "tokens_per_second": rate,
-            "mfu": rate * self.flops_per_token[segment.stage] / (peak * 1e12 * job.runtime.devices) if peak else None,
+            "mfu": flops / timers.seconds / (peak * 1e12 * job.runtime.devices) if peak else None,
             "batch_size": segment.rows,
             "step_seconds": timers.seconds / timers.steps,
             "data_seconds": timers.data_seconds / timers.steps,
