@@ -13,10 +13,17 @@ from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling.masks import CACHE
 from tokenmill.modeling.rotary import LENGTH_DEPENDENT_TYPES
-from tokenmill.release.load import length_limit, load_model, require_tokenizer, stored_config, trained_length
+from tokenmill.release.load import (
+    DTYPES,
+    length_limit,
+    load_model,
+    real_vocab_size,
+    require_tokenizer,
+    stored_config,
+    trained_length,
+)
 from tokenmill.release.locate import model_folder
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LONGEST_DEFAULT_CONTEXT = 4096
 LOGITS_AT_ONCE, LONGEST_CHUNK = 2**26, 2048
 
@@ -62,7 +69,7 @@ class Subject:
 
     @property
     def vocab_size(self) -> int:
-        return getattr(self.config, "unpadded_vocab_size", None) or self.config.get_text_config().vocab_size
+        return real_vocab_size(self.config)
 
     @property
     def first_id(self) -> int:

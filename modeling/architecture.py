@@ -66,6 +66,10 @@ class Architecture:
         return [max(1, round(longest * share)) if longest and share else None for share in shares]
 
     @property
+    def real_vocab_size(self) -> int:
+        return self.unpadded_vocab_size or self.vocab_size
+
+    @property
     def value_tables(self) -> int:
         return len(set(self.by_layer(self.value_embedding_pattern)) - {None})
 

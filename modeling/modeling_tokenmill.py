@@ -194,7 +194,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         body = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
         )
-        real_vocab_size = self.config.unpadded_vocab_size or self.config.vocab_size
+        real_vocab_size = self.config.real_vocab_size
         cap = self.config.final_logit_softcapping
         if shift_labels is None and labels is not None:
             shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)

@@ -45,7 +45,7 @@ def nearest_stock(config: TokenmillConfig, model_types: tuple[str, ...] = STOCK_
 def _match(config: TokenmillConfig, model_type: str) -> Match:
     """What does not survive the way there and back is what that architecture cannot say."""
     ours = {name: getattr(config, name) for name in (*Architecture.__dataclass_fields__, *stock.TOKEN_IDS)}
-    ours |= {"vocab_size": config.unpadded_vocab_size or config.vocab_size, "unpadded_vocab_size": None}
+    ours |= {"vocab_size": config.real_vocab_size, "unpadded_vocab_size": None}
     rope = dict(ours["rope_parameters"])
     is_partial = rope.pop("partial_rotary_factor", 1.0) != 1.0
     ours["rope_parameters"] = rope

@@ -47,7 +47,7 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
         )
     if tokenizer is None:
         log.warning(f"{model} has no tokenizer, so the export has none.")
-    vocab_size, length = config.unpadded_vocab_size or config.vocab_size, min(trained_length(config), LONGEST_CHECK)
+    vocab_size, length = config.real_vocab_size, min(trained_length(config), LONGEST_CHECK)
     ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     expected = _logits(load_model(folder, device=CPU), ids)[:, :vocab_size]
     ours = load_as_ours(folder)

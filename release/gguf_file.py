@@ -32,7 +32,7 @@ def written(model: TokenmillForCausalLM, tokenizer: Tokenizer, name: str, output
     """Gives the file under another name. It becomes `output` when the block ends without an error."""
     partial = output.with_name(f".{output.name}.partial.gguf")
     kind = compatibility.nearest_stock(model.config, compatibility.GGUF_TYPES).model_type
-    vocab_size = model.config.unpadded_vocab_size or model.config.vocab_size
+    vocab_size = model.config.real_vocab_size
     writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[kind]])
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[model.dtype])

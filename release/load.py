@@ -14,6 +14,7 @@ from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -53,7 +54,7 @@ def config_as_ours(folder: Path) -> TokenmillConfig:
         config = TokenmillConfig(**stock.fields_from(stored_config(folder)))
     except ValueError as error:
         raise InputError(f"{folder} cannot be converted: {error}. Give the model that it was made from.") from None
-    if (tokenizer := tokenizer_of(folder)) and tokenizer.size < (config.unpadded_vocab_size or config.vocab_size):
+    if (tokenizer := tokenizer_of(folder)) and tokenizer.size < config.real_vocab_size:
         config.unpadded_vocab_size = tokenizer.size  # another trainer's padding
     return config
 
@@ -81,6 +82,11 @@ def require_tokenizer(folder: Path) -> Tokenizer:
 
 def trained_length(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048
+
+
+def real_vocab_size(config: PreTrainedConfig) -> int:
+    """Only our configuration tells its padding apart."""
+    return config.real_vocab_size if isinstance(config, TokenmillConfig) else config.get_text_config().vocab_size
 
 
 def length_limit(config: PreTrainedConfig) -> int | None:

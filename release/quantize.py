@@ -14,7 +14,15 @@ from tokenmill.data.files import require_vacant
 from tokenmill.data.progress import progress_bar
 from tokenmill.release.card import Training, write_card
 from tokenmill.release.folder import replacing
-from tokenmill.release.load import best_device, load_as_ours, load_model, stored_config, tokenizer_of, trained_length
+from tokenmill.release.load import (
+    best_device,
+    load_as_ours,
+    load_model,
+    real_vocab_size,
+    stored_config,
+    tokenizer_of,
+    trained_length,
+)
 from tokenmill.release.rounding import round_matrix
 
 with needs_extra("quantize", "quantize"):
@@ -100,8 +108,7 @@ def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
 
 def _own_text(model: Any, tokens: int) -> Tensor:
     """Rows that the model writes itself: like its training data, whatever that was, and apart from any test text."""
-    length, config = min(CALIBRATION_ROW, trained_length(model.config)), model.config
-    vocab_size = getattr(config, "unpadded_vocab_size", None) or config.get_text_config().vocab_size
+    length, vocab_size = min(CALIBRATION_ROW, trained_length(model.config)), real_vocab_size(model.config)
     with torch.random.fork_rng(), progress_bar("Writing calibration text"):
         torch.manual_seed(0)
         starts = torch.randint(vocab_size, (-(-tokens // length), 1), device=model.device)

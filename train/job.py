@@ -65,7 +65,7 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
     tokenizer = resolve_tokenizer(recipe, catalog, origin.path if origin else base)
     config = resolve_config(recipe, tokenizer, base)
     recipe = replace(recipe, model=architecture_of(config))
-    stages = open_stages(recipe, catalog, tokenizer, config.unpadded_vocab_size or config.vocab_size)
+    stages = open_stages(recipe, catalog, tokenizer, config.real_vocab_size)
 
     state = origin.state() if origin else State()
     if origin:

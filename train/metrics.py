@@ -92,11 +92,10 @@ class Recorder:
         self.trackers: list[Any] = []
         self.restart = {"resumed_from": job.state.step} if job.state.step else {}  # goes into the first record
         self.path: Path = job.folder.path / METRICS
-        self.flops_per_token = job.flops_per_token
         if is_main:
             # Steps after the checkpoint are taken again, and each must appear once.
             kept = [record for record in read_metrics(self.path) if record["step"] <= job.state.step]
-            write_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+            self._rewrite(kept)
             self.latest = kept[-1] if kept else {}
             self.trackers = [self._start_tracker(name) for name in job.recipe.log.trackers]
 
@@ -126,7 +125,7 @@ class Recorder:
     def record(self, values: dict[str, Any], last_step: int) -> None:
         job, timers, self.timers = self.job, self.timers, Timers()
         segment, rate = job.order.segment_of(job.state.step), timers.tokens / timers.seconds
-        flops = timers.tokens * self.flops_per_token[segment.stage] - timers.spared_flops
+        flops = timers.tokens * job.flops_per_token[segment.stage] - timers.spared_flops
         peak = job.recipe.log.peak_tflops or job.device.peak_tflops
         record: dict[str, Any] = {"step": job.state.step, "tokens": job.state.tokens, **values, **self.restart}
         self.restart = {}
@@ -152,8 +151,11 @@ class Recorder:
         """Add to this step's record, on the main rank."""
         with _forgiving(METRICS):
             records = [r | values if r["step"] == self.job.state.step else r for r in read_metrics(self.path)]
-            write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
+            self._rewrite(records)
         self._track(values)
+
+    def _rewrite(self, records: list[dict[str, Any]]) -> None:
+        write_text(self.path, "".join(json.dumps(record) + "\n" for record in records))
 
     def _track(self, values: dict[str, Any]) -> None:
         for tracker in self.trackers:

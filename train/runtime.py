@@ -8,6 +8,7 @@ import torch
 
 from tokenmill import InputError
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
+from tokenmill.release.load import DTYPES
 from tokenmill.train import cpu_attention
 from tokenmill.train.hardware import GIB, Device, flash_kernels, missing_compiler
 from tokenmill.train.memory import Footprint
@@ -17,7 +18,6 @@ from tokenmill.train.recipe import Recipe, Stage
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Runs shorter than this do not earn back a cold compilation: about 8 minutes on 2 cores, 1 minute on an H100.
 COMPILE_PAYS_FROM = {"cpu": (6e13, 8.0), "cuda": (2e16, 1.0)}  # FLOPs per device, and minutes
 USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}
