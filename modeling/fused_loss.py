@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .products import linear, suits_onednn
+
 IGNORE = -100
 SoftmaxLoss = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # as `_softmax_loss_in_place`
 
@@ -46,6 +48,16 @@ def fused_cross_entropy(
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     rows = chunk_rows(widest or len(weight), hidden.device.type)
     return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score, rows, wants_gradients)
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    if suits_onednn(x, weight):
+        return linear(x, weight)
+    # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. `_score` takes these for padding.
+    spare = 16 if x.device.type == "cpu" and len(weight) % 1024 == 0 else 0
+    logits = x.new_empty(len(x), len(weight) + spare)
+    torch.mm(x, weight.T, out=logits[:, : len(weight)])
+    return logits
 
 
 def _score(
@@ -105,8 +117,6 @@ class _FusedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. `score` takes these for padding.
-        spare = 16 if device == "cpu" and len(weight) % 1024 == 0 else 0
         total = hidden.new_zeros((), dtype=torch.float32)
         if wants_gradients:
             hidden_grad = torch.empty_like(hidden)
@@ -116,15 +126,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
                 x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows]
-                logits = x.new_empty(len(x), len(weight) + spare)
-                torch.mm(x, weight.T, out=logits[:, : len(weight)])
-                loss, logits_grad = score(logits, y)
+                loss, logits_grad = score(_logits(x, weight), y)
                 logits_grad = logits_grad[:, : len(weight)]
                 total += loss
                 if not wants_gradients:
                     continue
                 counts = (y != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
-                hidden_grad[start : start + rows] = (logits_grad @ weight) * counts
+                hidden_grad[start : start + rows] = linear(logits_grad, weight.T) * counts
                 if weight_grad is None:
                     continue
                 if dtype == torch.float32:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from support import TINY, VOCAB, metrics, progress, run, tensors, toy, write_llmc
 
-from tokenmill.modeling import TokenmillForCausalLM
+from tokenmill.modeling import TokenmillForCausalLM, products
 from tokenmill.train.engines import Engine
 from tokenmill.train.loop import Loop
 
@@ -45,6 +45,22 @@ def test_accumulation_changes_neither_loss_nor_norm_nor_rate_nor_validation(tmp_
     for folder in others:
         for key in ("loss", "grad_norm", "lr", "valid_loss"):
             assert metrics(folder, key) == pytest.approx(metrics(whole, key), rel=1e-5)
+
+
+@pytest.mark.parametrize("vocab_size", [256, 1024])  # the other path pads rows of 1,024 logits
+def test_products_as_convolutions_change_neither_loss_nor_norm(tmp_path, shard, monkeypatch, vocab_size):
+    model = {"hidden_size": 256, "intermediate_size": 272, "num_hidden_layers": 1, "mlp_bias": True}
+    shared = {"model": model | {"vocab_size": vocab_size}, "data__seq_len": 128, "budget__steps": 3}
+    folders, weights = [], []
+    convolve = torch.nn.functional.conv2d
+    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda x, w, b: weights.append(w.shape[:2]) or convolve(x, w, b))
+    for is_on in (False, True):
+        assert not weights
+        monkeypatch.setattr(products, "ONEDNN_IS_FASTER", is_on)
+        folders.append(run(toy(tmp_path / str(is_on), shard, **shared, batch={"global": 8, "micro": 8})))
+    assert set(weights) == {(256, 256), (272, 256), (256, 272), (vocab_size, 256), (256, vocab_size)}
+    for key in ("loss", "grad_norm"):
+        assert metrics(folders[1], key) == pytest.approx(metrics(folders[0], key), rel=1e-4)
 
 
 def test_validation_is_summed_loss_over_summed_tokens_by_source(tmp_path, shard):

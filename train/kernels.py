@@ -1,13 +1,15 @@
-"""Faster ways to run the same model: compilation and its cache, TF32 and FP8."""
+"""Faster ways to run the same model: compilation and its cache, TF32, FP8 and oneDNN."""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import MethodType
 
 import torch
+from torch import Tensor, nn
 
-from tokenmill.modeling import TokenmillForCausalLM
+from tokenmill.modeling import TokenmillForCausalLM, products
 from tokenmill.train.runtime import Runtime, takes_fp8
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
@@ -38,6 +40,10 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         # Padding lets a micro-batch have any number of tokens. The head stays as it is, within the fused loss.
         config = Float8LinearConfig(emulate=runtime.device == "cpu", pad_inner_dim=True)
         convert_to_float8_training(model.model.layers, config=config, module_filter_fn=takes_fp8)
+    elif runtime.device == "cpu" and runtime.parallel.tensor == 1:  # a convolution cannot take a divided weight
+        for module in model.model.layers.modules():
+            if isinstance(module, nn.Linear) and min(module.in_features, module.out_features) >= products.NARROWEST:
+                module.forward = MethodType(_by_faster_library, module)  # type: ignore[method-assign]
     if runtime.recompute:
         # Transformers renamed this within the range of versions that we support.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -47,3 +53,7 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         for block in model.model.layers:  # blocks that are alike share one compilation
             block.forward = torch.compile(block.forward)
     return model
+
+
+def _by_faster_library(layer: nn.Linear, x: Tensor) -> Tensor:
+    return products.linear(x, layer.weight, layer.bias)
