@@ -97,14 +97,15 @@ def doctor(
     if bench:
         flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
         launcher.join(["doctor", "--bench", *flags])
-    from tokenmill.train import doctor as examining
+    from tokenmill.train import machine_bench
+    from tokenmill.train.doctor import examine
 
-    findings = examining.examine()
-    rows = examining.bench(folders) if bench else []
+    findings = examine()
+    rows = machine_bench.bench(folders) if bench else []
     launcher.leave()
     if rows is None:
         return None
-    slow = examining.outliers(rows)
+    slow = machine_bench.outliers(rows)
     if as_json:
         return print_json(findings | ({"bench": rows, "outliers": slow} if bench else {}))
     print_facts(findings)
