@@ -61,7 +61,9 @@ def check_layout(recipe: Recipe, model: Fields | None, processes: int) -> None:
         return
     others = [other for other in _variants(recipe, model, processes) if _problem(other, model, processes) is None]
     if not others:
-        raise InputError(f"{problem}. No layout fits this batch on {processes} processes: change batch.global too.")
+        raise InputError(
+            f"{problem}. No layout fits this batch on {processes} processes: {_batch_fix(recipe, processes)}"
+        )
     nearest = min(others, key=lambda other: _distance(recipe, other, model.num_hidden_layers))
     keys = {f"parallel.{key}": value for key, value in vars(nearest.parallel).items()}
     keys |= {"engine": nearest.engine} if nearest.engine != recipe.engine else {}
@@ -117,6 +119,14 @@ def _problem(recipe: Recipe, model: Fields, processes: int) -> str | None:
                     f"at least {pipeline}, and when interleaved a multiple of it (lower batch.micro for more)"
                 )
     return None
+
+
+def _batch_fix(recipe: Recipe, processes: int) -> str:
+    """One micro-batch for each process, or a multiple, fills any pipeline."""
+    unit = processes * (1 if recipe.batch.micro == "auto" else recipe.batch.micro)
+    if recipe.stages or recipe.batch.ramp:
+        return f"make each batch a multiple of {unit}."
+    return f"set batch.global={-(-recipe.batch.global_ // unit) * unit}."
 
 
 def _takes_parallel(recipe: Recipe) -> bool:
