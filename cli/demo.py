@@ -50,11 +50,8 @@ def demo(
         return
 
     _heading("4/4 The loss, and a sample")
-    from transformers.utils import logging
-
     from tokenmill.eval.sample import continuation
 
-    logging.disable_progress_bar()
     records = curves.read_metrics(output / METRICS)
     curves.save_loss_curve(records, output / "loss.png")
     stdout.print(curves.loss_curve_as_text(records) + "\n")

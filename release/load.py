@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
@@ -16,18 +15,17 @@ from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-WEIGHTS_ONLY = {"use_safetensors": True, "trust_remote_code": False}
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 def stored_config(where: str | Path) -> PreTrainedConfig:
     try:
         values, _ = PreTrainedConfig.get_config_dict(model_folder(where, weights=False))
-        if (kind := values.get("model_type")) not in CONFIG_MAPPING:
-            raise InputError(f"{where} has the model_type {kind}, which Transformers lacks. Choose another model.")
-        return CONFIG_MAPPING[kind].from_dict(values)
+        if (kind := values.get("model_type")) in CONFIG_MAPPING:
+            return CONFIG_MAPPING[kind].from_dict(values)
     except (OSError, ValueError) as error:
         raise InputError(f"The config.json of {where} cannot be used: {error}") from None
+    raise InputError(f"{where} has the model_type {kind}, which Transformers lacks. Choose another model.")
 
 
 def best_device() -> torch.device:
@@ -35,12 +33,16 @@ def best_device() -> torch.device:
 
 
 def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | None = None) -> Any:
-    transformers.logging.disable_progress_bar()
     config = stored_config(folder)
     try:
         with without_library_bars():
             model, report = AutoModelForCausalLM.from_pretrained(
-                folder, config=config, dtype=dtype, output_loading_info=True, **WEIGHTS_ONLY
+                folder,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                use_safetensors=True,
+                trust_remote_code=False,
             )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(
