@@ -1,11 +1,14 @@
 """From what a user calls a model (a run, a checkpoint, a folder or a Hub id) to a folder."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from tokenmill import InputError
 from tokenmill.data.files import read_versioned
+
+log = logging.getLogger(__name__)
 
 FINAL, CHECKPOINTS = "final", "checkpoints"
 PROGRESS, RECIPE, METRICS = "progress.json", "recipe.yaml", "metrics.jsonl"
@@ -49,6 +52,8 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
     if path.exists():
         for folder in (path, path / FINAL, *reversed(checkpoints_of(path).values())):
             if (folder / "config.json").is_file():
+                if folder == path / FINAL:
+                    _warn_if_extended(path)
                 return folder
         raise InputError(f"{model} holds no config.json. Give a run, a checkpoint, a model folder or a Hub id.")
     from huggingface_hub import snapshot_download
@@ -61,3 +66,10 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
         raise InputError(
             f"{model} is no folder here, nor a Hub model within reach ({cause}). Check the name."
         ) from None
+
+
+def _warn_if_extended(run: Path) -> None:
+    """A run that goes on keeps its final/ until it finishes again."""
+    progress, saved = progress_in(run), list(checkpoints_of(run).values())
+    if progress and saved and progress["status"] != "finished":
+        log.warning(f"{run} has not finished, so its final/ may be an earlier one. Its newest weights are {saved[-1]}")

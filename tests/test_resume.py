@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -54,6 +55,35 @@ def test_a_checkpoint_from_before_a_model_field_existed_resumes(tmp_path, shard)
     Checkpoint(older).seal({})
     assert same_weights(run(toy(folder, shard)), run(toy(tmp_path / "unbroken", shard)))
     assert (folder / "train.log").read_text().count("Resuming at step 4") == 1
+
+
+def test_a_read_error_of_the_disk_costs_no_checkpoint(paused, shard, monkeypatch):
+    def read_bytes(path, read=Path.read_bytes):
+        if path.name == "checksums.json":
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    with pytest.raises(OSError, match="Stale"):
+        run(toy(paused, shard))
+    assert saved_steps(paused) == [3, 6] and len(metrics(paused)) == 6
+
+
+def test_a_run_resumes_after_its_starting_model_is_deleted(tmp_path, shard, unbroken, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(unbroken / "final", "base")
+    values = toy(tmp_path / "run", shard, model={}, init_from="base")
+    run(values | {"checkpoint": {"pause_at_step": 4}})
+    shutil.rmtree("base")
+    assert progress(run(values))["status"] == "finished"
+
+
+def test_the_old_final_of_an_extended_run_comes_with_a_note(tmp_path, shard, command):
+    folder = run(toy(tmp_path / "run", shard))
+    scoring = ("eval", folder, "--tokens", shard, "--limit", 1)
+    assert "has not finished" not in command(*scoring)[2]
+    run(toy(folder, shard, budget__steps=20, checkpoint__pause_at_step=12))
+    assert f"Its newest weights are {checkpoint_at(folder, 12)}" in command(*scoring)[2]
 
 
 def test_a_resume_in_a_later_epoch_is_exact_and_reads_nothing_again(tmp_path, monkeypatch):
@@ -297,12 +327,29 @@ def test_final_is_rescued_when_the_last_checkpoint_does_not_fit(tmp_path, shard,
 def test_a_new_output_resumes_from_a_mirror_unless_it_is_another_experiment(tmp_path, shard, unbroken):
     mirrored = {"checkpoint__mirror": tmp_path / "mirror"}
     run(toy(tmp_path / "first", shard, **mirrored, checkpoint__pause_at_step=6))
-    with pytest.raises(InputError, match=r"differs in optimizer\.lr"):
-        run(toy(tmp_path / "variant", shard, **mirrored, optimizer__lr=0.5))
-    assert not (tmp_path / "variant").exists()
+    for key, value in {
+        "optimizer__lr": 0.5,
+        "freeze": ["mlp"],
+        "precision": "bf16",
+        "data__mask_borders": True,
+    }.items():
+        with pytest.raises(InputError, match=f"differs in {key.replace('__', '.')}"):
+            run(toy(tmp_path / "variant", shard, **mirrored, **{key: value}))
+        assert not (tmp_path / "variant").exists()
     (tmp_path / "second" / "checkpoints" / ".step-00000006.fetching").mkdir(parents=True)  # a download was cut off
-    assert same_weights(run(toy(tmp_path / "second", shard, **mirrored)), unbroken)
+    moved = shutil.copy(shard, tmp_path / "moved.bin")
+    assert same_weights(run(toy(tmp_path / "second", moved, **mirrored, engine="ddp", guard__max_skips=3)), unbroken)
     assert "Resuming at step 6" in (tmp_path / "second" / "train.log").read_text()
+
+
+def test_a_variant_of_one_stage_does_not_take_over_a_mirror(tmp_path, shard):
+    def staged(output, lr):
+        stages = [{"budget": {"steps": 2}}, {"budget": {"steps": 2}, "optimizer": {"lr": lr}}]
+        return toy(tmp_path / output, shard, budget={}, stages=stages, checkpoint__mirror=tmp_path / "mirror")
+
+    run(staged("first", 0.1))
+    with pytest.raises(InputError, match=r"differs in stages\.1\.optimizer\.lr"):
+        run(staged("variant", 0.2))
 
 
 @pytest.fixture(params=["folder", "url"])

@@ -4,6 +4,7 @@ Nothing in it tells which engine or how many processes wrote it, apart from the 
 """
 
 import hashlib
+import json
 import logging
 import shutil
 from collections.abc import Collection, Iterable
@@ -12,7 +13,6 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from tokenmill import InputError
 from tokenmill.data.files import read_versioned, write_json
 from tokenmill.data.order import Order
 from tokenmill.release.locate import RECIPE, checkpoints_of
@@ -63,10 +63,10 @@ class Checkpoint:
         return next(filter(None, world.gather(own)), None)
 
     def _damage(self, share: slice) -> str | None:
-        try:
-            digests = read_versioned(self.path / CHECKSUMS, newest=10**9)
-            files = sorted(digests["sha256"].items())[share]
-        except (InputError, KeyError, AttributeError):
+        try:  # any other failure to read is the disk's, and may pass: it must not cost a sound checkpoint
+            digests = json.loads((self.path / CHECKSUMS).read_bytes())
+            _, files = int(digests["version"]), sorted(digests["sha256"].items())[share]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
             return f"{CHECKSUMS} is missing or unreadable"
         read_versioned(self.path / CHECKSUMS, VERSION)  # one from a later release is not damaged
         for name, digest in files:

@@ -22,6 +22,14 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 OWNER = "mirror.json"
+# What may differ when a run goes on in a new output on another machine. Any other change makes it another experiment.
+INCIDENTAL = re.compile(
+    r"(stages\.\d+\.)?("
+    r"output|tokenizer|data\.train\.\d+\.(path|name)|data\.(valid|max_epochs|skip_batches)|retrieval\.(store|embedder)"
+    r"|engine|offload|parallel|batch\.micro|compile|attention|tf32|activation_checkpointing|requires"
+    r"|budget|only_stage|checkpoint|guard|log|validation|evaluation"
+    r")(\..*)?"
+)
 
 
 class Mirror:
@@ -92,9 +100,7 @@ class Mirror:
             changed = changes(load_recipe(stored), self.recipe)
         except InputError:  # a damaged copy, which its checksums will show
             return
-        differing = [
-            key for key in changed if re.match(r"seed|model|\w+_from|optimizer|schedule|batch.global|.*\.weight$", key)
-        ]
+        differing = [key for key in changed if not INCIDENTAL.fullmatch(key)]
         if "output" in changed and differing:
             shutil.rmtree(stored.parents[1])
             with suppress(OSError):

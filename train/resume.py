@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,6 +76,8 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
         log.warning(f"This stage began with freeze={was_frozen}, and goes on with freeze={is_frozen}.")
     fixed = FIXED if branching else FIXED | FIXED_UNLESS_BRANCHING
     changed = changes(before, after)
+    if before.init_from and after.init_from and _place(before.init_from) == _place(after.init_from):
+        changed.pop("init_from", None)  # a path is made absolute only while it exists
     # The model comes last, since its length follows from data.seq_len.
     for key, (old, new) in sorted(changed.items(), key=lambda change: change[0].startswith("model.")):
         harm = fixed.get(key) or fixed.get(key.partition(".")[0])
@@ -90,6 +93,10 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
             raise InputError(f"data.skip_batches names step {at}, but the run is past it, at {step}. Use {step + 1}.")
     if changed:
         log.info("Changed in the recipe: " + "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changed.items()))
+
+
+def _place(name: str) -> str:
+    return os.path.abspath(os.path.expanduser(name))
 
 
 def with_remembered_skips(recipe: Recipe, earlier: Recipe | None) -> Recipe:
