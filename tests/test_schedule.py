@@ -1,6 +1,8 @@
 """The rate against Transformers' schedules, and the deadline on a simulated clock."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import get_scheduler
 
 from tokenmill.data.order import Order, Segment
 from tokenmill.data.planner import ENDLESS
+from tokenmill.train import launcher
 from tokenmill.train import run as launching
 from tokenmill.train.deadline import FORWARD_COST, Deadline
 from tokenmill.train.loop import Loop
@@ -80,6 +83,15 @@ def test_a_stall_does_not_start_the_cooldown_for_good():
 
 def test_a_deadline_that_does_not_bind_changes_nothing():
     assert rates(50, {}, Deadline(10, 50, 100, 1), lambda now: 1.0)[0] == rates(50, {})[0]
+
+
+@pytest.mark.parametrize(("age", "counted"), [(6, 6), (1800, 20)])  # a start-up, and a shell that packed before it
+def test_what_a_shell_ran_before_the_trainer_is_no_start_up(monkeypatch, age, counted):
+    process = SimpleNamespace(
+        create_time=lambda: time.time() - age, cpu_times=lambda: SimpleNamespace(user=3, system=1)
+    )
+    monkeypatch.setattr(launcher, "_launcher", lambda: process)
+    assert launcher.seconds_since_launch() == pytest.approx(counted, abs=1)
 
 
 def test_minutes_are_counted_across_launches(tmp_path, shard, monkeypatch):

@@ -21,6 +21,7 @@ from tokenmill.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
+LEAST_CPU_SHARE = 0.2  # of a core, that a process gets while it starts up
 SLURM_VARIABLES = {
     "RANK": "SLURM_PROCID",
     "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
@@ -47,8 +48,14 @@ def adopt_slurm_ranks() -> None:
 
 
 def seconds_since_launch() -> float:
-    """A deadline includes the launcher's own start-up."""
-    return max(0.0, time.time() - (_launcher() or psutil.Process()).create_time())
+    """A deadline includes the launcher's own start-up.
+
+    A process keeps its age through `exec`, as at the end of `bash -c "pack && train"`. The shell's wait took no CPU
+    time, which tells it from start-up.
+    """
+    process = _launcher() or psutil.Process()
+    age, spent = time.time() - process.create_time(), process.cpu_times()
+    return max(0.0, min(age, (spent.user + spent.system) / LEAST_CPU_SHARE))
 
 
 def spread_over_gpus(arguments: list[str]) -> None:
