@@ -46,7 +46,10 @@ def text_windows(subject: Subject, texts: Iterable[str]) -> Iterator[Window]:
 
 
 def token_windows(subject: Subject, path: str) -> Iterator[Window]:
-    """Across documents, as in training. Of a packed folder with a held-out part, that part."""
+    """Across documents, as in training. Of a packed folder with a held-out part, that part.
+
+    Sources take turns, so that a limit leaves none out.
+    """
     catalog, spec, tokenizer = Catalog(), SourceSpec(path), tokenizer_of(subject.folder)
     scan = catalog.scan(spec)
     if tokenizer and scan.manifest and scan.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
@@ -54,10 +57,12 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
     lengths = np.zeros(subject.vocab_size, np.int64)
     if tokenizer:
         lengths[: tokenizer.size] = tokenizer.byte_lengths()
-    for source in catalog.open([spec], held_out=True):
-        for start in range(0, len(source.stream) - 1, subject.context):
-            ids = source.stream.read(start, subject.context + 1, subject.vocab_size)
-            yield ids.tolist(), int(lengths[ids[1:]].sum())
+    streams = [source.stream for source in catalog.open([spec], held_out=True)]
+    for start in range(0, max(map(len, streams), default=0) - 1, subject.context):
+        for stream in streams:
+            if start < len(stream) - 1:
+                ids = stream.read(start, subject.context + 1, subject.vocab_size)
+                yield ids.tolist(), int(lengths[ids[1:]].sum())
 
 
 def perplexity(

@@ -20,6 +20,7 @@ from support import (
 
 from tokenmill.data.tokenizer import load_tokenizer
 from tokenmill.eval import longppl, passkey, subject
+from tokenmill.eval.perplexity import token_windows
 from tokenmill.eval.request import Request
 from tokenmill.eval.run import evaluate
 from tokenmill.eval.subject import Subject
@@ -89,6 +90,16 @@ def test_perplexity_of_packed_tokens_is_the_runs_validation(own_run, packed, tmp
     assert found["bits_per_byte"] == pytest.approx(metrics(own_run, "valid_bits_per_byte")[-1], rel=1e-5)
     status, _, errors = command("eval", own_run, "--tokens", write_llmc(tmp_path / "other.bin", [1, 2, 505]))
     assert status == 2 and "505" in errors
+
+
+def test_the_first_windows_of_a_blend_come_from_all_its_sources(trained, tokenizer_folder, tmp_path, command):
+    texts = [write_jsonl(tmp_path / f"{word}.jsonl", [{"text": f"{word} " * 900}]) for word in ("def", "return")]
+    command("pack", f"a={texts[0]}", f"b={texts[1]}", "--tokenizer", tokenizer_folder, "--output", tmp_path / "blend")
+    scored = Subject.of(trained)
+    first, second, *_ = (
+        scored.tokenizer.backend.decode(ids) for ids, _ in token_windows(scored, str(tmp_path / "blend"))
+    )
+    assert "def" in first and "return" in second
 
 
 def test_longppl_pools_the_tokens_that_need_the_long_context(own_run, documents, monkeypatch):
