@@ -13,7 +13,7 @@ from support import HYBRID_STYLE, ROOT, TINY, recipe_file, run, toy
 from tokenmill import InputError
 from tokenmill.train.layout import check_layout, parts_of
 from tokenmill.train.recipe import Parallel
-from tokenmill.train.recipe_files import load_recipe, own_architecture
+from tokenmill.train.recipe_files import load_recipe, own_architecture, recipe_from
 
 
 def test_layers_are_dealt_out_as_in_megatron():
@@ -43,6 +43,17 @@ def test_the_layout_that_a_refusal_offers_works(tensor, pipeline, size, processe
     except InputError as error:
         parallel = check(asked + re.search(r"works on \d+ process(?:es)?: (.*)", str(error))[1].split())
     assert processes % (parallel.tensor * parallel.pipeline) == 32 % parallel.tensor == 32 % parallel.pipeline == 0
+
+
+def test_the_batch_that_a_refusal_offers_suits_every_stage():
+    def check(rows):
+        stages = [{"budget": {"steps": 1}, "batch": {"global": rows, "micro": micro}} for micro in (2, 3)]
+        recipe = recipe_from(toy("run", "data.bin", budget={}, batch={}, stages=stages, parallel__pipeline=2))
+        check_layout(recipe, own_architecture(recipe), 8)
+
+    with pytest.raises(InputError, match="a multiple of 48"):
+        check(6)
+    check(48)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """How a model is cut by `parallel`, which cuts work, and the nearest one that does."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -123,7 +124,7 @@ def _problem(recipe: Recipe, model: Fields, processes: int) -> str | None:
 
 def _batch_fix(recipe: Recipe, processes: int) -> str:
     """One micro-batch for each process, or a multiple, fills any pipeline."""
-    unit = processes * (1 if recipe.batch.micro == "auto" else recipe.batch.micro)
+    unit = processes * math.lcm(*(stage.batch.micro for stage in recipe.all_stages if stage.batch.micro != "auto"))
     if recipe.stages or recipe.batch.ramp:
         return f"make each batch a multiple of {unit}."
     return f"set batch.global={-(-recipe.batch.global_ // unit) * unit}."
