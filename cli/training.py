@@ -97,15 +97,14 @@ def doctor(
     if bench:
         flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
         launcher.join(["doctor", "--bench", *flags])
-    from tokenmill.train import machine_bench
-    from tokenmill.train.doctor import examine
+    from tokenmill.train import doctor as examining
 
-    findings = examine()
-    rows = machine_bench.bench(folders) if bench else []
+    findings = examining.examine()
+    rows = examining.bench(folders) if bench else []
     launcher.leave()
     if rows is None:
         return None
-    slow = machine_bench.outliers(rows)
+    slow = examining.outliers(rows)
     if as_json:
         return print_json(findings | ({"bench": rows, "outliers": slow} if bench else {}))
     print_facts(findings)

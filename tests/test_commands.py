@@ -11,8 +11,8 @@ import pytest
 from support import LOOPBACK, ROOT, TINY, contents, metrics, progress, recipe_file, toy
 
 from tokenmill.release.card import Training, write_card
+from tokenmill.train.doctor import outliers
 from tokenmill.train.launcher import torchrun_command
-from tokenmill.train.machine_bench import outliers
 
 
 def test_the_demo_goes_from_text_to_a_sample(tmp_path, command, documents, monkeypatch):

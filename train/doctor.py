@@ -5,8 +5,11 @@ import platform
 
 import torch
 
+from tokenmill.modeling import products
 from tokenmill.train import cpu_attention, hardware
 from tokenmill.train.hardware import Device
+from tokenmill.train.machine_bench import bench as bench
+from tokenmill.train.machine_bench import outliers as outliers
 
 PACKAGES = ("tokenmill", "torch", "transformers", "accelerate", "tokenizers", "datasets")
 EXTRAS = {
@@ -45,6 +48,7 @@ def examine() -> dict[str, str]:
         findings["attention"] = ", ".join([*hardware.flash_kernels(device), "sdpa", "flex_attention"])
     else:
         findings["precision"] = "fp32"
+        findings["large products"] = "oneDNN" if products.ONEDNN_IS_FASTER else "torch's default"
         findings["attention"] = (
             f"banded for rows of {cpu_attention.SHORTEST_ROW} to {cpu_attention.LONGEST_ROW}, else SDPA"
         )

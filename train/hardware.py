@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import sysconfig
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ import torch
 from torch.utils._triton import has_triton
 
 from tokenmill import InputError
+from tokenmill.modeling import products
 from tokenmill.train.recipe import Requires
 
 log = logging.getLogger(__name__)
@@ -197,14 +200,16 @@ def keep_freed_memory() -> None:
 
 
 def matmul_flops(device: torch.device, seconds: float) -> float:
-    """The best rate of square matrix products within `seconds`: bf16 on a GPU, fp32 on a CPU."""
+    """The best rate of square matrix products within `seconds`: bf16 on a GPU, fp32 by either library on a CPU."""
     on_gpu = device.type == "cuda"
     size, repeats = (8192, 10) if on_gpu else (1536, 1)
     a = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    product, best, end = torch.empty_like(a), 0.0, time.perf_counter() + seconds
+    ways: Iterator[Callable[..., torch.Tensor]] = cycle([torch.mm, products.linear])
+    best, end = 0.0, time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
+        multiply = next(ways)
         for _ in range(repeats):
-            torch.mm(a, a, out=product)
+            product = multiply(a, a)
         product[0, 0].item()  # waits for the device
         best = max(best, repeats * 2 * size**3 / (time.perf_counter() - start))
     return best

@@ -40,8 +40,8 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         # Padding lets a micro-batch have any number of tokens. The head stays as it is, within the fused loss.
         config = Float8LinearConfig(emulate=runtime.device == "cpu", pad_inner_dim=True)
         convert_to_float8_training(model.model.layers, config=config, module_filter_fn=takes_fp8)
-    elif runtime.device == "cpu" and runtime.parallel.tensor == 1:  # a convolution cannot take a divided weight
-        for module in model.model.layers.modules():
+    elif runtime.device == "cpu" and products.ONEDNN_IS_FASTER and runtime.parallel.tensor == 1:
+        for module in model.model.layers.modules():  # a convolution cannot take a weight that ranks divide
             if isinstance(module, nn.Linear) and min(module.in_features, module.out_features) >= products.NARROWEST:
                 module.forward = MethodType(_by_faster_library, module)  # type: ignore[method-assign]
     if runtime.recompute:
