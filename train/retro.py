@@ -13,7 +13,7 @@ from tokenmill import InputError
 from tokenmill.data.retrieval import Searcher, Store
 from tokenmill.data.retrieval.layout import NONE, Settings
 from tokenmill.data.retrieval.store import Use, window_chunks
-from tokenmill.data.sources import Catalog, Scan
+from tokenmill.data.sources import Catalog
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.eval import retrieval as scoring
 from tokenmill.eval.subject import Subject
@@ -22,7 +22,7 @@ from tokenmill.release.locate import run_of
 from tokenmill.train.hardware import find_device
 from tokenmill.train.recipe import Recipe, Retrieval
 from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.stage_data import StageData, all_specs, open_stages, resolve_tokenizer
+from tokenmill.train.stage_data import StageData, open_stages, resolve_tokenizer, scan_all
 from tokenmill.train.state import State
 from tokenmill.train.validation import choose_windows
 from tokenmill.train.world import World
@@ -72,10 +72,6 @@ def note_store(stages: list[StageData], state: State) -> None:
         state.store = digest
 
 
-def _scan(recipe: Recipe) -> dict[tuple[str, str | None], Scan]:
-    return {(spec.path, spec.dtype): Catalog().scan(spec) for spec in dict.fromkeys(all_specs(recipe))}
-
-
 def _open_data(recipe: Recipe, catalog: Catalog) -> tuple[Tokenizer, list[StageData]]:
     tokenizer = resolve_tokenizer(recipe, catalog, recipe.resume_from or recipe.init_from)
     if tokenizer is None:
@@ -99,7 +95,7 @@ def build(recipe: Recipe) -> dict[str, float]:
     if world.size > 1 and world.device.type == "cuda":  # torchrun leaves each rank one thread, and Faiss needs the CPU
         share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         use_threads(max(1, min(share, len(os.sched_getaffinity(0)))))
-    scans = world.on_main(lambda: _scan(recipe))
+    scans = world.on_main(lambda: scan_all(recipe))
     tokenizer, stages = world.together(lambda: _open_data(recipe, Catalog(scans)))
     settings = Settings(
         tokenizer.fingerprint,

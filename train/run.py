@@ -29,7 +29,7 @@ from tokenmill.train.run_folder import COMPILE_CACHE, LOG, RunFolder
 from tokenmill.train.runtime import MEMORY_FIXES
 from tokenmill.train.saver import warn_if_disk_is_short
 from tokenmill.train.session import Session
-from tokenmill.train.stage_data import all_specs
+from tokenmill.train.stage_data import scan_all
 from tokenmill.train.watch import Watch
 from tokenmill.train.world import World
 
@@ -98,13 +98,7 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
 
 
 def _prepare(recipe: Recipe, folder: RunFolder, device: hardware.Device, world: World, mirror: Mirror | None) -> Job:
-    def scan() -> Catalog:
-        catalog = Catalog()
-        for spec in all_specs(recipe):
-            catalog.scan(spec)
-        return catalog
-
-    catalog = Catalog(world.on_main(scan).scans)
+    catalog = Catalog(world.on_main(lambda: scan_all(recipe)))
     own = resume.find_checkpoint(folder, mirror, world)
     if own is None and recipe.resume_from and (damage := resume.branch_point(recipe.resume_from).damage(world)):
         raise InputError(f"{recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint.")

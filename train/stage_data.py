@@ -9,7 +9,7 @@ from tokenmill import InputError
 from tokenmill.data.batches import RowFormat
 from tokenmill.data.order import KnownSource, Order
 from tokenmill.data.planner import Demand, plan_order
-from tokenmill.data.sources import Catalog, Source, file_identities, refuse_overlap
+from tokenmill.data.sources import Catalog, Scan, Source, file_identities, refuse_overlap
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.split import split
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
@@ -30,6 +30,14 @@ class StageData:
 
 def all_specs(recipe: Recipe) -> list[SourceSpec]:
     return [spec for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid if spec.weight != 0]
+
+
+def scan_all(recipe: Recipe) -> dict[tuple[str, str | None], Scan]:
+    """The headers of all its data, which one rank reads for the catalogs of all."""
+    catalog = Catalog()
+    for spec in all_specs(recipe):
+        catalog.scan(spec)
+    return catalog.scans
 
 
 def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None) -> Tokenizer | None:
