@@ -60,6 +60,8 @@ def key_rows(cls: Any, prefix: str = "") -> Iterator[Row]:
         kind, meaning = fields_of(cls)[key], explained.get(field.name)
         if meaning:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            if dataclasses.is_dataclass(kind):  # a section's keys have their own defaults
+                default = None
             yield f"`{prefix}{key}`", type_words(kind), shown(default), meaning
         elif not dataclasses.is_dataclass(kind):
             raise SystemExit(
