@@ -31,6 +31,8 @@ def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
         if (identity := (os.path.realpath(source.location), source.options)) in seen:
             raise InputError(f"{source.location} is given twice, so its text would repeat. Give it once.")
         seen.add(identity)
+    if (options.split or options.subset) and not any(i.is_dataset for inputs in corpus.values() for i in inputs):
+        log.warning("--split and --subset choose only within a dataset. Every file that is named is read.")
     return corpus
 
 

@@ -120,6 +120,12 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
+def names_several_splits(files: Iterable[Path]) -> bool:
+    """Whether these paths, within one folder, speak of both training and held-out data."""
+    words = {word for file in files for word in re.findall("[a-z]+", str(file).lower())}
+    return "train" in words and bool(words & {"val", "valid", "validation", "test"})
+
+
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     """What a YAML or JSON file holds, by dotted key."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):

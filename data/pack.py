@@ -17,7 +17,7 @@ from tokenmill import InputError
 from tokenmill.data import manifest as layout
 from tokenmill.data.batches import in_threads
 from tokenmill.data.corpus import Corpus, admit
-from tokenmill.data.files import locked, require_vacant
+from tokenmill.data.files import files_under, locked, require_vacant
 from tokenmill.data.formats import megatron
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.manifest import Manifest, PackedSource
@@ -115,15 +115,25 @@ def _holds_only_tokenizer(output: Path, manifest: Manifest) -> bool:
     )
 
 
-def _sizes(inputs: Sequence[TextInput]) -> str:
-    sizes = [0 if source.is_dataset else os.path.getsize(source.location) for source in inputs]
+def _sizes(inputs: Sequence[TextInput], with_datasets: bool = True) -> str:
+    sizes = [_size(source) if with_datasets or not source.is_dataset else 0 for source in inputs]
     return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
+
+
+def _size(source: TextInput) -> int:
+    """0 for a dataset on the Hub. In a local one, `datasets` leaves cache files whenever it is mapped."""
+    if not source.is_dataset:
+        return os.path.getsize(source.location)
+    files = files_under(Path(source.location)) if os.path.isabs(source.location) else []
+    return sum(file.stat().st_size for file in files if not file.name.startswith("cache-"))
 
 
 def _check_unchanged(corpus: Corpus, manifest: Manifest, output: Path) -> None:
     """Files that were read to their end must have kept their size. The one being read may have been mended."""
     for name, source in manifest.sources.items():
-        if source.tokens and source.input_sizes != _sizes(corpus[name][: source.read_up_to[0]]):
+        read = corpus[name][: source.read_up_to[0]]
+        # Folders from earlier releases have a digest without the datasets' sizes.
+        if source.tokens and source.input_sizes not in (_sizes(read), _sizes(read, with_datasets=False)):
             raise InputError(f"The text of {name} changed since it was packed into {output}. Choose another folder.")
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, download, files_under, matches
+from tokenmill.data.files import HUB, download, files_under, matches, names_several_splits
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +106,9 @@ def _text_files(folder: Path) -> list[Path]:
     if others := sorted({_suffix(file) or file.name for file in everything} - set(FOLDER_SUFFIXES)):
         count = len(everything) - len(files)
         log.warning(f"{count:,} files in {folder} are left out ({', '.join(others[:5])}). A glob would take them.")
+    tables = [file.relative_to(folder) for file in files if _suffix(file) in (*JSON_SUFFIXES, ".parquet", ".txt")]
+    if names_several_splits(tables):
+        log.warning(f"{folder} holds both training and held-out files, and all are read. A glob would pick among them.")
     return files
 
 

@@ -255,3 +255,12 @@ def test_inspect_shows_a_packed_folder_with_its_text(packed, documents, command,
     os.truncate(next(shutil.copytree(packed, tmp_path / "cut").rglob("train*.bin")), 100)
     status, _, error = command("data", "inspect", tmp_path / "cut")
     assert status == 2 and "train-00000.bin" in error and "cut short" in error
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_padded_rows_are_noted_at_every_read(tmp_path, command, last):
+    rows = pyarrow.table({"input_ids": [[5, 6], [7, 0]], "attention_mask": [[1, 1], [1, last]]})
+    pyarrow.parquet.write_table(rows, tmp_path / "rows.v2.parquet")
+    for _ in range(2):
+        status, _, notes = command("data", "inspect", tmp_path / "rows.v2.parquet")
+        assert status == 0 and ("are padded" in notes) == (last == 0)

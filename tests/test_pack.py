@@ -231,3 +231,24 @@ def test_training_with_another_tokenizer_is_refused(tmp_path, packed, documents)
     train_tokenizer(documents[:200], 500).save(tmp_path / "other")
     with pytest.raises(InputError, match="packed with another tokenizer"):
         run(toy(tmp_path / "run", packed, model=TINY, tokenizer=tmp_path / "other"))
+
+
+def test_a_dataset_that_was_saved_anew_is_not_taken_for_packed(tmp_path, packing):
+    datasets.Dataset.from_dict({"text": TEXTS * 50}).save_to_disk(saved := tmp_path / "saved")
+    assert packing(saved)[0] == 0
+    datasets.load_from_disk(saved).map(lambda row: row | {"length": len(row["text"])})  # leaves a cache file
+    assert packing(saved)[0] == 0
+    shutil.rmtree(saved)
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(saved)
+    status, _, error = packing(saved)
+    assert status == 2 and "changed since" in error
+
+
+def test_held_out_files_among_the_text_and_an_idle_split_are_noted(tmp_path, packing):
+    (folder := tmp_path / "wiki").mkdir()
+    for name in ("train", "test"):
+        (folder / f"{name}.jsonl").write_text(lines(), "utf-8")
+    assert "both training and held-out" in packing(folder)[2]
+    shutil.rmtree(tmp_path / "out")
+    notes = packing(folder / "train.jsonl", "--split", "train")[2]
+    assert "only within a dataset" in notes and "held-out" not in notes

@@ -3,12 +3,11 @@
 import glob
 import importlib
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, download, files_under, is_glob, matches
+from tokenmill.data.files import HUB, download, files_under, is_glob, matches, names_several_splits
 from tokenmill.data.formats import arrays, llmc, tables
 from tokenmill.data.formats.shard import Shard
 
@@ -72,8 +71,7 @@ def _files_of_folder(folder: Path) -> list[Path]:
         return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
     files = [file for file in files_under(folder) if file.suffix in (*TOKEN_SUFFIXES, ".idx")]
     files = [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]
-    words = {word for file in files for word in re.findall("[a-z]+", str(file.relative_to(folder)).lower())}
-    if "train" in words and words & {"val", "valid", "validation", "test"}:
+    if names_several_splits(file.relative_to(folder) for file in files):
         raise InputError(
             f"{folder} holds both training and held-out files, and would be read as one. "
             f"Name those that you mean, as in '{folder}/*train*'."

@@ -19,8 +19,9 @@ from tokenmill.data.progress import progress_bar
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".parquet", ".arrow")
-COLUMN = "input_ids"
+COLUMN, MASK = "input_ids", "attention_mask"
 CACHE_VERSION = 1
+PADDED = ".padded"  # an empty file beside the conversion, so that every launch can warn
 FORMATS = {b"PAR1": "parquet", b"\xff\xff\xff\xff": "datasets"}
 
 
@@ -40,6 +41,11 @@ def read(path: Path, head: bytes) -> Shard | None:
             if not converted.exists():
                 log.info(f"Converting {path} once, into {converted.parent} (TOKENMILL_CACHE moves it).")
                 _convert(path, kind, converted.with_suffix(""))
+    if converted.with_suffix(PADDED).exists():
+        log.warning(
+            f"Rows in {path.parent} are padded, by their {MASK}, and the padding is read as text. "
+            "Tokenize without padding, or run `tokenmill pack` on the text."
+        )
     shard = megatron.read(converted, b"")
     assert shard is not None
     return dataclasses.replace(shard, format=kind)
@@ -50,8 +56,10 @@ def _convert(path: Path, kind: str, prefix: Path) -> None:
 
     with megatron.write(prefix, "<i4") as writer, progress_bar(f"Converting {path.name}") as update:
         try:
-            for rows, done in _rows(path, kind):
-                ids = rows.flatten()
+            for batch, done in _rows(path, kind):
+                if _is_padded(batch):
+                    Path(f"{prefix}{PADDED}").touch()
+                ids = (rows := batch[COLUMN]).flatten()
                 if ids.null_count or not pyarrow.types.is_integer(ids.type):
                     raise InputError(f"{COLUMN} in {path} holds more than integers. Tokenize the text again.")
                 lengths = rows.value_lengths().fill_null(0).to_numpy()
@@ -61,8 +69,14 @@ def _convert(path: Path, kind: str, prefix: Path) -> None:
             raise damaged(path, str(error)) from None
 
 
+def _is_padded(batch: Any) -> bool:
+    if MASK not in batch.schema.names or not hasattr(batch[MASK].type, "value_type"):
+        return False
+    return not batch[MASK].flatten().to_numpy(zero_copy_only=False).all()
+
+
 def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
-    """Batches of the column, each with the share of the file that has been read."""
+    """Batches of rows, each with the share of the file that has been read."""
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -77,7 +91,9 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file)
             check(table.schema_arrow)
-            batches = table.iter_batches(1024, columns=[COLUMN])
+            batches = table.iter_batches(
+                1024, columns=[name for name in (COLUMN, MASK) if name in table.schema_arrow.names]
+            )
         else:
             batches = pyarrow.ipc.open_stream(file)
             check(batches.schema)
@@ -88,4 +104,4 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
                 raise EOFError(error) from None
             if batch is None:
                 return
-            yield batch[COLUMN], file.tell() / path.stat().st_size
+            yield batch, file.tell() / path.stat().st_size
