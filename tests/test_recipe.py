@@ -196,3 +196,11 @@ def test_an_automatic_micro_batch_is_the_largest_that_fits(command):
     large = ("--devices=8", "batch.micro=1", "model.hidden_size=4096")
     by_engine = [planned(*large, f"engine={engine}")["memory_bytes"] for engine in ("ddp", "zero1", "zero2", "zero3")]
     assert by_engine == sorted(by_engine, reverse=True)
+
+
+def test_an_m_after_minutes_is_their_unit(tmp_path):
+    (tmp_path / "clean.yaml").write_text(CLEAN, "utf-8")
+    recipe = load_recipe(
+        tmp_path / "clean.yaml", ["budget={minutes: 30m, tokens: 30m}", "checkpoint.every_minutes=5 M"]
+    )
+    assert (recipe.budget.minutes, recipe.checkpoint.every_minutes, recipe.budget.tokens) == (30, 5, 30_000_000)

@@ -61,6 +61,8 @@ def convert_fields(kinds: dict[str, Any], values: Any, where: str) -> dict[str, 
 
 
 def convert(kind: Any, value: Any, where: str = "") -> Any:
+    if where.endswith("minutes") and isinstance(value, str):
+        value = re.sub(r"(?i)(?<=\d) ?m$", "", value.strip())  # 30m is half an hour here, not 30 million
     try:
         return _convert(kind, value, where)
     except _Mismatch:
