@@ -287,3 +287,5 @@ def test_it_stands_in_for_pretrain_gpt_under_torchrun_and_srun(tmp_path, command
     assert metrics("run", "loss") == pytest.approx(metrics("alone", "loss"), rel=1e-4)
     assert settings("--load run --save branch")["resume_from"] == str(tmp_path / "run")
     assert settings("--load run --save tuned --finetune")["init_from"] == str(tmp_path / "run")
+    both = settings("--pretrained-checkpoint alone --load run --save later")
+    assert both["resume_from"] == str(tmp_path / "run") and not both.get("init_from")

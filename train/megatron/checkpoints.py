@@ -38,9 +38,11 @@ def map_loading(t: Translation) -> None:
         for flag in flags[:2]:
             _refuse_megatrons(f"--{flag}", t.text(flag))
         is_own = load is not None and os.path.realpath(load) == os.path.realpath(str(output))
+        is_another_run = load is not None and not is_own and Path(load, PROGRESS).is_file()
+        pretrained = None if is_another_run else pretrained  # Megatron too falls back on it only if --load is empty
         if pretrained or t.switch("finetune"):
             t.put("init_from", _model_in(pretrained or (None if is_own else load)), *flags, "no-load-optim")
-        elif load and not is_own and Path(load, PROGRESS).is_file():
+        elif is_another_run:
             t.put("resume_from", load, "load")
         elif load and not is_own and Path(load, "config.json").is_file():
             t.put("init_from", load, "load", "no-load-optim")
