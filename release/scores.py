@@ -50,9 +50,14 @@ def rows_of(
             given = next(filter(None, map(scores["settings"].get, INPUTS.get(task, ()))), None)
             if given and with_input:
                 task = f"{task} on {Path(given).name}"
+            lengths = scores["settings"].get("lengths")
+            if lengths and with_input and "cells" in scores.get("details", {}).get(task, {}):  # RULER's means
+                task = f"{task} at {', '.join(map(str, lengths))}"
             for metric, value in metrics.items():
-                if not metric.endswith("_stderr") and isinstance(value, int | float):
-                    rows[task, metric] = value, metrics.get(f"{metric}_stderr"), scores["settings"]["limit"]
+                name, comma, answer_filter = metric.partition(",")  # as in exact_match,strict-match
+                if not name.endswith("_stderr") and isinstance(value, int | float):
+                    stderr = metrics.get(f"{name}_stderr{comma}{answer_filter}")
+                    rows[task, metric] = value, stderr, scores["settings"]["limit"]
     return rows
 
 

@@ -9,6 +9,7 @@ from support import TINY, metrics, run, spoil_steps, toy
 
 from tokenmill.eval import figures
 from tokenmill.eval.runs import read_runs
+from tokenmill.release.scores import rows_of
 
 MARKUP = '<img src=x onerror="alert(1)">_$a^$ & 日本'
 
@@ -71,3 +72,20 @@ def test_what_is_no_run_is_refused_and_no_other_file_is_replaced(trained, comman
     (tmp_path / "notes.txt").write_text("mine")
     assert command("report", trained, "--output", tmp_path / "notes.txt")[0] == 2
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_rows_tell_chosen_lengths_apart_and_pair_a_filters_standard_error():
+    def scores(lengths, value):
+        filtered = {"exact_match,strict": 0.3, "exact_match_stderr,strict": 0.01}
+        results = {"niah_single_1": {"all": value}, "gsm8k": filtered}
+        return {
+            "settings": {"limit": None, "lengths": lengths},
+            "results": results,
+            "details": {"niah_single_1": {"cells": 1}},
+        }
+
+    assert rows_of([scores([], 0.4), scores([1024], 0.9)]) == {
+        ("niah_single_1", "all"): (0.4, None, None),
+        ("niah_single_1 at 1024", "all"): (0.9, None, None),
+        ("gsm8k", "exact_match,strict"): (0.3, 0.01, None),
+    }
