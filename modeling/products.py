@@ -6,7 +6,7 @@ torch hands a product to MKL and a convolution to oneDNN, so a linear layer is r
 import torch
 from torch import Tensor, nn
 
-_CPU = torch.cpu.get_capabilities()
+_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # a Hub model may meet an older torch
 ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))  # only AMD has SSE4a
 FEWEST_ROWS, NARROWEST = 1024, 256  # each call rearranges the weight, which smaller products do not earn back
 IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
