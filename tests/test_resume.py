@@ -269,10 +269,27 @@ def test_a_larger_budget_never_makes_the_rate_jump_unasked(paused, shard, capsys
     assert tensors(paused / "final")["lm_head.weight"].equal(tensors(checkpoint_at(paused, 44))["lm_head.weight"])
 
 
-def test_an_extension_at_the_rate_zero_is_refused(tmp_path, shard):
-    run(toy(tmp_path / "run", shard, schedule__min_lr_ratio=0))
+@pytest.mark.parametrize("horizons", [(None, None), (10, 20)])  # Megatron's arguments always give one
+def test_an_extension_at_the_rate_zero_is_refused(tmp_path, shard, horizons):
+    first, second = ({"min_lr_ratio": 0, "decay_steps": steps} for steps in horizons)
+    run(toy(tmp_path / "run", shard, schedule=first))
     with pytest.raises(InputError, match="restart_after_step=10"):
-        run(toy(tmp_path / "run", shard, schedule__min_lr_ratio=0, budget__steps=20))
+        run(toy(tmp_path / "run", shard, schedule=second, budget__steps=20))
+
+
+@pytest.mark.parametrize(("horizon", "is_noted"), [(10.5, False), (20, True)])
+def test_an_end_before_the_decay_is_over_is_noted(tmp_path, shard, horizon, is_noted):
+    folder = run(toy(tmp_path / "run", shard, schedule__decay_steps=horizon))
+    assert ("before its rate has decayed" in (folder / "train.log").read_text()) == is_noted
+
+
+def test_a_staged_runs_own_recipe_takes_further_skips_and_notes_an_idle_change(tmp_path, shard, command):
+    stages = [{"budget": {"steps": 2}}, {"budget": {"steps": 4}}]
+    values = toy(tmp_path / "run", shard, budget={}, stages=stages, data__skip_batches={4: 1})
+    folder = run(values | {"checkpoint": {"pause_at_step": 3}})
+    status, printed, _ = command("train", folder / "recipe.yaml", "data.skip_batches.4=2", "batch.micro=4")
+    assert status == 0 and progress(folder)["status"] == "finished"
+    assert "batch.micro reaches no stage" in printed and "skip_batches.4 reaches" not in printed
 
 
 def test_a_branch_cools_down_early_and_leaves_its_parent_alone(tmp_path, shard):
@@ -331,6 +348,7 @@ def test_a_new_output_resumes_from_a_mirror_unless_it_is_another_experiment(tmp_
         "optimizer__lr": 0.5,
         "freeze": ["mlp"],
         "precision": "bf16",
+        "budget__steps": 5,
         "data__mask_borders": True,
     }.items():
         with pytest.raises(InputError, match=f"differs in {key.replace('__', '.')}"):

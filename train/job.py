@@ -1,5 +1,6 @@
 """A recipe with everything looked up and checked: all that is known before the first tensor exists."""
 
+import logging
 import uuid
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ from tokenmill.train.stage_data import StageData, open_stages, resolve_order, re
 from tokenmill.train.stages import borders, chosen_steps, needs_new_engine
 from tokenmill.train.state import State
 from tokenmill.train.world import World
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
     order = resolve_order(recipe, stages, origin.order if origin else None, state.step)
     runtime = resolve_runtime(recipe, config, order.tokens_after(order.steps), device, devices)
     job = Job(recipe, device, tokenizer, stages, order, runtime, state, origin)
+    _note_an_unfinished_decay(recipe, order)
     chosen_steps(recipe, order, state.step)  # raises if the run has not reached `only_stage`
     if branching and not job.steps_left:
         raise InputError(
@@ -114,3 +118,12 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
     if origin and job.steps_left and (order.steps > origin.order.steps or origin.state().ended_at_minutes):
         resume.check_rate(recipe, order, state)
     return job
+
+
+def _note_an_unfinished_decay(recipe: Recipe, order: Order) -> None:
+    schedule = recipe.all_stages[-1].schedule
+    if schedule.name != "constant" and (horizon := schedule.decay_steps or 0) >= order.steps + 1:
+        log.warning(
+            f"The run ends by step {order.steps:,}, before its rate has decayed: schedule.decay_steps is "
+            f"{horizon:,.0f}. Set that to null to anneal within the budget."
+        )

@@ -27,7 +27,7 @@ INCIDENTAL = re.compile(
     r"(stages\.\d+\.)?("
     r"output|tokenizer|data\.train\.\d+\.(path|name)|data\.(valid|max_epochs|skip_batches)|retrieval\.(store|embedder)"
     r"|engine|offload|parallel|batch\.micro|compile|attention|tf32|activation_checkpointing|requires"
-    r"|budget|only_stage|checkpoint|guard|log|validation|evaluation"
+    r"|only_stage|checkpoint|guard|log|validation|evaluation"
     r")(\..*)?"
 )
 
@@ -107,7 +107,7 @@ class Mirror:
                 self.folder.checkpoints.rmdir()
             raise InputError(
                 f"{self.url} is the mirror of {changed['output'][0]}, which differs in {differing[0]}. "
-                "Give each run a checkpoint.mirror of its own."
+                "Give each run a checkpoint.mirror of its own. To go on with that run, keep its output or its settings."
             )
 
     def catch_up(self, run_id: str) -> None:

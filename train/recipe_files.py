@@ -17,6 +17,7 @@ from tokenmill.data.files import flatten, write_text
 from tokenmill.eval.request import PATH_KEYS
 from tokenmill.train import schema
 from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe_rules import FOR_A_WHOLE_RUN
 from tokenmill.train.yaml_files import apply_override, merge, read_with_parents
 
 PACKAGE = Path(tokenmill.__file__).parent
@@ -73,6 +74,7 @@ def values_of(recipe: Recipe) -> dict[str, Any]:
     """So `train RUN/recipe.yaml optimizer.lr=1e-4` reaches every stage that has no rate of its own."""
     values = schema.to_plain(recipe)
     for stage in values["stages"] or ():
+        stage["data"] = {key: value for key, value in stage["data"].items() if f"data.{key}" not in FOR_A_WHOLE_RUN}
         for key in INHERITED:
             if (own := stage.pop(key)) != values[key]:
                 stage[key] = {k: v for k, v in own.items() if v != values[key][k]} if isinstance(own, dict) else own

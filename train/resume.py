@@ -13,6 +13,7 @@ from tokenmill.train.checkpoint import CHECKSUMS, Checkpoint, newest_sound
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import changes
+from tokenmill.train.recipe_rules import FOR_A_WHOLE_RUN
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.stage_data import StageData
 from tokenmill.train.stages import borders, restarts_schedule, stage_at
@@ -93,6 +94,10 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
             raise InputError(f"data.skip_batches names step {at}, but the run is past it, at {step}. Use {step + 1}.")
     if changed:
         log.info("Changed in the recipe: " + "; ".join(f"{key}: {old} -> {new}" for key, (old, new) in changed.items()))
+    for key in changed if after.stages else ():
+        is_per_stage = key.startswith(("data.", "batch.")) and not key.startswith(FOR_A_WHOLE_RUN)
+        if is_per_stage and not any(other.endswith(f".{key}") for other in changed):
+            log.warning(f"{key} reaches no stage, since each has its own. Set stages.N.{key}.")
 
 
 def _place(name: str) -> str:
@@ -141,6 +146,6 @@ def check_rate(recipe: Recipe, order: Order, state: State) -> None:
     if state.decayed < 1 or schedule.name == "constant" or state.step in restarts:
         return
     fix = f"Add schedule.restart_after_step={state.step} to warm up and decay again"
-    if schedule.min_lr_ratio == 0 and stage.optimizer.lr > 0 and schedule.decay_steps is None:
+    if schedule.min_lr_ratio == 0 and stage.optimizer.lr > 0 and (schedule.decay_steps or math.inf) > state.step:
         raise InputError(f"The learning rate has decayed to 0, so further steps would learn nothing. {fix}.")
     log.warning(f"The learning rate has decayed, and stays at {stage.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}.")
