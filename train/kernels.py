@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,8 +51,10 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         enable({"use_reentrant": False})
     if runtime.compiled:
         model.compile_loss = runtime.device == "cuda"  # on a CPU the eager form is as fast
+        # Having met oneDNN's convolutions, the compiler would copy attention's tensors into the layout of images.
+        options: dict[str, Any] = {"layout_optimization": False} if runtime.device == "cpu" else {}
         for block in model.model.layers:  # blocks that are alike share one compilation
-            block.forward = torch.compile(block.forward)
+            block.forward = torch.compile(block.forward, options=options)
     return model
 
 
