@@ -33,7 +33,12 @@ install_oldest() { "$1" -m pip install --quiet "$(lowest torch)" "$(lowest trans
 install_bare() {
   local packages
   packages=$("$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-  if "$python" -c "$link_torch" "$packages" 2>/dev/null; then echo "Keeping the torch of $python"; fi
+  if "$python" -c "$link_torch" "$packages" 2>/dev/null; then
+    echo "Keeping the torch of $python"
+    # The links bring no commands along, and a guide uses this one.
+    printf '#!/usr/bin/env bash\nexec %q -m torch.distributed.run "$@"\n' "$1" >"${1%/*}/torchrun"
+    chmod +x "${1%/*}/torchrun"
+  fi
   grep -v '^torch==' requirements.lock >"$scratch/constraints"
   "$1" -m pip install --quiet --constraint "$scratch/constraints" --editable '.[test]'
 }
