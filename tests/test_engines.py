@@ -53,6 +53,7 @@ MUON = PLAIN | {
     "batch": {"global": 12, "micro": 2},
     "budget": {"steps": 8},
 }
+WIDE = {"model": TINY | {"vocab_size": 8192, "hidden_size": 256}, "budget": {"steps": 2}, "log__param_norm": True}
 OUTLIER = {"budget": {"steps": 14}, "guard__outlier_factor": 10}
 SMALL_UPDATES = {
     "precision": "bf16",
@@ -79,6 +80,7 @@ def runs(tmp_path_factory, shard):
     run(case("plain", **PLAIN, batch__micro=8))
     run(case("tied", **TIED))
     run(case("muon", **MUON))
+    run(case("wide", **WIDE))
     run(case("start", optimizer__lr=0, budget__steps=1))
     with pytest.MonkeyPatch.context() as patch:
         spoil_steps(patch, [5])
@@ -102,6 +104,8 @@ def runs(tmp_path_factory, shard):
             case(f"muon-{engine}", engine=engine, **MUON, spoil=[[5]]),
         ]
     cases += [case(f"offload-{e}-{what}", engine=e, offload=what, **TIED) for e, what in OFFLOADS]
+    cases += [case(f"wide-{engine}", engine=engine, **WIDE) for engine in ("zero2", "fsdp2")]
+    cases += [case("wide-tensor", parallel={"tensor": 2}, **WIDE)]
     cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
     cases += [case(f"muon-{e}-{what}", engine=e, offload=what, **MUON) for e, what in OFFLOADS[1::2]]
     cases += [case(f"muon-{e}-bf16", engine=e, precision="bf16", **MUON) for e in ("zero1", "fsdp2")]
@@ -165,6 +169,13 @@ def test_two_processes_follow_one(runs, engine, model):
     assert (progress(folder)["world_size"], progress(folder)["engine"]) == (2, engine)
     assert max(metrics(folder, "grad_norm")) > 0.5, "clipping must be active"
     assert_follows(folder, runs / model, 1e-5, ("loss", "grad_norm", "valid_loss", "param_norm", "zero_grads"))
+
+
+@pytest.mark.parametrize("name", ["wide", "wide-fsdp2", "wide-tensor"])
+def test_norms_of_large_tensors_equal_those_in_fp64(runs, name):
+    assert_follows(runs / name, runs / "wide-zero2", 1e-5, ("loss", "grad_norm"))  # DeepSpeed sums in fp64
+    weights = torch.cat([tensor.flatten() for tensor in tensors(runs / name / "final").values()])
+    assert metrics(runs / name, "param_norm")[-1] == pytest.approx(weights.double().norm().item(), rel=2e-6)
 
 
 @pytest.mark.parametrize(("engine", "what"), OFFLOADS)

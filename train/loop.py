@@ -14,7 +14,7 @@ import torch
 from tokenmill import InputError
 from tokenmill.train.deadline import Deadline
 from tokenmill.train.engines import Engine
-from tokenmill.train.engines.base import GRADIENT, WEIGHT
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, total_norm
 from tokenmill.train.feed import MicroBatch
 from tokenmill.train.guard import Guard
 from tokenmill.train.interrupts import Interrupts
@@ -156,7 +156,7 @@ class Loop:
         settings, read, names = self.recipe.log, self.engine.read, self.engine.shapes
         statistics = {}
         if settings.param_norm and self.every(settings.every_steps):
-            statistics["param_norm"] = torch.stack([read(name, WEIGHT).norm() for name in names]).norm()
+            statistics["param_norm"] = total_norm(total_norm([read(name, WEIGHT)]) for name in names)
         if settings.zero_grads and self.every(settings.every_steps):
             statistics["zero_grads"] = torch.stack(
                 [(read(name, GRADIENT) == 0).sum() for name in self.engine.groups]

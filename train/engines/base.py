@@ -24,6 +24,7 @@ from tokenmill.train.runtime import Runtime
 from tokenmill.train.world import World
 
 WEIGHT, GRADIENT = "weight", "gradient"  # with the optimizer's MOMENTS, the kinds of tensor that a parameter has
+NORM_RUN = 2**14
 
 
 class Engine(ABC):
@@ -143,6 +144,12 @@ class Engine(ABC):
     def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """A CPU adds a tensor's squares in turn, which loses 0.2% of the norm of 32M numbers. So there it takes runs."""
+    runs = [run for tensor in tensors for run in (tensor.flatten().split(NORM_RUN) if tensor.is_cpu else [tensor])]
+    return torch.nn.utils.get_total_norm(runs)
 
 
 def count_targets(micro_batches: list[MicroBatch], replicas: World) -> Tensor:

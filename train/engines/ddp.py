@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece
 from tokenmill.train.model_setup import empty_model
 from tokenmill.train.optimizer import allocate_state, build_optimizer
@@ -46,7 +46,7 @@ class DDP(Engine):
         return Piece.of_rows(self.shapes[name], self.model.get_parameter(name), None)
 
     def grad_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(self.gradients())
+        return total_norm(self.gradients())
 
     def gradients(self) -> list[Any]:
         return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenmill.train.engines.base import total_norm
 from tokenmill.train.engines.ddp import DDP
 from tokenmill.train.matrix_optimizer import Piece
 from tokenmill.train.runtime import Runtime
@@ -49,7 +50,7 @@ class FSDP2(DDP):
         return Piece.of_rows(self.shapes[name], self.model.get_parameter(name), self.world)
 
     def grad_norm(self) -> Tensor:
-        local = torch.nn.utils.get_total_norm([gradient.to_local() for gradient in self.gradients()])
+        local = total_norm(gradient.to_local() for gradient in self.gradients())
         return self.world.sum(local.square()).sqrt()
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tokenmill.modeling.fused_loss import IGNORE
 from tokenmill.train import layout
-from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, count_targets
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, count_targets, total_norm
 from tokenmill.train.engines.fsdp2 import shard
 from tokenmill.train.engines.parts import EMBEDDING, HEAD, PER_HEAD, Part
 from tokenmill.train.engines.pipeline import Pipeline
@@ -115,7 +115,7 @@ class Parallel(Engine):
         for name, master in self.masters.items():
             copies = self.mesh.size(1) * self.mesh.size(2) // _shards(self.held[name])
             copies *= 2 if name == EMBEDDING and self.ends is not None else 1
-            squares.append(torch.linalg.vector_norm(master.grad).square() / copies)
+            squares.append(total_norm([master.grad]).square() / copies)
         return self.world.sum(torch.stack(squares).sum()).sqrt()
 
     def update(self) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from tokenmill import needs_extra
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.block import Block
-from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece
 from tokenmill.train.model_setup import empty_model
 from tokenmill.train.optimizer import ADAMW, allocate_state, build_optimizer
@@ -171,7 +171,7 @@ class Zero12(Zero):
 
     def grad_norm(self) -> Tensor:
         if self.has_bf16_optimizer:
-            return torch.nn.utils.get_total_norm(self.zero.get_grads_for_norm()[0])
+            return total_norm(self.zero.get_grads_for_norm()[0])
         return self._as_norm(self.zero.scaled_global_norm())
 
 
