@@ -54,6 +54,7 @@ MUON = PLAIN | {
     "budget": {"steps": 8},
 }
 WIDE = {"model": TINY | {"vocab_size": 8192, "hidden_size": 256}, "budget": {"steps": 2}, "log__param_norm": True}
+WIDE |= {"optimizer__lr": 0}  # param_norm is read before the update, so only then is it the final weights'
 OUTLIER = {"budget": {"steps": 14}, "guard__outlier_factor": 10}
 SMALL_UPDATES = {
     "precision": "bf16",

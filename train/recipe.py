@@ -231,7 +231,7 @@ class Log:
     every_steps: Count = 10  #: The first, the last, and every validated or skipped step are logged too.
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])  #: Any of Accelerate's, such as `wandb`.
     peak_tflops: Positive | None = None  #: One device's peak, for MFU; by default that of a known GPU.
-    param_norm: bool = False  #: Every `log.every_steps`, the norm of all weights.
+    param_norm: bool = False  #: Every `log.every_steps`, the norm of all weights before the update.
     zero_grads: bool = False  #: Every `log.every_steps`, the count of gradients that are exactly 0.
     profile_steps: list[Count] = field(default_factory=list)  #: Steps to [profile](speed.md#finding-what-is-slow).
 

@@ -112,10 +112,10 @@ class Parallel(Engine):
     def grad_norm(self) -> Tensor:
         """Each rank adds the squares of what it holds, divided by the number of ranks that hold the same."""
         squares = []
-        for name, master in self.masters.items():
+        for name in self.masters:
             copies = self.mesh.size(1) * self.mesh.size(2) // _shards(self.held[name])
             copies *= 2 if name == EMBEDDING and self.ends is not None else 1
-            squares.append(total_norm([master.grad]).square() / copies)
+            squares.append(total_norm([self._stored(name, GRADIENT)]).square() / copies)
         return self.world.sum(torch.stack(squares).sum()).sqrt()
 
     def update(self) -> None:
