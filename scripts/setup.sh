@@ -32,6 +32,10 @@ fi
 constraints=$(mktemp)
 trap 'rm -f "$constraints"' EXIT
 grep -v '^torch==' requirements.lock >"$constraints"
+# A torch for a GPU demands its own version of Triton.
+if "$venv/bin/python" -c 'import sys, torch; sys.exit(not (torch.version.cuda or torch.version.hip))'; then
+  sed -i '/^triton==/d' "$constraints"
+fi
 "$venv/bin/python" -m pip install --constraint "$constraints" --editable '.[dev]'
 "$venv/bin/python" -m pip check || {
   [ -n "$found" ] || exit 1
