@@ -9,11 +9,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from .configuration_tokenmill import TokenmillConfig
-from .layers import Mix, ResidualProjection, RMSNorm
+from .layers import Mix, ResidualProjection, RMSNorm, SharedInput
 from .rotary import rotate
 
 
-class Attention(nn.Module):
+class Attention(SharedInput):
     is_causal = True
 
     def __init__(self, config: TokenmillConfig, layer_idx: int) -> None:
@@ -37,6 +37,10 @@ class Attention(nn.Module):
         self.scaling = config.attention_scale or self.head_dim**-0.5
         self.shifted_from = config.rotary_dim if config.key_shift else 0
 
+    @property
+    def projections(self) -> list[nn.Linear]:
+        return [self.q_proj, self.k_proj, self.v_proj]
+
     def forward(
         self,
         x: Tensor,
@@ -48,9 +52,8 @@ class Attention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         by_head = (*x.shape[:2], -1, self.head_dim)  # -1: a tensor-parallel rank holds only some of the heads
-        query = self.q_norm(self.q_proj(x).view(by_head))
-        key = self.k_norm(self.k_proj(x).view(by_head))
-        value = self.v_proj(x).view(by_head)
+        query, key, value = (projected.view(by_head) for projected in self.project(x))
+        query, key = self.q_norm(query), self.k_norm(key)
         if self.value_mix is not None and value_embedding is not None:
             value = self.value_mix(value, value_embedding.view(by_head))
         if rotation is not None:

@@ -3,7 +3,6 @@
 Rows go through in chunks. A chunk's gradient is formed while its logits are at hand, so nothing is computed twice.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +13,16 @@ from .products import linear, suits_onednn
 
 IGNORE = -100
 SoftmaxLoss = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # as `_softmax_loss_in_place`
+Score = Callable[[Tensor, Tensor, int, float | None, Tensor | None], tuple[Tensor, Tensor]]  # as `score_logits`
 
 
-def chunk_rows(vocab_size: int, device_type: str) -> int:
-    """Large enough for efficient products: 32 MB of logits on a CPU, 512 MB in bf16 on a GPU."""
+def chunk_rows(vocab_size: int, width: int, device_type: str) -> int:
+    """Large enough for efficient products: 8M logits on a CPU, and 512 MB of them in bf16 on a GPU.
+
+    Each chunk also adds to the head's whole gradient. So a chunk may be as large as that, which saves passes over it.
+    """
     logits = 2**23 if device_type == "cpu" else 2**28
-    return max(256, logits // vocab_size // 256 * 256)
+    return max(256, max(logits // vocab_size, 2 * width) // 256 * 256)
 
 
 def fused_cross_entropy(
@@ -27,46 +30,43 @@ def fused_cross_entropy(
     weight: Tensor,
     targets: Tensor,
     real_vocab_size: int,
-    compiled: bool = False,
+    score: Score | None = None,
     cap: float | None = None,
     offsets: Tensor | None = None,
-    softmax_loss: SoftmaxLoss | None = None,
     widest: int | None = None,
 ) -> Tensor:
     """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding.
 
-    Logits z become `cap * tanh(z / cap) + offsets`, where those are given. `softmax_loss` replaces the usual one.
+    Logits z become `cap * tanh(z / cap) + offsets`, where those are given. `score` replaces `score_logits`.
     Ranks that share a vocabulary must cut the same chunks, so they all name the `widest` share.
     """
-    score = functools.partial(
-        _compiled_score() if compiled else _score,
-        real_vocab_size=min(real_vocab_size, len(weight)),
-        cap=cap,
-        offsets=offsets,
-        softmax_loss=softmax_loss,
-    )
+
+    def score_chunk(logits: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+        return (score or score_logits)(logits, chunk_targets, min(real_vocab_size, len(weight)), cap, offsets)
+
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    rows = chunk_rows(widest or len(weight), hidden.device.type)
-    return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score, rows, wants_gradients)
+    rows = chunk_rows(widest or len(weight), weight.shape[1], hidden.device.type)
+    flat = hidden.flatten(0, -2)
+    return _FusedCrossEntropy.apply(flat, weight, targets.flatten(), score_chunk, rows, wants_gradients)
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(x, weight):
         return linear(x, weight)
-    # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. `_score` takes these for padding.
+    # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. The score takes these for padding.
     spare = 16 if x.device.type == "cpu" and len(weight) % 1024 == 0 else 0
     logits = x.new_empty(len(x), len(weight) + spare)
     torch.mm(x, weight.T, out=logits[:, : len(weight)])
     return logits
 
 
-def _score(
+def score_logits(
     logits: Tensor,
     targets: Tensor,
     real_vocab_size: int,
     cap: float | None,
     offsets: Tensor | None,
-    softmax_loss: SoftmaxLoss | None,
+    softmax_loss: SoftmaxLoss | None = None,
 ) -> tuple[Tensor, Tensor]:
     """A chunk's summed loss, and its gradient by the logits for rows that count. Overwrites `logits`."""
     dtype, logits = logits.dtype, logits.float()
@@ -99,9 +99,13 @@ def _softmax_loss_in_place(logits: Tensor, targets: Tensor, real_vocab_size: int
     return torch.where(targets != IGNORE, losses[:, 0], 0.0).sum(), probabilities
 
 
-@functools.cache
-def _compiled_score() -> Callable[..., tuple[Tensor, Tensor]]:
-    return torch.compile(_score, fullgraph=True)
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, in place. A sum of several products is kept in fp32."""
+    if total is None:
+        return left @ right
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    return total.float().add_(left @ right)
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
@@ -118,10 +122,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         total = hidden.new_zeros((), dtype=torch.float32)
-        if wants_gradients:
-            hidden_grad = torch.empty_like(hidden)
-            weight_grad = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
-            ctx.gradients = hidden_grad, weight_grad
+        hidden_grad = torch.empty_like(hidden) if wants_gradients else None
+        weight_grad, weight_is_trained = None, weight.requires_grad
         with torch.autocast(device, enabled=False):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
@@ -129,16 +131,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 loss, logits_grad = score(_logits(x, weight), y)
                 logits_grad = logits_grad[:, : len(weight)]
                 total += loss
-                if not wants_gradients:
+                if hidden_grad is None:
                     continue
                 counts = (y != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
                 hidden_grad[start : start + rows] = linear(logits_grad, weight.T) * counts
-                if weight_grad is None:
-                    continue
-                if dtype == torch.float32:
-                    weight_grad.addmm_(logits_grad.T, x * counts)
-                else:
-                    weight_grad += logits_grad.T @ (x * counts)
+                if weight_is_trained:
+                    weight_grad = _add_product(weight_grad, logits_grad.T, x * counts)
+        ctx.gradients = hidden_grad, weight_grad
         return total
 
     @staticmethod

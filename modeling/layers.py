@@ -1,12 +1,14 @@
-"""Norms, learned factors, the MLP, and how each kind of parameter starts."""
+"""Norms, learned factors, projections, the MLP, and how each kind of parameter starts."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from .configuration_tokenmill import TokenmillConfig
+from .products import linear
 
 
 class RMSNorm(nn.RMSNorm):
@@ -46,6 +48,48 @@ class Mix(nn.Module):
         return self.own(stream) + self.joined(joining.to(stream.dtype))
 
 
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        return look_up(ids, self.weight)
+
+
+def look_up(ids: Tensor, table: Tensor) -> Tensor:
+    """As `nn.functional.embedding`, but a row's gradient is summed in fp32.
+
+    A GPU does that anyway. A CPU sums in the table's own format, where a frequent token's sum soon stops growing.
+    """
+    needs_care = table.is_cpu and table.itemsize == 2 and table.requires_grad and torch.is_grad_enabled()
+    if not needs_care or torch.compiler.is_compiling():  # compiled code sums in fp32 too
+        return nn.functional.embedding(ids, table)
+    distinct, places = ids.unique(return_inverse=True)
+    rows = nn.functional.embedding(distinct, table)
+    return nn.functional.embedding(places, rows.float()).to(table.dtype)
+
+
+class SharedInput(nn.Module):
+    """A module with linear layers that read the same input. A trainer can have them run as one product.
+
+    That is not the default, since it bypasses the layers themselves, which adapters and quantizers replace.
+    """
+
+    is_fused = False
+    joined_weight: Tensor | None = None  # the layers' weights, one below the other, where a trainer keeps them so
+
+    @property
+    def projections(self) -> list[nn.Linear]:
+        raise NotImplementedError
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        layers = self.projections
+        if not self.is_fused:
+            return [layer(x) for layer in layers]
+        weight = self.joined_weight
+        if weight is None:
+            weight = torch.cat([layer.weight for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        return linear(x, weight, bias).split([layer.out_features for layer in layers], dim=-1)
+
+
 class Head(nn.Linear):
     """From the last hidden state to the vocabulary."""
 
@@ -58,7 +102,7 @@ class ZeroProjection(ResidualProjection):
     """One that always starts at 0, so that adding its layer to a trained model changes nothing."""
 
 
-class MLP(nn.Module):
+class MLP(SharedInput):
     def __init__(self, config: TokenmillConfig) -> None:
         super().__init__()
         assert config.intermediate_size is not None
@@ -68,10 +112,15 @@ class MLP(nn.Module):
         self.down_proj = ResidualProjection(inner, width, bias)
         self.act_fn = ACT2FN[config.hidden_act]
 
+    @property
+    def projections(self) -> list[nn.Linear]:
+        return [self.up_proj] if self.gate_proj is None else [self.gate_proj, self.up_proj]
+
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(self.act_fn(self.up_proj(x)))
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.project(x)
+        return self.down_proj(self.act_fn(gate) * up)
 
 
 def product_flops(*modules: nn.Module | None) -> int:

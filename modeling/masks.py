@@ -16,6 +16,7 @@ from .short_convolution import Layout
 # Transformers renamed the cache within the range of versions that we support. `forward` takes both names.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 FLEX_BLOCK = 128
+TILED = "tokenmill_tiled"  # the trainer's attention on a CPU, which takes the first key that each query sees
 
 
 def masks_by_window(
@@ -31,7 +32,12 @@ def masks_by_window(
         return dict.fromkeys(windows)
     kernel = config._attn_implementation or "eager"
     arguments = {"attention_mask": given, CACHE: cache, "position_ids": position_ids}
-    if kernel == "flex_attention" and given is None and cache is None:
+    is_plain = given is None and cache is None
+    if kernel == TILED and is_plain:
+        return {window: _first_visible(x, position_ids, window).int() for window in windows}
+    if "flash" in kernel and is_plain:  # Transformers would make the host wait, to find documents that it then ignores
+        return dict.fromkeys(windows)
+    if kernel == "flex_attention" and is_plain:
         return {window: block_mask(_first_visible(x, position_ids, window)) for window in windows}
     if kernel == "flex_attention":
         overlays = {window: window and sliding_window_overlay(window) for window in windows}

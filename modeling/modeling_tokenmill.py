@@ -14,8 +14,8 @@ from transformers.utils.output_capturing import capture_outputs
 from .attention import Attention
 from .block import Block
 from .configuration_tokenmill import TokenmillConfig
-from .fused_loss import IGNORE, fused_cross_entropy
-from .layers import Head, build_norm, initialize, product_flops
+from .fused_loss import IGNORE, Score, fused_cross_entropy, score_logits
+from .layers import Embedding, Head, build_norm, initialize, product_flops
 from .masks import CACHE, continued, layout_of, masks_by_window
 from .retrieval import Neighbors, RetrievalCache
 from .rotary import Rotary
@@ -57,11 +57,11 @@ class TokenmillModel(TokenmillPreTrainedModel):
     def __init__(self, config: TokenmillConfig) -> None:
         super().__init__(config)
         positions, width = config.position_embedding_type, config.hidden_size
-        self.embed_tokens = nn.Embedding(config.vocab_size, width)
-        self.embed_positions = nn.Embedding(config.max_position_embeddings, width) if positions == "learned" else None
+        self.embed_tokens = Embedding(config.vocab_size, width)
+        self.embed_positions = Embedding(config.max_position_embeddings, width) if positions == "learned" else None
         assert config.num_key_value_heads and config.head_dim
         self.embed_values = nn.ModuleList(
-            nn.Embedding(config.vocab_size, config.num_key_value_heads * config.head_dim)
+            Embedding(config.vocab_size, config.num_key_value_heads * config.head_dim)
             for _ in range(config.value_tables)
         )
         self.embedding_norm = build_norm(config) if config.embedding_norm else nn.Identity()
@@ -167,7 +167,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = TokenmillModel(config)
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
-        self.compile_loss = False
+        self.score_logits: Score = score_logits  # a trainer puts a faster form here
         self.post_init()
 
     @can_return_tuple
@@ -212,7 +212,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
                 ids, offsets = sampled_vocabulary or (None, None)
                 weight = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
                 loss = fused_cross_entropy(
-                    body.last_hidden_state, weight, targets, real_vocab_size, self.compile_loss, cap, offsets
+                    body.last_hidden_state, weight, targets, real_vocab_size, self.score_logits, cap, offsets
                 )
             else:
                 loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")

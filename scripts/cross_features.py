@@ -21,7 +21,7 @@ from cross_checks import Failure, check_curves, check_exports, check_quantized, 
 from cross_rank import Leg, save_legs, train_leg
 from cross_table import ask
 
-from tokenmill.train.kernels import CACHE_VARIABLE
+from tokenmill.train.compile_cache import CACHE_VARIABLE
 from tokenmill.train.launcher import torchrun_command
 
 PAUSE = BORDER + 2  # two steps follow: the first shows the weights that were read, the second the optimizer's state

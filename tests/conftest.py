@@ -11,6 +11,7 @@ from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy models gain nothing from threads, and tests run side by side
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has scripts/gpu_check.py; these tolerances are a CPU's
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"  # hides bf16 units, so that `precision: auto` is fp32 on every CPU
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 from support import SHARED, VOCAB, run, toy, write_llmc

@@ -102,6 +102,11 @@ def test_flash_attention_is_picked_only_where_it_runs(kernels):
     assert flash_kernels(Device("cuda", "Tesla T4", GIB, False, (7, 5))) == flash_kernels(hardware.find_device()) == []
 
 
+def test_flash_attention_4_is_not_taken_for_version_2(kernels):
+    kernels("flash-attn-4", "flash_attn.cute")
+    assert flash_kernels(known_device("H100")) == []
+
+
 def test_a_flash_attn_that_does_not_import_is_passed_over_and_reported_once(kernels, monkeypatch):
     kernels("flash-attn", "flash_attn", MISMATCH)
     monkeypatch.setattr(hardware.log, "warning", (warnings := []).append)

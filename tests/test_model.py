@@ -15,7 +15,7 @@ from support import HYBRID_STYLE, SPEEDRUN_STYLE, TINY, build_model, largest_ten
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tokenmill.modeling import TokenmillForCausalLM, TokenmillModel, fused_loss
-from tokenmill.train import cpu_attention
+from tokenmill.train.ops import banded_attention
 
 GPT2_STYLE = {
     "norm_type": "layernorm",
@@ -83,7 +83,7 @@ def test_banded_attention_is_causal_attention(length, groups):
     torch.manual_seed(length)
     q, k, v = (torch.randn(2, length, n, 8).transpose(1, 2).requires_grad_() for n in (2 * groups, 2, 2))
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    actual = cpu_attention.attend(None, q, k, v, None, scaling=8**-0.5)[0].transpose(1, 2)
+    actual = banded_attention.attend(None, q, k, v, None, scaling=8**-0.5)[0].transpose(1, 2)
     direction = torch.randn_like(expected)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), direction) for out in (actual, expected)))

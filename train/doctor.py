@@ -1,15 +1,15 @@
 """What a machine offers: its device, its packages, and the kernels that will run."""
 
-import importlib.metadata
 import platform
 
 import torch
 
 from tokenmill.modeling import products
-from tokenmill.train import cpu_attention, hardware
-from tokenmill.train.hardware import Device
+from tokenmill.train import hardware
+from tokenmill.train.hardware import Device, version_of
 from tokenmill.train.machine_bench import bench as bench
 from tokenmill.train.machine_bench import outliers as outliers
+from tokenmill.train.ops.library import has_kernels
 
 PACKAGES = ("tokenmill", "torch", "transformers", "accelerate", "tokenizers", "datasets")
 EXTRAS = {
@@ -29,13 +29,6 @@ KERNELS = {
 }
 
 
-def version_of(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def examine() -> dict[str, str]:
     device = hardware.find_device()
     findings = {"device": f"{torch.cuda.device_count()} x {device}" if device.kind == "cuda" else str(device)}
@@ -47,11 +40,10 @@ def examine() -> dict[str, str]:
         findings["precision"] = "bf16" if device.has_bf16 else "fp16 with loss scaling"
         findings["attention"] = ", ".join([*hardware.flash_kernels(device), "sdpa", "flex_attention"])
     else:
-        findings["precision"] = "fp32"
+        findings["precision"] = "bf16" if device.has_bf16 else "fp32"
         findings["large products"] = "oneDNN" if products.ONEDNN_IS_FASTER else "torch's default"
-        findings["attention"] = (
-            f"banded for rows of {cpu_attention.SHORTEST_ROW} to {cpu_attention.LONGEST_ROW}, else SDPA"
-        )
+        builds = has_kernels(torch.bfloat16 if device.has_bf16 else torch.float32)
+        findings["attention and loss"] = "compiled kernels" if builds else "plain PyTorch; install g++ to train faster"
     findings["recurrent mixers"] = _mixer_path(device)
     obstacle = hardware.missing_compiler(device)
     findings["torch.compile"] = f"off: {obstacle}; install it to train faster" if obstacle else "available"

@@ -10,6 +10,7 @@ import torch
 from tokenmill.data.batches import Batch, in_threads
 from tokenmill.data.negatives import Candidates, sample_candidates
 from tokenmill.data.order import Order
+from tokenmill.modeling.masks import TILED
 from tokenmill.train.stage_data import StageData
 
 MicroBatch = dict[str, Any]  # the model's keyword arguments
@@ -65,7 +66,7 @@ class Feed:
         if batch.positions is None:
             return micro
         positions = micro["position_ids"] = self._to_device(batch.positions)
-        if self.attention == "flex_attention":
+        if self.attention in ("flex_attention", TILED):
             return micro
         # Left to themselves these would find the documents from the positions, but would make the host wait.
         if self.attention.startswith("flash"):
@@ -77,7 +78,7 @@ class Feed:
                 "max_length_q": longest,
                 "max_length_k": longest,
             }
-            return {name: tensor.view(1, -1) for name, tensor in micro.items()} | lengths
+            return micro | lengths
         columns = torch.arange(positions.shape[1], device=self.device)
         visible = (columns <= columns[:, None]) & (columns >= (columns - positions)[..., None])
         return micro | {"attention_mask": visible[:, None]}

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import importlib.util
+import importlib.metadata
 import logging
 import os
 import platform
@@ -39,6 +39,7 @@ AMD_PEAKS = {
     "MI350X": 2300,
     "MI355X": 2500,
 }
+BF16_UNITS = ("AVX-512 bf16", "AMX")  # of a CPU. Without them, products in bf16 are up to ten times slower than in fp32
 ROCM_DRIVER = Path("/dev/kfd")
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -101,7 +102,25 @@ def find_device() -> Device:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         memory = min(memory, int(text))
     threads = torch.get_num_threads()
-    return Device("cpu", f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}", memory, False)
+    name = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} CPU ({cpu_units()})"
+    return Device("cpu", f"{name}, {threads} thread{'s' * (threads > 1)}", memory, cpu_units() in BF16_UNITS)
+
+
+@functools.cache
+def cpu_units() -> str:
+    """The best arithmetic units that torch may use here. The variables that hold torch and oneDNN back count too."""
+    vectors, features = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    if vectors != "AVX512":
+        return "AVX2" if vectors == "AVX2" else platform.machine()
+    ceiling = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
+    if not features.get("avx512_bf16") or not re.search("DEFAULT|ALL|AMX|16|AVX10", ceiling):
+        return "AVX-512"
+    return "AMX" if features.get("amx_bf16") and re.search("DEFAULT|ALL|AMX", ceiling) else "AVX-512 bf16"
+
+
+def cpp_compiler() -> str:
+    """The one that `torch.compile` uses on a CPU."""
+    return os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
 
 
 def gpu_runtime() -> str | None:
@@ -151,11 +170,9 @@ def check_requirements(requires: Requires, device: Device) -> None:
 
 def missing_compiler(device: Device) -> str | None:
     """What `torch.compile` lacks here, if anything."""
-    variable, usual = ("CC", ["gcc", "clang"]) if device.kind == "cuda" else ("CXX", ["g++"])
-    if platform.system() == "Darwin":
-        usual = ["clang++"]
-    candidates = [os.environ[variable]] if variable in os.environ else usual
-    kind = "C" if device.kind == "cuda" else "C++"
+    kind, candidates = "C++", [cpp_compiler()]
+    if device.kind == "cuda":
+        kind, candidates = "C", [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, candidates)):
         return f"no {kind} compiler ({candidates[0]}) is installed"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -163,6 +180,13 @@ def missing_compiler(device: Device) -> str | None:
     if device.kind == "cuda" and torch.cuda.is_available() and not has_triton():
         return "Triton is not installed, or does not support this GPU"
     return None
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def import_failure(module: str) -> str | None:
@@ -178,10 +202,13 @@ def import_failure(module: str) -> str | None:
 def flash_kernels(device: Device) -> list[str]:
     """The versions of FlashAttention that import and run on the device, the fastest first."""
     generation, kernels = device.capability[0], []
-    modules = {"flash_attention_3": "flash_attn_interface"} if generation == 9 and not device.is_amd else {}
-    modules |= {"flash_attention_2": "flash_attn"} if generation >= 8 else {}
-    for kernel, module in modules.items():
-        if not importlib.util.find_spec(module):
+    packages = {}
+    if generation == 9 and not device.is_amd:
+        packages["flash_attention_3"] = ("flash-attn-3", "flash_attn_interface")
+    if generation >= 8:
+        packages["flash_attention_2"] = ("flash-attn", "flash_attn")
+    for kernel, (package, module) in packages.items():
+        if not version_of(package):  # by the package, as Transformers goes: flash-attn-4 also has a flash_attn module
             continue
         if failure := import_failure(module):
             log.warning(f"{module} is installed but does not import ({failure}), so it is not used.")
@@ -199,11 +226,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def matmul_flops(device: torch.device, seconds: float) -> float:
-    """The best rate of square matrix products within `seconds`: bf16 on a GPU, fp32 by either library on a CPU."""
+def matmul_flops(device: torch.device, seconds: float, dtype: torch.dtype | None = None) -> float:
+    """The best rate of square matrix products within `seconds`, by default in the device's faster number format."""
     on_gpu = device.type == "cuda"
-    size, repeats = (8192, 10) if on_gpu else (1536, 1)
-    a = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    size, repeats = (8192, 10) if on_gpu else (2048, 1)
+    faster = torch.bfloat16 if on_gpu or cpu_units() in BF16_UNITS else torch.float32
+    a = torch.randn(size, size, device=device, dtype=dtype or faster)
     ways: Iterator[Callable[..., torch.Tensor]] = cycle([torch.mm, products.linear])
     best, end = 0.0, time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:

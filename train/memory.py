@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from tokenmill.modeling import TokenmillConfig
 from tokenmill.modeling.fused_loss import chunk_rows
 from tokenmill.modeling.recurrence import CHUNK
-from tokenmill.train import cpu_attention, layout
+from tokenmill.train import layout
 from tokenmill.train.choices import ENGINES, EngineKind
+from tokenmill.train.ops import banded_attention
 from tokenmill.train.recipe import Parallel
 
 MIB = 2**20
@@ -130,7 +131,7 @@ class Footprint:
             encoder = ((config.retrieval_encoder_layers or 0) + 0.5) * (2 * norm + self.width * (mlp + 6 * hidden))
             body += 2 * self.neighbors * (encoder + 4 * self.width * hidden * len(config.retrieval_layers))
         vocabulary = config.vocab_size // tensor
-        logits = min(tokens, chunk_rows(vocabulary, self.device)) * vocabulary
+        logits = min(tokens, chunk_rows(vocabulary, hidden, self.device)) * vocabulary
         head = 2 * logits * (4 if self.width == 4 else 3) + 4 * vocabulary * hidden
         casts = 0.0
         if not self.kind.shards and self.width == 2:  # autocast keeps a copy of the weights for each pass under way
@@ -153,8 +154,8 @@ class Footprint:
         heads = config.num_attention_heads
         queries, keys = heads * config.head_dim, config.num_key_value_heads * config.head_dim
         attention = 2 * queries + 2 * keys + (queries + keys) * config.qk_norm
-        if self.attention == cpu_attention.NAME:
-            attention = 4 * queries + (queries + keys) * config.qk_norm + heads * (seq_len + cpu_attention.BAND) // 2
+        if self.attention == banded_attention.NAME:
+            attention = 4 * queries + (queries + keys) * config.qk_norm + heads * (seq_len + banded_attention.BAND) // 2
         elif self.device == "cpu" and config.attention_dropout:  # SDPA then falls back to plain products
             attention += 3 * heads * seq_len
         return self.width * attention

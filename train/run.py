@@ -25,7 +25,7 @@ from tokenmill.train.preamble import describe_job
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import save_recipe
 from tokenmill.train.retro import note_store, with_neighbors
-from tokenmill.train.run_folder import COMPILE_CACHE, LOG, RunFolder
+from tokenmill.train.run_folder import LOG, RunFolder
 from tokenmill.train.runtime import MEMORY_FIXES
 from tokenmill.train.saver import warn_if_disk_is_short
 from tokenmill.train.session import Session
@@ -68,7 +68,7 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
         recorder = None
         watch = stack.enter_context(closing(Watch(world, recipe.guard.timeout_minutes * 60 / 2)))
         try:
-            stack.enter_context(kernel_settings(job.runtime, folder.path / COMPILE_CACHE))
+            stack.enter_context(kernel_settings(job.runtime))
             session = Session(job, world, mirror)
             world.on_main(lambda: _open_folder(job, messages))
             recorder = stack.enter_context(closing(Recorder(job, world.is_main)))

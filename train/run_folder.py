@@ -15,7 +15,7 @@ from tokenmill.train.recipe_files import changes, load_recipe
 
 log = logging.getLogger(__name__)
 
-LOG, STOP, PROFILE, COMPILE_CACHE, SLURM = "train.log", "STOP", "profile", "compile-cache", "slurm"
+LOG, STOP, PROFILE, SLURM = "train.log", "STOP", "profile", "slurm"
 
 
 class RunFolder:

@@ -9,13 +9,16 @@ import torch
 from tokenmill import InputError
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.modeling.fla_kernels import LONGEST_KEY, fla_runs_on
+from tokenmill.modeling.masks import TILED
 from tokenmill.release.load import DTYPES
-from tokenmill.train import cpu_attention, layout
+from tokenmill.train import layout
 from tokenmill.train.choices import ENGINES, EngineKind
 from tokenmill.train.freezing import trained_names
 from tokenmill.train.hardware import GIB, Device, flash_kernels, missing_compiler
 from tokenmill.train.memory import Footprint
 from tokenmill.train.model_setup import empty_model
+from tokenmill.train.ops import banded_attention
+from tokenmill.train.ops.library import has_kernels
 from tokenmill.train.optimizer import group_of, moments_of
 from tokenmill.train.recipe import Recipe, Stage
 
@@ -135,7 +138,9 @@ def _moments(model: TokenmillForCausalLM, stage: Stage) -> int:
 
 def _precision(recipe: Recipe, device: Device) -> str:
     if recipe.precision == "auto":
-        return "fp32" if device.kind == "cpu" else "bf16" if device.has_bf16 else "fp16"
+        if device.has_bf16:
+            return "bf16"
+        return "fp32" if device.kind == "cpu" else "fp16"
     if recipe.precision == "bf16" and device.kind == "cuda" and not device.has_bf16:
         raise InputError(f"{device.name} has no bf16 units. Use precision=fp16.")
     return recipe.precision
@@ -185,9 +190,11 @@ def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precisio
     isolates = any(stage.data.isolate_documents for stage in recipe.all_stages)
     has_window = any(window and (window < length or recipe.schedule.window_warmup_steps) for window in config.windows())
     if not on_gpu:
-        suits_bands = cpu_attention.SHORTEST_ROW <= length <= cpu_attention.LONGEST_ROW
+        if not config.attention_dropout and has_kernels(DTYPES[precision]):
+            return TILED
+        suits_bands = banded_attention.SHORTEST_ROW <= length <= banded_attention.LONGEST_ROW
         plain = precision == "fp32" and not isolates and not has_window and not config.attention_dropout
-        return cpu_attention.NAME if suits_bands and plain else "sdpa"
+        return banded_attention.NAME if suits_bands and plain else "sdpa"
     if not (isolates or has_window):  # SDPA then runs a flash kernel of its own, which only version 3 beats
         return "flash_attention_3" if "flash_attention_3" in flash else "sdpa"
     flex = ["flex_attention"] * flex_runs

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.fused_loss import IGNORE
 from tokenmill.train.choices import OPTIMIZERS
+from tokenmill.train.engines.working_weights import WorkingWeights
 from tokenmill.train.feed import MicroBatch
 from tokenmill.train.freezing import with_only
 from tokenmill.train.kernels import speed_up
@@ -52,13 +53,15 @@ class Engine(ABC):
             kind: {name: self.shapes[name] for name, group in self.groups.items() if kind in moments_of(group.method)}
             for kind in MOMENTS
         }
+        self.working = WorkingWeights(runtime.dtype)  # stays empty under an engine that casts weights itself
         self.build()
         code = OPTIMIZERS[settings.name].code
         matrices = [name for name, group in self.groups.items() if group.method == settings.name and self.holds(name)]
         if code and matrices:
             pieces = {name: self.piece(name) for name in matrices}
             dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-            pkgutil.resolve_name(code)(pieces, self.shapes, settings, dtype, self.replicas).attach(self.optimizer)
+            hook = pkgutil.resolve_name(code)(pieces, self.shapes, settings, dtype, self.replicas)
+            hook.attach(self.optimizer, compiles=runtime.compiled)
 
     @abstractmethod
     def build(self) -> None:
@@ -97,6 +100,7 @@ class Engine(ABC):
                 for name in filter(self.holds, self.shapes_by_kind[kind]):
                     if (value := read(name)) is not None:
                         self.write(name, kind, value.float())
+        self.working.refresh()
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_scale: float) -> Tensor:
         """Gradients of the mean loss over the targets of all ranks and micro-batches. Returns that loss."""
@@ -115,8 +119,7 @@ class Engine(ABC):
         return sum(map(self.summed_loss, micro_batches), nothing)
 
     def summed_loss(self, micro: MicroBatch) -> Tensor:
-        with self.autocast():
-            return self.wrapped(**micro, num_items_in_batch=1, use_cache=False, return_logits=False).loss
+        return self.wrapped(**micro, num_items_in_batch=1, use_cache=False, return_logits=False).loss
 
     def step(self, rate: float, grad_norm: Tensor, loss_scale: float, discard: Tensor, momentum: float) -> None:
         """Clip, unscale and update in one pass, or change nothing if `discard` is true. Clears the gradients."""
@@ -132,9 +135,6 @@ class Engine(ABC):
     def optimizer_device(self) -> torch.device:
         return self.world.device
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
 
@@ -143,13 +143,24 @@ class Engine(ABC):
 
     def update(self) -> None:
         self.optimizer.step()
+        self.working.refresh()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     """A CPU adds a tensor's squares in turn, which loses 0.2% of the norm of 32M numbers. So there it takes runs."""
-    runs = [run for tensor in tensors for run in (tensor.flatten().split(NORM_RUN) if tensor.is_cpu else [tensor])]
-    return torch.nn.utils.get_total_norm(runs)
+    return torch.nn.utils.get_total_norm([part for tensor in tensors for part in _with_short_sums(tensor)])
+
+
+def _with_short_sums(tensor: Tensor) -> list[Tensor]:
+    """Tensors that together have this one's norm."""
+    if not tensor.is_cpu or tensor.numel() <= NORM_RUN:
+        return [tensor]
+    flat, whole = tensor.flatten(), tensor.numel() // NORM_RUN * NORM_RUN
+    return [torch.linalg.vector_norm(flat[:whole].view(-1, NORM_RUN), dim=1), flat[whole:]]
 
 
 def count_targets(micro_batches: list[MicroBatch], replicas: World) -> Tensor:

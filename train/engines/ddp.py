@@ -24,6 +24,10 @@ class DDP(Engine):
 
     def distribute(self) -> torch.nn.Module:
         self.allocate()
+        self.working.attach(self.model, self.model.model.layers)
+        if self.world.size > 1:  # DDP moves the gradients that it finds into its buckets, so that there is one copy
+            for parameter in self.model.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         return self.world.accelerator.prepare_model(self.model, device_placement=False)
 
     def allocate(self) -> None:
@@ -51,8 +55,9 @@ class DDP(Engine):
     def gradients(self) -> list[Any]:
         return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.runtime.device, self.runtime.dtype, enabled=self.runtime.precision != "fp32")
+    def clear_gradients(self) -> None:
+        in_buckets = isinstance(self.wrapped, torch.nn.parallel.DistributedDataParallel)
+        self.working.clear_gradients(self.model.parameters(), keep_storage=in_buckets)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)

@@ -52,18 +52,20 @@ class Parallel(Engine):
         self.ends = None
         if tied and parallel.pipeline > 1 and EMBEDDING in self.groups:  # the first and last stage each hold a copy
             self.ends, _ = dist.new_subgroups_by_enumeration(self.mesh.mesh[[0, -1]].flatten(1).T.tolist())
-        dtype = self.runtime.dtype if self.is_sharded else torch.float32
         if parallel.pipeline > 1:
-            self.pipeline = Pipeline(self.parts, self.mesh["pipeline"].get_group(), self.world.device, dtype)
+            self.pipeline = Pipeline(
+                self.parts, self.mesh["pipeline"].get_group(), self.world.device, self.runtime.dtype
+            )
 
     def _build_part(self, layers: range) -> Part:
-        casts = self.runtime.precision != "fp32" and not self.is_sharded  # FSDP casts the weights itself
-        part = Part(self.prepare(empty_model(self.config)), layers, self.runtime.dtype if casts else None)
+        part = Part(self.prepare(empty_model(self.config)), layers)
         if self.runtime.parallel.tensor > 1:
             part.split_over(self.mesh["tensor"])
         if self.is_sharded:  # in a pipeline, weights stay gathered over a step's micro-batches
             shard([*part.blocks, part], self.mesh["data"], self.runtime, regather=self.runtime.parallel.pipeline == 1)
         part.to_empty(device=self.world.device).tie()
+        if not self.is_sharded:  # FSDP casts the weights itself
+            self.working.attach(part, part.blocks)
         return part
 
     def holds(self, name: str) -> bool:
@@ -118,9 +120,9 @@ class Parallel(Engine):
             squares.append(total_norm([self._stored(name, GRADIENT)]).square() / copies)
         return self.world.sum(torch.stack(squares).sum()).sqrt()
 
-    def update(self) -> None:
-        super().update()
-        self.model.zero_grad()
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()  # its tensors only borrow the parameters' gradients
+        self.working.clear_gradients(self.model.parameters(), keep_storage=False)
 
     def _stored(self, name: str, kind: str) -> Tensor:
         if kind == WEIGHT:

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from tokenmill.modeling import TokenmillForCausalLM
-from tokenmill.modeling.fused_loss import IGNORE, fused_cross_entropy
+from tokenmill.modeling.fused_loss import IGNORE, fused_cross_entropy, score_logits
+from tokenmill.modeling.layers import look_up
 from tokenmill.train.feed import MicroBatch
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -39,7 +40,7 @@ class ShardedEmbedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         rows, ids = self.weight.to_local(), ids - self.first
-        own = nn.functional.embedding(ids.clamp(0, len(rows) - 1), rows) * ((ids >= 0) & (ids < len(rows)))[..., None]
+        own = look_up(ids.clamp(0, len(rows) - 1), rows) * ((ids >= 0) & (ids < len(rows)))[..., None]
         return DTensor.from_local(own, self.mesh, [Partial()], run_check=False).full_tensor()
 
 
@@ -50,10 +51,9 @@ def _first_id(vocab_size: int, mesh: DeviceMesh) -> int:
 class Part(nn.Module):
     """Gives hidden states, or, if it is the last, a micro-batch's summed loss."""
 
-    def __init__(self, whole: TokenmillForCausalLM, layers: range, autocast: torch.dtype | None) -> None:
+    def __init__(self, whole: TokenmillForCausalLM, layers: range) -> None:
         super().__init__()
-        self.autocast = autocast
-        self.config, self.compile_loss = whole.config, whole.compile_loss
+        self.config, self.score_logits = whole.config, whole.score_logits
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(whole.model.layers)
         self.model = cast(Any, whole.model)
         self.lm_head = whole.lm_head if self.is_last else None
@@ -89,10 +89,6 @@ class Part(nn.Module):
     def forward(self, x: Tensor, micro: MicroBatch) -> Tensor:
         """`x` is the output of the part before."""
         inputs = dict(micro)
-        with torch.autocast(inputs["input_ids"].device.type, self.autocast, enabled=self.autocast is not None):
-            return self._compute(x, inputs)
-
-    def _compute(self, x: Tensor, inputs: MicroBatch) -> Tensor:
         targets, (ids, offsets) = inputs.pop("shift_labels"), inputs.pop("sampled_vocabulary", (None, None))
         if not self.is_first:
             inputs |= {"input_ids": None, "inputs_embeds": x}
@@ -102,14 +98,13 @@ class Part(nn.Module):
         weight: Any = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
         real, cap = self.config.real_vocab_size, self.config.final_logit_softcapping
         if self.mesh is None:
-            return fused_cross_entropy(hidden, weight, targets, real, self.compile_loss, cap, offsets)[None]
+            return fused_cross_entropy(hidden, weight, targets, real, self.score_logits, cap, offsets)[None]
         first = _first_id(len(weight), self.mesh)
         softmax_loss = functools.partial(_sharded_softmax_loss, first=first, group=self.mesh.get_group())
         hidden = _replicate_input(self.mesh, self, (hidden,))[0].to_local(grad_placements=[Partial()])
         own, widest = max(0, real - first), -(-len(weight) // self.mesh.size())
-        return fused_cross_entropy(hidden, weight.to_local(), targets, own, False, cap, None, softmax_loss, widest)[
-            None
-        ]
+        score = functools.partial(score_logits, softmax_loss=softmax_loss)
+        return fused_cross_entropy(hidden, weight.to_local(), targets, own, score, cap, widest=widest)[None]
 
 
 def _replicate_input(mesh: DeviceMesh, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:

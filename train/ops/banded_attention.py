@@ -1,4 +1,4 @@
-"""Causal attention for training on a CPU, as an entry of Transformers' attention interface.
+"""Causal attention for a CPU without a C++ compiler, as an entry of Transformers' attention interface.
 
 SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass. For rows up to
 LONGEST_ROW it is faster to go through the queries in bands, skip what is masked, and keep the probabilities.
@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
-NAME = "tokenmill_cpu"
+NAME = "tokenmill_banded"
 BAND = 64
 SHORTEST_ROW, LONGEST_ROW = 128, 1024
 
