@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 
 from .configuration_tokenmill import TokenmillConfig
 from .fla_kernels import fla_convolve, fla_runs_on, fla_scan
-from .layers import ResidualProjection, RMSNorm
+from .layers import ResidualProjection, RMSNorm, SharedInput
 from .recurrence import scan
 from .short_convolution import Layout, ShortConvolution
 
@@ -42,7 +42,24 @@ def _low_rank(width: int, rank: int, out: int, bias: bool) -> nn.Module:
     return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, out, bias))
 
 
-class Recurrent(nn.Module):
+@torch.compiler.disable  # the loop over chunks would be unrolled
+def _plain_scan(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None, starts: Tensor | None, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """As `fla_scan`, in PyTorch and in fp32."""
+    q, k, decay = q.float(), k.float(), log_decay.exp()
+    if beta is not None:
+        q, k = (z * (z.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for z in (q, k))
+        beta = beta.float()
+    if starts is not None:
+        decay = decay * ~starts[..., None, None]
+    if state is not None:
+        state = state.clone()  # the cache overwrites its own
+    with torch.autocast(q.device.type, enabled=False):
+        return scan(q * q.shape[-1] ** -0.5, k, v.float(), decay, beta, state)
+
+
+class Recurrent(SharedInput):
     """A subclass is what `layer_pattern` builds for its `kind`."""
 
     kind: ClassVar[str]
@@ -66,6 +83,10 @@ class Recurrent(nn.Module):
         self.o_norm = RMSNorm(self.value_width, config.rms_norm_eps)
         self.o_proj = ResidualProjection(sizes[2], self.width, bias=False)
 
+    @property
+    def projections(self) -> list[nn.Linear]:
+        return [self.q_proj, self.k_proj, self.v_proj]
+
     def build_gates(self) -> None:
         raise NotImplementedError
 
@@ -79,12 +100,11 @@ class Recurrent(nn.Module):
     def forward(self, x: Tensor, layout: Layout, cache: Cache | None, **_: Any) -> tuple[Tensor, None]:
         if cache is not None:
             self._check(cache)
-        # With documents, fla-core would give a state for each of them, not the row's last.
-        on_fla = fla_runs_on(x.device.type, self.key_width, self.kind) and (cache is None or layout.starts is None)
-        # Not in a loop, where the graph break at fla-core's convolution would leave this whole method uncompiled.
-        q = self._convolve(self.q_proj(x), self.q_conv, layout, cache, 0, on_fla).unflatten(-1, (self.heads, -1))
-        k = self._convolve(self.k_proj(x), self.k_conv, layout, cache, 1, on_fla).unflatten(-1, (self.heads, -1))
-        v = self._convolve(self.v_proj(x), self.v_conv, layout, cache, 2, on_fla).unflatten(-1, (self.heads, -1))
+        on_fla = fla_runs_on(x.device.type, self.key_width, self.kind)
+        q, k, v = self.project(x)
+        q = self._convolve(q, self.q_conv, layout, cache, 0, on_fla).unflatten(-1, (self.heads, -1))
+        k = self._convolve(k, self.k_conv, layout, cache, 1, on_fla).unflatten(-1, (self.heads, -1))
+        v = self._convolve(v, self.v_conv, layout, cache, 2, on_fla).unflatten(-1, (self.heads, -1))
         log_decay, beta = self.log_decay(x), None if self.b_proj is None else self.b_proj(x).sigmoid()
         if layout.is_real is not None:  # padding neither writes nor lets the state fade
             k, log_decay = (values * layout.is_real[..., None, None] for values in (k, log_decay))
@@ -107,10 +127,11 @@ class Recurrent(nn.Module):
                 cache.update_conv_state(x[..., :1].mT.detach(), self.layer_idx, 0, conv_kernel_size=1)
             return x if self.b_proj is None else silu(x)
         if on_fla and cache is None and layout.is_real is None:
-            return fla_convolve(x, taps.weight, layout)
+            convolved = fla_convolve(x, taps.weight, layout.starts)
+            if convolved is not None:
+                return convolved
         return taps(x, layout, cache, self.layer_idx, slot)
 
-    @torch.compiler.disable  # the loop over chunks would be unrolled
     def _scan(
         self,
         q: Tensor,
@@ -124,17 +145,9 @@ class Recurrent(nn.Module):
     ) -> Tensor:
         state = None if cache is None else cache.layers[self.layer_idx].recurrent_states[0]
         if on_fla:
-            mixed, state = fla_scan(self.kind, q, k, v, log_decay, beta, state, cache is not None, layout)
+            mixed, state = fla_scan(self.kind, q, k, v, log_decay, beta, layout.starts, state, cache is not None)
         else:
-            q, k, decay = q.float(), k.float(), log_decay.exp()
-            if beta is not None:
-                q, k = (z * (z.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for z in (q, k))
-                beta = beta.float()
-            if layout.starts is not None:
-                decay = decay * ~layout.starts[..., None, None]
-            with torch.autocast(q.device.type, enabled=False):
-                given = None if state is None else state.clone()  # the cache overwrites its own
-                mixed, state = scan(q * self.key_width**-0.5, k, v.float(), decay, beta, given)
+            mixed, state = _plain_scan(q, k, v, log_decay, beta, layout.starts, state)
         if cache is not None:
             assert state is not None
             cache.update_recurrent_state(state.detach(), self.layer_idx)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .configuration_tokenmill import TokenmillConfig
-from .layers import MLP, ResidualProjection, ZeroProjection, build_norm, product_flops
+from .layers import MLP, ResidualProjection, SharedInput, ZeroProjection, build_norm, product_flops
 from .rotary import rotate
 
 ROTARY_BASE = 10_000.0
@@ -36,7 +36,7 @@ class Neighbors(NamedTuple):
     offset: int  # the tokens before this call
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(SharedInput):
     """From every query to every real key. Half of each head rotates with the position, whatever the decoder uses."""
 
     def __init__(self, config: TokenmillConfig, output: type[ResidualProjection] = ResidualProjection) -> None:
@@ -47,11 +47,15 @@ class CrossAttention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, inner, config.attention_bias) for _ in range(3))
         self.o_proj = output(inner, width, bool(config.attention_output_bias))
 
+    @property
+    def projections(self) -> list[nn.Linear]:
+        return [self.k_proj, self.v_proj]
+
     def forward(self, x: Tensor, source: Tensor, is_real: Tensor, first: int = 0) -> Tensor:
         """x and source are [rows, passages, tokens, width]. Positions restart in each passage, x's from `first`."""
         query = self._rotate(self.q_proj(x).unflatten(-1, (-1, self.head_dim)), first).flatten(1, 2)
-        key = self._rotate(self.k_proj(source).unflatten(-1, (-1, self.head_dim)), 0).flatten(1, 2)
-        value = self.v_proj(source).unflatten(-1, (-1, self.head_dim)).flatten(1, 2)
+        key, value = (projected.unflatten(-1, (-1, self.head_dim)) for projected in self.project(source))
+        key, value = self._rotate(key, 0).flatten(1, 2), value.flatten(1, 2)
         is_real = is_real.flatten(1)[:, None]
         has_keys = is_real.any(-1, keepdim=True)  # a softmax over nothing is NaN, so such rows see all and get 0
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
@@ -67,7 +71,8 @@ class CrossAttention(nn.Module):
     def _rotate(self, x: Tensor, first: int) -> Tensor:
         pairs = self.head_dim // 4
         positions = torch.arange(first, first + x.shape[-3], device=x.device)
-        angles = positions[:, None, None] * ROTARY_BASE ** -(torch.arange(pairs, device=x.device) / pairs)
+        frequencies = ROTARY_BASE ** -(torch.arange(pairs, dtype=torch.float32, device=x.device) / pairs)
+        angles = positions[:, None, None] * frequencies
         return rotate(x, angles.cos(), angles.sin())
 
 

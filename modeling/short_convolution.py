@@ -1,7 +1,6 @@
 """The short causal convolution in front of a recurrent mixer, and what it must know of padding and documents."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +14,6 @@ class Layout:
 
     is_real: Tensor | None = None
     starts: Tensor | None = None
-
-    @cached_property
-    def borders(self) -> Tensor | None:
-        """The documents' starts and the end, with the rows laid end to end. Finding them makes the host wait."""
-        if self.starts is None:
-            return None
-        starts = pad(self.starts[:, 1:], (1, 0), value=True).flatten()
-        return pad(starts, (0, 1), value=True).nonzero()[:, 0]
 
 
 class ShortConvolution(nn.Module):

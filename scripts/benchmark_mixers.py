@@ -20,7 +20,6 @@ from torch.nn.functional import normalize, scaled_dot_product_attention
 
 from tokenmill.modeling.fla_kernels import fla_runs_on, fla_scan
 from tokenmill.modeling.recurrence import scan
-from tokenmill.modeling.short_convolution import Layout
 
 HEADS, KEYS, VALUES = 2, 128, 256
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,7 +52,7 @@ def fallback(mixer: str, x: Inputs) -> Tensor:
 
 
 def fla(mixer: str, x: Inputs) -> Tensor:
-    return fla_scan(mixer, x["q"], x["k"], x["v"], x["g"], x.get("beta"), None, False, Layout())[0]
+    return fla_scan(mixer, x["q"], x["k"], x["v"], x["g"], x.get("beta"))[0]
 
 
 def sdpa(mixer: str, x: Inputs) -> Tensor:

@@ -1,20 +1,19 @@
-"""The recurrent mixers against a plain reference in fp64, Transformers' fallbacks and fla-core's signatures."""
+"""The recurrent mixers against a plain reference in fp64 and Transformers' fallbacks."""
 
-import ast
-import importlib.util
+import copy
 import inspect
-import types
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import HYBRID_STYLE, build_model, largest_tensor_during, random_ids
+from support import HYBRID_STYLE, RETRO_STYLE, build_model, largest_tensor_during, random_ids
 from torch.nn.functional import conv1d, logsigmoid, normalize, pad, silu, softplus
 
-from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, fla_kernels, recurrence, recurrent
+from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, recurrence
+from tokenmill.modeling.layers import SharedInput
+from tokenmill.modeling.recurrent import Decay
 from tokenmill.modeling.short_convolution import Layout
 
 KINDS = ("kda", "gdn", "gla")
@@ -181,72 +180,44 @@ def test_decays_start_in_their_range_also_in_bf16():
                 assert 0.0009 < softplus(value).min() < 0.002 and 0.05 < softplus(value).max() < 0.11
 
 
-def real_parameters(module, name):
-    """From fla-core's source, which cannot be imported without Triton."""
-    folder = Path(importlib.util.find_spec("fla").origin).parents[1].joinpath(*module.split("."))
-    assert repr(name) in (folder / "__init__.py").read_text().replace('"', "'")
-    trees = (ast.parse(file.read_text()) for file in folder.glob("*.py"))
-    function = next(node for tree in trees for node in tree.body if getattr(node, "name", "") == name)
-    names, count = [argument.arg for argument in function.args.args], len(function.args.defaults)
-    return inspect.Signature(
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, **{"default": None} if i >= len(names) - count else {})
-        for i, name in enumerate(names)
-    )
+def as_the_trainer_runs_it(model, dtype):
+    """Half-precision weights but for the decay's, with fused projections and without autocast."""
+    working = copy.deepcopy(model)
+    for module in working.modules():
+        if isinstance(module, SharedInput):
+            module.is_fused = True
+        if not isinstance(module, Decay):
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.to(dtype)
+    return working
 
 
-def fla_stand_in(calls):
-    """fla-core's documented behaviour on top of the reference, behind its real signatures (without **kwargs)."""
-
-    def by_document(function, tensors, borders):
-        assert borders is None or len(tensors[0]) == 1
-        spans = [slice(None)] if borders is None else map(slice, borders[:-1], borders[1:])
-        results = [function(*(x if x is None else x[:, span] for x in tensors)) for span in spans]
-        return torch.cat([output for output, _ in results], 1), results[-1][1]
-
-    def rule(q, k, v, initial_state, cu_seqlens, g=None, gk=None, beta=None, **options):
-        g = gk if g is None else g
-        if options.get("use_qk_l2norm_in_kernel"):
-            q, k = (z / (z.square().sum(-1, keepdim=True) + 1e-6).sqrt() for z in (q, k))
-        state = torch.zeros(len(k), *k.shape[2:], v.shape[-1]) if initial_state is None else initial_state
-        tensors = q / k.shape[-1] ** 0.5, k, v, g if g.dim() == 4 else g[..., None], beta
-        output, last = by_document(lambda *part: reference(*part, state), tensors, cu_seqlens)
-        return output, last if options.get("output_final_state") else None
-
-    def convolution(x, weight, cu_seqlens, activation=None, **_):
-        def one(part):
-            mixed = conv1d(pad(part.mT, (3, 0)), weight[:, None], groups=len(weight)).mT
-            return silu(mixed) if activation == "silu" else mixed, None
-
-        return by_document(one, [x], cu_seqlens)
-
-    def load(module):
-        def kernel(name):
-            def call(**arguments):
-                real_parameters(module, name).bind(**arguments)
-                calls.add(name)
-                return (convolution if name == "causal_conv1d" else rule)(**arguments)
-
-            return call
-
-        return type("Module", (types.SimpleNamespace,), {"__getattr__": lambda _, name: kernel(name)})()
-
-    return load
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.15), (torch.float16, 0.01)])
+@pytest.mark.parametrize("style", [HYBRID_STYLE, RETRO_STYLE], ids=["hybrid", "retro"])
+def test_half_precision_weights_give_the_gradients_of_fp32(style, dtype, tolerance):
+    model, ids = build_model(**style, initializer_range=0.05), random_ids(2, 40)
+    options = {"position_ids": (torch.arange(40) % 25).expand(2, -1)}
+    if model.config.retrieval_layers:
+        options = {"neighbor_ids": torch.randint(-1, 64, (2, 10, 2, 8))}
+        for block in model.model.layers[1:]:  # at 0 it would keep gradients from all of Retro's layers
+            torch.nn.init.normal_(block.retrieval.cross_attn.o_proj.weight, std=0.05)
+    working = as_the_trainer_runs_it(model, dtype)
+    for each in (model, working):
+        (1024 * each(ids, labels=ids, use_cache=False, **options).loss).backward()  # scaled, as fp16 needs
+    for (name, exact), rounded in zip(model.named_parameters(), working.parameters(), strict=True):
+        if not name.endswith("k_proj.bias"):  # a softmax all but cancels it
+            assert (rounded.grad - exact.grad).norm() < tolerance * exact.grad.norm(), name
 
 
 @torch.no_grad()
-def test_the_calls_to_fla_fit_its_signatures_and_give_the_same_logits(monkeypatch):
-    if importlib.util.find_spec("fla") is None:
-        pytest.skip("fla-core is not installed")
-    model, x, calls = build_model(**HYBRID_STYLE), random_ids(2, 12), set()
-    positions, mask = torch.tensor([[*range(5), *range(7)], [*range(12)]]), (torch.arange(24) > 3).view(2, 12).long()
+def test_decays_states_and_angles_keep_fp32_beside_bf16_weights():
+    model = as_the_trainer_runs_it(build_model(**HYBRID_STYLE), torch.bfloat16)
+    cache = transformers.DynamicCache(config=model.config)
+    model(random_ids(1, 3), past_key_values=cache)
+    for index in (0, 2, 3):
+        assert model.model.layers[index].linear_attn.log_decay(torch.ones(1, 1, 32).bfloat16()).dtype == torch.float32
+        assert cache.layers[index].recurrent_states[0].dtype == torch.float32
 
-    def results():
-        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-        plain = [model(x, position_ids=given, use_cache=False).logits for given in (None, positions)]
-        return plain, model.generate(x, attention_mask=mask, **options).logits
-
-    expected = results()
-    monkeypatch.setattr(fla_kernels, "_load", fla_stand_in(calls))
-    monkeypatch.setattr(recurrent, "fla_runs_on", lambda *_: True)
-    close(results(), expected)
-    assert len(calls) == 7
+    attention = build_model(**RETRO_STYLE).model.layers[1].retrieval.cross_attn
+    x = torch.randn(4, 1, attention.head_dim).bfloat16()
+    assert attention._rotate(x, first=1001).equal(attention._rotate(x.float(), first=1001).bfloat16())
