@@ -31,6 +31,7 @@ from support import (
 from tokenmill import RunFailed
 from tokenmill.train import guard
 from tokenmill.train.engines import Engine
+from tokenmill.train.feed import Feed
 from tokenmill.train.launcher import torchrun_command
 from tokenmill.train.loop import Loop
 
@@ -118,6 +119,26 @@ def test_a_signal_or_the_stop_file_pauses(tmp_path, shard, monkeypatch, how):
     run(toy(folder, shard))
     assert (progress(folder)["status"], saved_steps(folder)) == ("paused", [4])
     assert progress(run(toy(folder, shard)))["status"] == "finished"
+
+
+def test_the_host_fetches_and_looks_for_a_pause_while_the_device_works(tmp_path, shard, monkeypatch):
+    events = []
+
+    def note(owner, method, event):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *arguments: events.append(event) or original(*arguments))
+
+    note(Engine, "step", "queue the update")
+    note(Feed, "micro_batch", "copy a batch")
+    note(Loop, "own_request", "look for a pause")
+    note(Loop, "run", "begin")
+    note(torch.Tensor, "tolist", "wait")
+    note(torch.Tensor, "item", "wait")
+    settings = {"batch__micro": 8, "log__param_norm": True, "log__zero_grads": True, "checkpoint__pause_at_step": 2}
+    folder = run(toy(tmp_path / "run", shard, **settings))
+    step = ["queue the update", "copy a batch", "look for a pause", "wait"]
+    assert events[events.index("begin") + 1 :] == ["copy a batch", *step, *step]
+    assert [type(count) for count in metrics(folder, "zero_grads")] == [int, int]
 
 
 @contextmanager

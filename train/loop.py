@@ -72,17 +72,7 @@ class Loop:
             self.world.together(self.raise_data_error)
             self.scorer.compile_early(self.schedule.window)
             while True:
-                started = time.perf_counter()
-                with self.profiler():
-                    values, tokens = self.step(self.upcoming), state.tokens
-                state.tokens = self.job.order.tokens_after(state.step)
-                stepped = time.perf_counter()
-                self.fetch(batches)
-                waited = time.perf_counter() - stepped
-                self.recorder.count(state.tokens - tokens, stepped + waited - started, waited)
-
-                pause = self.agree_on_time_and_pause()
-                self.watch.look_for_stragglers(state.seconds, waited)
+                values, pause = self.take_step(batches)
                 finished, at_border = self.fit_schedule(), state.step in self.job.borders
 
                 if finished or ((at_border or self.every(self.recipe.validation.every_steps)) and not deadline.is_near):
@@ -109,6 +99,28 @@ class Loop:
                 if at_border:
                     return "border"
 
+    def take_step(self, batches: Iterator[list[MicroBatch]]) -> tuple[dict[str, Any], str | None]:
+        """Gives the step's metrics, and the reason to pause after it, if there is one.
+
+        A GPU works through the step while the host fetches the next batch and looks for a request to pause. Only then
+        does the host wait, once, for all that it needs to know.
+        """
+        state, started = self.state, time.perf_counter()
+        with self.profiler():
+            queued = self.step(self.upcoming)
+            fetch_started = time.perf_counter()
+            self.fetch(batches)
+            data_seconds = time.perf_counter() - fetch_started
+            values = to_host(queued | self.queue_agreement())
+
+        request = int(values.pop("request"))
+        launch_seconds = values.pop("launch_seconds")
+        state.seconds = self.launch.earlier_seconds + launch_seconds
+        tokens_before, state.tokens = state.tokens, self.job.order.tokens_after(state.step)
+        self.recorder.count(state.tokens - tokens_before, time.perf_counter() - started, data_seconds)
+        self.watch.look_for_stragglers(state.seconds, data_seconds)
+        return self.with_verdict(values), self.reason_to_pause(request, launch_seconds)
+
     def fetch(self, batches: Iterator[list[MicroBatch]]) -> None:
         """A batch that cannot be read is noted before its step begins, so that all ranks can still save."""
         try:
@@ -122,14 +134,13 @@ class Loop:
             raise InputError(self.data_error)
 
     def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
-        engine, state, rate, scale = self.engine, self.state, self.schedule.rate, self.guard.loss_scale
+        """Queue the passes and the update without waiting for the device. What it computes is still a tensor."""
+        engine, rate, scale = self.engine, self.schedule.rate, self.guard.loss_scale
         window = self.schedule.window
         self.recorder.count_sampled(micro_batches)
         self.watch.arrive()
-        state.step += 1
-        # Dropout is a function of seed, step and rank, so a checkpoint needs no generator state. Tensor-parallel
-        # neighbours hold the same hidden states, and must drop the same.
-        torch.manual_seed(hash((self.recipe.seed, state.step, self.world.rank // self.recipe.parallel.tensor)) % 2**63)
+        self.state.step += 1
+        self.seed_dropout()
 
         loss = engine.forward_backward([micro | {"sliding_window": window} for micro in micro_batches], scale)
         norm = engine.grad_norm().to(loss.device) / scale
@@ -137,15 +148,32 @@ class Loop:
         is_sound = (norm < self.guard.norm_limit) & loss.isfinite()
         engine.step(rate, norm, scale, ~is_sound, self.schedule.momentum)
 
-        # The step's one wait for the device, after all of it has been queued.
-        loss_value, norm_value, applied = torch.stack((loss, norm, is_sound)).tolist()
-        self.guard.record(norm_value, bool(applied))
-        values = {"loss": loss_value, "lr": rate, "grad_norm": norm_value} | {k: v.item() for k, v in requested.items()}
+        values = {"loss": loss, "lr": rate, "grad_norm": norm, "applied": is_sound, **requested}
         if window:
             values["window"] = window
         if self.guard.scales_loss:
-            values |= {"loss_scale": scale, "overflows": state.overflows}
-        return values | {"skipped_steps": state.skipped} | ({} if applied else {"skipped": True})
+            values["loss_scale"] = scale
+        return values
+
+    def seed_dropout(self) -> None:
+        """Dropout is a function of seed, step and rank, so a checkpoint needs no generator state."""
+        # Tensor-parallel neighbours hold the same hidden states, and must drop the same.
+        seed = hash((self.recipe.seed, self.state.step, self.world.rank // self.recipe.parallel.tensor)) % 2**63
+        # torch.manual_seed would also format a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def with_verdict(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Tell the guard whether the device applied the step, and add the guard's counts to the metrics."""
+        applied = bool(values.pop("applied"))
+        self.guard.record(values["grad_norm"], applied)
+        if self.guard.scales_loss:
+            values["overflows"] = self.state.overflows
+        values["skipped_steps"] = self.state.skipped
+        if not applied:
+            values["skipped"] = True
+        return values
 
     def profiler(self) -> AbstractContextManager[None]:
         step = self.state.step + 1
@@ -163,15 +191,28 @@ class Loop:
             ).sum()
         return statistics
 
-    def agree_on_time_and_pause(self) -> str | None:
-        """Ranks have their own clocks and get their own signals, so they take the largest of each."""
-        has_stop_file = self.world.is_main and (self.job.folder.path / STOP).exists()
-        own_request = BAD_BATCH if self.data_error else STOP_FILE if has_stop_file else self.launch.interrupts.received
+    def queue_agreement(self) -> dict[str, torch.Tensor]:
+        """Ranks have their own clocks and get their own signals, so they take the largest of each.
+
+        The clocks are read while a GPU still works, so they may be early by a part of a step. The pace is the same.
+        """
+        own_request = self.own_request()
         self.watch.arrive()
-        request, seconds = self.world.max(own_request, self.launch.clock())
-        self.state.seconds, settings = self.launch.earlier_seconds + seconds, self.recipe.checkpoint
+        request, seconds = self.world.queue_max(own_request, self.launch.clock()).unbind()
+        return {"request": request, "launch_seconds": seconds}
+
+    def own_request(self) -> int:
+        """Why this rank wants to pause, or 0."""
+        if self.data_error:
+            return BAD_BATCH
+        if self.world.is_main and (self.job.folder.path / STOP).exists():
+            return STOP_FILE
+        return self.launch.interrupts.received
+
+    def reason_to_pause(self, request: int, seconds: float) -> str | None:
+        settings = self.recipe.checkpoint
         if request:
-            return REASONS.get(int(request)) or f"got {signal.Signals(int(request)).name}"
+            return REASONS.get(request) or f"got {signal.Signals(request).name}"
         if self.state.step == self.job.last_chosen_step and self.recipe.only_stage is not None:
             return "only_stage"
         if self.state.step == settings.pause_at_step:
@@ -209,3 +250,13 @@ class Loop:
         by_steps = any(state.step // steps > self.saved_step // steps for steps in intervals)
         by_time = state.seconds - self.saved_at >= 60 * (settings.every_minutes or math.inf)
         return (by_steps or by_time) and not self.guard.just_skipped and not self.deadline.is_near
+
+
+def to_host(values: dict[str, Any]) -> dict[str, Any]:
+    """Turn the tensors among `values` into numbers, with one wait for the device. Counts stay integers."""
+    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+    numbers = torch.stack([tensor.double() for tensor in tensors.values()]).tolist()
+    on_host = dict(values)
+    for (key, tensor), number in zip(tensors.items(), numbers, strict=True):
+        on_host[key] = number if tensor.is_floating_point() else int(number)
+    return on_host

@@ -6,7 +6,6 @@ import resource
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -76,20 +75,31 @@ class World:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def max(self, *numbers: float) -> list[float]:
-        if self.size == 1:
-            return list(numbers)
-        tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
-        return tensor.tolist()
+    def queue_max(self, *numbers: float) -> Tensor:
+        """The largest of each number over the ranks, on the device, without making the host wait for a GPU."""
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        if self.device.type == "cuda":  # a copy from pageable memory may wait for all that is queued
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor
 
-    def exchange(self, sent: list[list[Tensor]], sizes: list[list[int]], dtype: torch.dtype) -> list[list[Tensor]]:
-        """Send each rank a list of flat tensors, and get from each one a list of these sizes."""
-        nothing, totals = torch.empty(0, dtype=dtype, device=self.device), [sum(each) for each in sizes]
-        outgoing, incoming = torch.cat([nothing, *chain(*sent)]), nothing.new_empty(sum(totals))
-        dist.all_to_all_single(incoming, outgoing, totals, [sum(map(len, tensors)) for tensors in sent], self.group)
-        parts = iter(incoming.split([0, *chain(*sizes)])[1:])
-        return [[next(parts) for _ in each] for each in sizes]
+    def max(self, *numbers: float) -> list[float]:
+        return self.queue_max(*numbers).tolist()
+
+    def exchange(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank in turn its `sent` elements of a flat tensor. Gives what they sent here, in their order."""
+        incoming = outgoing.new_empty(sum(received))
+        dist.all_to_all_single(incoming, outgoing, received, sent, self.group)
+        return incoming
+
+    def concatenate(self, own: Tensor) -> Tensor:
+        """Every rank's flat tensor, in their order. All are of one size."""
+        whole = own.new_empty(self.size * len(own))
+        # torch renamed this within the range of versions that we support.
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        all_gather(whole, own, self.group)
+        return whole
 
     def gather(self, value: Result, background: bool = False) -> list[Result]:
         values: list[Any] = [value] * self.size
