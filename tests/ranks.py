@@ -1,8 +1,9 @@
 """One rank of a launch that trains several recipes in turn.
 
 Beside a recipe's keys, a case may hold `spoil` (steps at which the last rank's loss is multiplied by a factor),
-`by_rank` (values that differ between the ranks) and `piecemeal` (cut the loss and a pipeline's step as if they were
-large). Each rank notes how much of the model it held, its last embedding, and how many matrices it orthogonalised.
+`by_rank` (values that differ between the ranks), `piecemeal` (cut the loss, Muon's work and a pipeline's step as if
+they were large) and `count_waits` (note what the host reads from tensors in the last step). Each rank notes how much
+of the model it held, its last embedding, and how many matrices it orthogonalised.
 """
 
 import json
@@ -17,9 +18,10 @@ from support import run, spoil_steps
 from tokenmill import InputError
 from tokenmill.train import muon
 from tokenmill.train.engines import Engine
+from tokenmill.train.loop import Loop
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-load, orthogonalize = Engine.load, muon.orthogonalize
+load, orthogonalize, take_step = Engine.load, muon.orthogonalize, Loop.take_step
 
 
 def held(tensor):
@@ -38,6 +40,21 @@ def orthogonalize_and_count(matrices):
     return orthogonalize(matrices)
 
 
+class Waits(torch.overrides.TorchFunctionMode):
+    """Notes the calls that would make the host wait for a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__"):
+            notes["waits"].append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+def take_step_and_count_waits(loop, batches):
+    notes["waits"] = []
+    with Waits():
+        return take_step(loop, batches)
+
+
 for case in json.loads(Path(sys.argv[1]).read_text()):
     notes, engines = {}, []
     with pytest.MonkeyPatch.context() as patch:
@@ -46,9 +63,12 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
         if (spoil := case.pop("spoil", None)) and rank == size - 1:
             spoil_steps(patch, *spoil)
         if case.pop("piecemeal", False):
-            patch.setattr("tokenmill.modeling.fused_loss.chunk_rows", lambda vocab_size, _: vocab_size - 20)
+            patch.setattr("tokenmill.modeling.fused_loss.chunk_rows", lambda vocab_size, *_: vocab_size - 20)
             patch.setattr("tokenmill.train.layout.BUFFER_BYTES", 0)
             patch.setattr("tokenmill.train.layout.FULL_PIPELINE", 1)
+            patch.setattr(muon, "BATCH", 2)
+        if case.pop("count_waits", False):
+            patch.setattr(Loop, "take_step", take_step_and_count_waits)
         own = case.pop("by_rank", [{}] * size)[rank]
         patch.setenv("TOKENMILL_CACHE", own.pop("cache", os.environ.get("TOKENMILL_CACHE", "")))
         if own.pop("blind", False):  # as a node that lacks the shared disk

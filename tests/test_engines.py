@@ -102,7 +102,7 @@ def runs(tmp_path_factory, shard):
             case(f"small-{engine}", engine=engine, **SMALL_UPDATES),
             case(f"decay-{engine}", engine=engine, **DECAY_ONLY, budget__steps=1),
             case(f"sgd-{engine}", engine=engine, **SGD),
-            case(f"muon-{engine}", engine=engine, **MUON, spoil=[[5]]),
+            case(f"muon-{engine}", engine=engine, **MUON, spoil=[[5]], piecemeal=True, count_waits=True),
         ]
     cases += [case(f"offload-{e}-{what}", engine=e, offload=what, **TIED) for e, what in OFFLOADS]
     cases += [case(f"wide-{engine}", engine=engine, **WIDE) for engine in ("zero2", "fsdp2")]
@@ -193,7 +193,13 @@ def test_muon_follows_one_process_through_a_skipped_step_and_shares_its_work(run
     for key in ("loss", "grad_norm", "param_norm"):
         assert [record[key] for record in actual] == pytest.approx([record[key] for record in expected], rel=1e-4)
     steps = 7 if engine.startswith("zero") else 8  # DeepSpeed itself leaves out a step that is not finite
-    assert [notes(runs, f"muon-{engine}", rank)["orthogonalized"] for rank in range(2)] == [steps * 26 / 2] * 2
+    shares = [notes(runs, f"muon-{engine}", rank)["orthogonalized"] / steps for rank in range(2)]
+    assert shares == [8 + 3 + 3, 8 + 2 + 2]  # of 16, 5 and 5 matrices of a shape
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_the_host_waits_once_in_a_step_with_statistics_on_two_processes(runs, engine):
+    assert [notes(runs, f"muon-{engine}", rank)["waits"] for rank in range(2)] == [["tolist"]] * 2
 
 
 @pytest.mark.parametrize("case", ["zero2-optimizer", "zero3-all", "moved", "zero1-bf16", "fsdp2-bf16"])

@@ -64,6 +64,37 @@ def test_the_runs_precision_is_that_of_the_orthogonalisation(tmp_path, shard, mo
     assert seen == {dtype}
 
 
+@pytest.mark.parametrize("shape", [(2, 96, 256), (2, 256, 96)])
+def test_in_bf16_it_comes_as_near_the_orthogonal_factor_as_in_fp64(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -2, shape[2])
+    left, _, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    low, high = ((muon.orthogonalize(x) - left @ right).norm() for x in (matrices.bfloat16(), matrices.double()))
+    assert low.item() == pytest.approx(high.item(), rel=0.05)
+
+
+def test_rounds_bound_the_memory_and_compile_once_as_rate_and_momentum_change(tmp_path, shard, monkeypatch):
+    spoil_steps(monkeypatch, [3])
+    settings = {"optimizer__name": "muon", "schedule__momentum_warmup_steps": 8, "budget__steps": 5}
+    settings |= {"model__num_key_value_heads": 4, "model__intermediate_size": 32, "model__gated_mlp": False}
+    whole = run(toy(tmp_path / "whole", shard, **settings))
+
+    graphs, stacks, compile_, orthogonalize = [], set(), torch.compile, muon.orthogonalize
+
+    def compile_only_muon(function, **options):
+        if function not in (muon.look_ahead, muon.descend):
+            return function
+        return compile_(function, **options, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    monkeypatch.setattr(torch, "compile", compile_only_muon)
+    monkeypatch.setattr("tokenmill.train.runtime.missing_compiler", lambda device: None)
+    monkeypatch.setattr(muon, "orthogonalize", lambda x: stacks.add(x.shape) or orthogonalize(x))
+    monkeypatch.setattr(muon, "ROUND_ELEMENTS", 5 * 32 * 32)
+    in_rounds = run(toy(tmp_path / "in-rounds", shard, **settings, compile=True))
+    assert stacks == {(4, 32, 32)}, "12 matrices, in rounds that are alike"
+    assert len(graphs) == 2
+    torch.testing.assert_close(tensors(in_rounds / "final"), tensors(whole / "final"))
+
+
 def test_a_skipped_step_changes_nothing_and_a_resume_is_exact(tmp_path, shard, monkeypatch):
     spoil_steps(monkeypatch, [4])
     settings = {"optimizer__name": "muon", "schedule__momentum_warmup_steps": 8, "sampled_softmax": 8}

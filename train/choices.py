@@ -25,7 +25,7 @@ class OptimizerKind:
     """For the blocks' matrices. All other tensors go to AdamW."""
 
     title: str
-    code: str | None  # a subclass of `MatrixOptimizer`
+    code: str | None  # a subclass of `MatrixOptimizer`, or of its base `MatrixHook`
     moments: int  # the tensors of state that it keeps for each matrix: 1 or 2
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,10 +32,23 @@ class Piece:
     def within(self, tensor: Tensor) -> Tensor:
         """`tensor` is the master, its gradient or one of its moments."""
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        return local.view(-1)[self.offset : self.offset + len(self.elements)]
+        flat = local.view(-1)
+        if len(flat) == len(self.elements):
+            return flat
+        return flat[self.offset : self.offset + len(self.elements)]
 
 
-class MatrixOptimizer(ABC):
+class Factors(NamedTuple):
+    """What changes from step to step. They are tensors, so that the host neither waits for them nor compiles anew."""
+
+    grad_scale: Tensor  # divides the gradients, to unscale and clip them
+    discard: Tensor  # true in a step that must change nothing; its gradients may not be finite
+    applies: Tensor  # 0 in such a step, and otherwise 1
+    rate: Tensor  # 0 in such a step
+    decay: Tensor | None  # multiplies the weights; None without weight decay
+
+
+class MatrixHook(ABC):
     """Runs as a hook ahead of fused AdamW's step, and hides its own parameter group from that.
 
     Engines and DeepSpeed thus see one ordinary optimizer, with one `grad_scale`, `found_inf` and state.
@@ -52,15 +65,16 @@ class MatrixOptimizer(ABC):
         """`dtype` is the cheapest that the run allows for products and traffic."""
         self.pieces, self.shapes, self.settings, self.dtype, self.world = pieces, shapes, settings, dtype, world
         self.scales = dict.fromkeys(pieces, 1.0)  # on the rate
+        # Flat views of this rank's pieces. They are taken in the first step, since FSDP2 may move its shards before.
+        self.weights: dict[str, Tensor] = {}
+        self.moments: dict[str, list[Tensor]] = {}
 
     @abstractmethod
-    def directions(
-        self, gradients: dict[str, Tensor], moments: dict[str, list[Tensor]], momentum: float, applies: Tensor
-    ) -> dict[str, Tensor]:
-        """Update the moments in place, and give what each piece is to lose at a rate of 1. The gradients are scratch.
+    def update(self, gradients: dict[str, Tensor], momentum: float, factors: Factors) -> None:
+        """Change `weights` and `moments` in place. The gradients are as the backward pass left them, and scratch."""
 
-        `applies` is 0 in a step that is discarded, where the moments must stay as they are, and otherwise 1.
-        """
+    def compile(self) -> None:  # noqa: B027 - not every optimizer has anything to compile
+        """Called once, before the first step, in a run that is compiled."""
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         hidden: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -82,15 +96,44 @@ class MatrixOptimizer(ABC):
 
     @torch.no_grad()
     def _step(self, optimizer: Any, group: dict[str, Any]) -> None:
-        # A discarded step goes through the motions with weights of 0, so that the host need not wait for the verdict.
-        discard, applies = optimizer.found_inf.bool(), 1 - optimizer.found_inf
-        gradients, moments = {}, {}
+        gradients = {}
         for name, piece in self.pieces.items():
+            if name not in self.weights:
+                state = optimizer.state[piece.master]
+                self.weights[name] = piece.within(piece.master).detach()
+                self.moments[name] = [piece.within(state[kind]) for kind in moments_of(group["method"])]
             assert piece.master.grad is not None
-            gradients[name] = piece.within(piece.master.grad).div_(optimizer.grad_scale).masked_fill_(discard, 0)
-            moments[name] = [piece.within(optimizer.state[piece.master][kind]) for kind in moments_of(group["method"])]
-        directions, rate = self.directions(gradients, moments, group["momentum"], applies), group["lr"] * applies
-        decay = 1 - rate * group["weight_decay"]
-        for name, piece in self.pieces.items():
-            weight = piece.within(piece.master).mul_(decay)
-            weight.addcmul_(directions[name].to(weight), rate, value=-self.scales[name])
+            gradients[name] = piece.within(piece.master.grad)
+
+        # A discarded step goes through the motions with weights of 0, so that the host need not wait for the verdict.
+        applies = 1 - optimizer.found_inf
+        rate = group["lr"] * applies
+        decay = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
+        factors = Factors(optimizer.grad_scale, optimizer.found_inf.bool(), applies, rate, decay)
+        self.update(gradients, group["momentum"], factors)
+
+
+class MatrixOptimizer(MatrixHook):
+    """For an optimizer that only has to say in which direction each piece moves."""
+
+    @abstractmethod
+    def directions(
+        self, gradients: dict[str, Tensor], moments: dict[str, list[Tensor]], momentum: float, applies: Tensor
+    ) -> dict[str, Tensor]:
+        """Update the moments in place, and give what each piece is to lose at a rate of 1. The gradients are scratch.
+
+        `applies` is 0 in a step that is discarded, where the moments must stay as they are, and otherwise 1.
+        """
+
+    def update(self, gradients: dict[str, Tensor], momentum: float, factors: Factors) -> None:
+        for gradient in gradients.values():
+            gradient.div_(factors.grad_scale).masked_fill_(factors.discard, 0)
+        directions = self.directions(gradients, dict(self.moments), momentum, factors.applies)
+        for name, weight in self.weights.items():
+            descend([weight], [directions[name].to(weight.device)], factors.rate * self.scales[name], factors.decay)
+
+
+def descend(weights: list[Tensor], directions: list[Tensor], rate: Tensor, decay: Tensor | None) -> None:
+    if decay is not None:
+        torch._foreach_mul_(weights, decay)
+    torch._foreach_addcmul_(weights, directions, [rate] * len(weights), value=-1)

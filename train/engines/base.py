@@ -61,7 +61,9 @@ class Engine(ABC):
             pieces = {name: self.piece(name) for name in matrices}
             dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
             hook = pkgutil.resolve_name(code)(pieces, self.shapes, settings, dtype, self.replicas)
-            hook.attach(self.optimizer, compiles=runtime.compiled)
+            hook.attach(self.optimizer)
+            if runtime.compiled and self.optimizer_device.type == runtime.device:  # not one that a GPU has offloaded
+                hook.compile()
 
     @abstractmethod
     def build(self) -> None:
