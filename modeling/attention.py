@@ -35,6 +35,7 @@ class Attention(SharedInput):
         has_table = config.by_layer(config.value_embedding_pattern)[layer_idx] is not None
         self.value_mix = Mix(0.5, 0.5) if has_table else None
         self.scaling = config.attention_scale or self.head_dim**-0.5
+        self.rotate = rotate  # a trainer may put a faster form here
         self.shifted_from = config.rotary_dim if config.key_shift else 0
 
     @property
@@ -57,7 +58,7 @@ class Attention(SharedInput):
         if self.value_mix is not None and value_embedding is not None:
             value = self.value_mix(value, value_embedding.view(by_head))
         if rotation is not None:
-            query, key = rotate(query, *rotation), rotate(key, *rotation)
+            query, key = self.rotate(query, *rotation), self.rotate(key, *rotation)
         if continued is not None:  # nothing is handed on from padding, or over a document's end
             stays = torch.arange(self.head_dim, device=x.device) < self.shifted_from
             key = key * (stays | continued[..., None, None])

@@ -83,11 +83,15 @@ class SharedInput(nn.Module):
         layers = self.projections
         if not self.is_fused:
             return [layer(x) for layer in layers]
-        weight = self.joined_weight
+        return self.joined_product(x).split([layer.out_features for layer in layers], dim=-1)
+
+    def joined_product(self, x: Tensor) -> Tensor:
+        """The layers' outputs, side by side."""
+        layers, weight = self.projections, self.joined_weight
         if weight is None:
             weight = torch.cat([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return linear(x, weight, bias).split([layer.out_features for layer in layers], dim=-1)
+        return linear(x, weight, bias)
 
 
 class Head(nn.Linear):

@@ -1,27 +1,98 @@
-"""Large fp32 matrix products on AMD's CPUs, where the oneDNN in torch outruns its MKL.
+"""fp32 matrix products by the oneDNN in torch, on the CPUs where that outruns its MKL.
 
-torch hands a product to MKL and a convolution to oneDNN, so a linear layer is run as a convolution of one pixel.
+torch hands a product to MKL and a convolution to oneDNN. So where gradients are needed, a linear layer is run as a
+convolution of one pixel. Where none are, oneDNN's own product takes any number of rows, and a weight packed in advance.
 """
+
+from dataclasses import dataclass
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # a Hub model may meet an older torch
 ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))  # only AMD has SSE4a
 FEWEST_ROWS, NARROWEST = 1024, 256  # each call rearranges the weight, which smaller products do not earn back
 IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
+# Without gradients. Fewer rows only wait for memory, and a smaller product does not earn back the call.
+FEWEST_DIRECT_ROWS, FEWEST_MULTIPLICATIONS = 4, 2**23
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    if not ONEDNN_IS_FASTER or x.device.type != "cpu" or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return False
-    rows = x.shape[:-1].numel()
-    return rows >= FEWEST_ROWS and rows % IMAGES == 0 and min(weight.shape) >= NARROWEST
+    return ONEDNN_IS_FASTER and (_suits_convolution(x, weight) or _suits_direct_product(x, weight))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `nn.functional.linear`."""
-    if not suits_onednn(x, weight):
-        return nn.functional.linear(x, weight, bias)
-    images = x.reshape(IMAGES, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)  # channels last, so nothing is copied
-    return nn.functional.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    if ONEDNN_IS_FASTER and _suits_convolution(x, weight):
+        images = x.reshape(IMAGES, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)  # channels last, so nothing is copied
+        output = nn.functional.conv2d(images, weight[:, :, None, None], bias)
+        return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    if ONEDNN_IS_FASTER and _suits_direct_product(x, weight):
+        return _direct_product(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
+
+
+def use_onednn(model: nn.Module, packed_bytes: int = 0) -> None:
+    """Sends the model's linear layers to oneDNN, for the inputs where that is faster.
+
+    Up to `packed_bytes` of weights get a second copy in oneDNN's own layout, when first used without gradients.
+    """
+    if not ONEDNN_IS_FASTER:
+        return
+    for layer in model.modules():
+        has_plain_forward = type(layer).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(layer)
+        if has_plain_forward:
+            packed_bytes -= _weight_of(layer).nbytes
+            layer.forward = MethodType(_packed_forward if packed_bytes >= 0 else _forward, layer)
+
+
+def _is_fp32_on_cpu(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _suits_convolution(x: Tensor, weight: Tensor) -> bool:
+    rows = x.shape[:-1].numel()
+    return _is_fp32_on_cpu(x, weight) and rows >= FEWEST_ROWS and rows % IMAGES == 0 and min(weight.shape) >= NARROWEST
+
+
+def _suits_direct_product(x: Tensor, weight: Tensor) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_fp32_on_cpu(x, weight):
+        return False
+    rows = x.shape[:-1].numel()
+    return rows >= FEWEST_DIRECT_ROWS and rows * weight.numel() >= FEWEST_MULTIPLICATIONS
+
+
+def _direct_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # "none": no activation after it
+
+
+def _weight_of(layer: nn.Linear | Conv1D) -> Tensor:
+    """[outputs, inputs]. GPT-2's layers hold theirs the other way round."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
+    return linear(x, _weight_of(layer), layer.bias)
+
+
+@dataclass(frozen=True)
+class _Packed:
+    weight: Tensor
+    source: Tensor  # held, so that no other weight can take its address
+    version: int
+
+    def is_copy_of(self, weight: Tensor) -> bool:
+        return weight.data_ptr() == self.source.data_ptr() and weight._version == self.version
+
+
+def _packed_forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
+    weight = _weight_of(layer)
+    if not _suits_direct_product(x, weight):
+        return linear(x, weight, layer.bias)
+    packed = vars(layer).get("packed")
+    if packed is None or not packed.is_copy_of(layer.weight):  # quantizing changes weights between passes
+        reordered = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
+        packed = vars(layer)["packed"] = _Packed(reordered, layer.weight.detach(), layer.weight._version)
+    return _direct_product(x, packed.weight, layer.bias)

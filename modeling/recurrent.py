@@ -24,10 +24,16 @@ class Decay(nn.Module):
         self.heads, self.lowest_rate = heads, lowest_rate
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads * width))
+        # By parameter, from a trainer that has to round them to half precision: what that took from the fp32 values.
+        self.rounding_errors: dict[str, Tensor] = {}
 
     def forward(self, a: Tensor) -> Tensor:
-        steps = softplus(a.float() + self.dt_bias).unflatten(-1, (self.heads, -1))
-        return -self.A_log.float().exp()[:, None] * steps
+        steps = softplus(a.float() + self.in_fp32("dt_bias")).unflatten(-1, (self.heads, -1))
+        return -self.in_fp32("A_log").exp()[:, None] * steps
+
+    def in_fp32(self, name: str) -> Tensor:
+        value = getattr(self, name).float()
+        return value + self.rounding_errors[name] if self.rounding_errors else value
 
     def draw(self, tensor: Tensor, name: str, generator: torch.Generator | None) -> Tensor:
         """A parameter's first value, drawn in fp32, since half precision can round a rate to 0."""

@@ -45,5 +45,10 @@ class Rotary:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch, time, heads, dim]."""
     half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat(((first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest), dim=-1)
+    if 2 * half < x.shape[-1]:
+        turned, rest = x.split([2 * half, x.shape[-1] - 2 * half], dim=-1)
+        return torch.cat((rotate(turned, cos, sin), rest), dim=-1)
+    # A flip, unlike slices and a concatenation, compiles into the kernels before and after it.
+    halves = x.unflatten(-1, (2, half))
+    turned = halves * cos[..., None, :] + halves.flip(-2) * torch.stack((-sin, sin), dim=-2)
+    return turned.flatten(-2).to(x.dtype)

@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from measuring import peak_memory
 
 from tokenmill.data.formats import llmc
@@ -31,11 +33,32 @@ from tokenmill.data.tokenizer import train_tokenizer
 from tokenmill.modeling.stock import GPT2_FIELDS, GPT2_STYLE
 from tokenmill.train import hardware
 
-OURS, PEER, COMPILED_PEER = "tokenmill", "Trainer, eager", "Trainer, compiled"
-EAGER, ALLOCATOR_PEER = "tokenmill, compile=false", "Trainer, eager, our allocator"
+OURS = "tokenmill"
 WARM_UP_STEPS = 2
 GPT2 = GPT2_STYLE | {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 RUN_STEPS = 2000  # what the contenders plan for; they are stopped long before
+SEPARATOR = 0  # as in a tokenizer that tokenmill trained
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    settings: dict[str, Any]  # keys of a recipe, or arguments of the Trainer
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith(OURS)
+
+
+def peers_for(device: hardware.Device) -> list[Contender]:
+    """The Trainer with each choice of its own flags that could be the fastest here."""
+    if device.kind == "cpu" and not device.has_bf16:
+        return [Contender("Trainer", {}), Contender("Trainer, compiled", {"torch_compile": True})]
+    in_bf16 = [
+        Contender("Trainer, bf16", {"bf16": True}),
+        Contender("Trainer, bf16, compiled", {"bf16": True, "torch_compile": True}),
+    ]
+    return in_bf16 if device.kind == "cuda" else [Contender("Trainer", {}), *in_bf16]
 
 
 @dataclass(frozen=True)
@@ -47,27 +70,34 @@ class Workload:
     heads: int
     rows: int
     seq_len: int
-    contenders: tuple[str, ...] = (OURS, PEER, COMPILED_PEER)
     passes: int = 1  # of `rows` each, in a step
     is_gpt2: bool = False
+    key_heads: int | None = None
+    is_tied: bool = False
+    isolates_documents: bool = False
 
     @property
     def model(self) -> dict[str, Any]:
-        return {
+        fields = {
             "vocab_size": self.vocab_size,
             "hidden_size": self.width,
             "intermediate_size": self.inner,
             "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads,
-        } | (GPT2 if self.is_gpt2 else {})
+        }
+        if self.is_gpt2:
+            return fields | GPT2
+        return fields | {"num_key_value_heads": self.key_heads or self.heads, "tie_word_embeddings": self.is_tied}
 
 
 WORKLOADS = {
-    "reference": Workload(8192, 256, 768, 4, 4, 8, 512, (OURS, EAGER, PEER, COMPILED_PEER, ALLOCATOR_PEER)),
-    "large-vocabulary": Workload(131072, 256, 768, 4, 4, 16, 512, (OURS, PEER)),
+    "reference": Workload(8192, 256, 768, 4, 4, 8, 512),
+    "smollm2": Workload(49152, 576, 1536, 30, 9, 2, 512, key_heads=3, is_tied=True),
+    "isolated": Workload(8192, 256, 768, 4, 4, 1, 4096, isolates_documents=True),
+    "large-vocabulary": Workload(131072, 256, 768, 4, 4, 16, 512),
     "124m": Workload(50304, 768, 3072, 12, 12, 32, 1024, passes=8, is_gpt2=True),
     "350m": Workload(32000, 1024, 2816, 24, 16, 12, 2048, passes=4),
-    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, (OURS, PEER), passes=2, is_gpt2=True),
+    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, passes=2, is_gpt2=True),
 }
 
 
@@ -95,40 +125,40 @@ class Turns:
         self.started = time.perf_counter()
 
 
-def train_ours(name: str, workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
-    from unittest.mock import patch
-
+def train_ours(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
     from tokenmill.train.loop import Loop
     from tokenmill.train.pretrain import train
     from tokenmill.train.recipe_files import recipe_from
 
-    def step(*arguments: Any, take: Any = Loop.step) -> Any:
-        values = take(*arguments)
-        turns()
-        return values
+    take_step = Loop.take_step
 
+    def take_step_in_turn(*arguments: Any) -> Any:
+        outcome = take_step(*arguments)
+        turns()
+        return outcome
+
+    data = {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None}
+    if workload.isolates_documents:
+        data |= {"isolate_documents": True, "separator": SEPARATOR}
     recipe = {
         "output": output,
         "model": workload.model,
-        "data": {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None},
+        "data": data,
         "batch": {"global": workload.rows * workload.passes, "micro": workload.rows},
         "budget": {"steps": RUN_STEPS},
         "checkpoint": {"every_minutes": None},
-        "compile": False if name == EAGER else "auto",
     }
-    with patch.object(Loop, "step", step):
-        train(recipe_from(recipe))
+    Loop.take_step = take_step_in_turn  # type: ignore[assignment]
+    train(recipe_from(recipe | settings))
 
 
-def train_peer(name: str, workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
+def train_peer(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
     import transformers
 
     class TakeTurns(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             turns()
 
-    if name == ALLOCATOR_PEER:
-        hardware.keep_freed_memory()
     ids = torch.from_numpy(np.fromfile(tokens, "<u2", offset=llmc.HEADER.size).astype(np.int64))
     rows = ids.unfold(0, workload.seq_len, workload.seq_len)
     arguments = transformers.TrainingArguments(
@@ -138,12 +168,11 @@ def train_peer(name: str, workload: Workload, tokens: Path, output: str, turns: 
         gradient_accumulation_steps=workload.passes,
         learning_rate=6e-4,
         warmup_steps=100,
-        bf16=turns.on_gpu,
         use_cpu=not turns.on_gpu,
-        torch_compile=name == COMPILED_PEER,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
+        **settings,
     )
     if workload.is_gpt2:
         fields = {GPT2_FIELDS[name]: value for name, value in workload.model.items() if name in GPT2_FIELDS}
@@ -152,12 +181,21 @@ def train_peer(name: str, workload: Workload, tokens: Path, output: str, turns: 
         config = transformers.LlamaConfig(**workload.model, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config)
     dataset = [{"input_ids": row, "labels": row} for row in rows]
+    if workload.isolates_documents:  # Transformers masks by positions that restart
+        dataset = [example | {"position_ids": positions_in_documents(example["input_ids"])} for example in dataset]
     transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[TakeTurns()]).train()
 
 
-def contend(name: str, workload: Workload, tokens: Path, output: str, pipe: Connection) -> None:
+def positions_in_documents(ids: torch.Tensor) -> torch.Tensor:
+    columns = torch.arange(len(ids))
+    follows_separator = ids.roll(1) == SEPARATOR
+    return columns - (columns * follows_separator).cummax(0).values
+
+
+def contend(contender: Contender, workload: Workload, tokens: Path, output: str, pipe: Connection) -> None:
+    train = train_ours if contender.is_ours else train_peer
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
-        (train_ours if name in (OURS, EAGER) else train_peer)(name, workload, tokens, output, Turns(pipe))
+        train(contender.settings, workload, tokens, output, Turns(pipe))
 
 
 def write_tokens(data: str | None, path: Path) -> Path:
@@ -166,36 +204,40 @@ def write_tokens(data: str | None, path: Path) -> Path:
         ids = np.concatenate([source.stream.read(0, 2**23, 8192) for source in Catalog().open([SourceSpec(data)])])
     else:
         texts = standard_library()[:100]
-        ids = np.concatenate([[*e.ids, 0] for e in train_tokenizer(texts, 8192).backend.encode_batch_fast(texts)])
+        encoded = train_tokenizer(texts, 8192).backend.encode_batch_fast(texts)
+        ids = np.concatenate([[*each.ids, SEPARATOR] for each in encoded])
     path.write_bytes(llmc.header("<u2", len(ids)) + ids.astype("<u2").tobytes())
     return path
 
 
-def compare(workload: Workload, data: str | None = None, rounds: int = 15) -> dict[str, dict[str, float]]:
+def compare(
+    workload: Workload, contenders: Sequence[Contender], data: str | None = None, rounds: int = 15
+) -> dict[str, dict[str, float]]:
     """Print the table and return its figures by contender. A ratio is the median of each round's own."""
     from tokenmill.modeling import TokenmillConfig
     from tokenmill.train.model_setup import empty_model
 
     device, context = hardware.find_device(), multiprocessing.get_context("spawn")
-    pipes, seconds, memory, limit = {}, {name: list[float]() for name in workload.contenders}, {}, 0.0
+    contenders = [Contender(OURS, {}), *contenders]
+    pipes, seconds, memory, limit = {}, {each.name: list[float]() for each in contenders}, {}, 0.0
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, progress_bar("Timing") as update:
         tokens = write_tokens(data, Path(folder, "tokens.bin"))
-        for number, name in enumerate(workload.contenders):
-            update(note=f"starting {name}")
-            pipes[name], far_end = context.Pipe()
-            process = context.Process(target=contend, args=(name, workload, tokens, f"{folder}/{number}", far_end))
+        for number, contender in enumerate(contenders):
+            update(note=f"starting {contender.name}")
+            pipes[contender.name], far_end = context.Pipe()
+            process = context.Process(target=contend, args=(contender, workload, tokens, f"{folder}/{number}", far_end))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
             far_end.close()
-            pipes[name].recv()
+            pipes[contender.name].recv()
         for done in range(rounds):
             update(completed=done, total=rounds, note="")
             limit = max(limit, hardware.matmul_flops(torch.device(device.kind), 0.3))
-            for name in workload.contenders:
+            for name, pipe in pipes.items():
                 time.sleep(0.2)  # until the last one's threads stop spinning
-                pipes[name].send(5 if device.kind == "cuda" else 1)
-                taken, memory[name] = pipes[name].recv()
+                pipe.send(5 if device.kind == "cuda" else 1)
+                taken, memory[name] = pipe.recv()
                 seconds[name].append(taken)
 
     flops = empty_model(TokenmillConfig(**workload.model)).flops_per_token(workload.seq_len)
@@ -208,7 +250,15 @@ def compare(workload: Workload, data: str | None = None, rounds: int = 15) -> di
         figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name], "flops": rate * flops}
         mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
         print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{rate * flops / limit:14.0%}{mfu}")
+    if peers := [each.name for each in contenders if not each.is_ours]:
+        best = min(peers, key=lambda name: figures[name]["ratio"])
+        print(f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: {best}.")
     return figures
+
+
+def variant(setting: str) -> Contender:
+    key, _, value = setting.partition("=")
+    return Contender(f"{OURS}, {setting}", {key: yaml.safe_load(value)})
 
 
 if __name__ == "__main__":
@@ -217,8 +267,12 @@ if __name__ == "__main__":
     parser.add_argument("workload", nargs="?", default="reference", choices=WORKLOADS)
     parser.add_argument("--data", help="token data with ids below 8,192; by default, Python's standard library")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--also", type=variant, action="append", default=[], metavar="KEY=VALUE", help="time ours with this key too"
+    )
     options = parser.parse_args()
+    others = [*options.also, *peers_for(hardware.find_device())]
     try:
-        compare(WORKLOADS[options.workload], options.data, options.rounds)
+        compare(WORKLOADS[options.workload], others, options.data, options.rounds)
     except EOFError:
         sys.exit("A contender ended early. Its error is above; if there is none, it ran out of memory.")

@@ -1,9 +1,15 @@
 """One rank of a launch that trains several recipes in turn.
 
-Beside a recipe's keys, a case may hold `spoil` (steps at which the last rank's loss is multiplied by a factor),
-`by_rank` (values that differ between the ranks), `piecemeal` (cut the loss, Muon's work and a pipeline's step as if
-they were large) and `count_waits` (note what the host reads from tensors in the last step). Each rank notes how much
-of the model it held, its last embedding, and how many matrices it orthogonalised.
+Beside a recipe's keys, a case may hold:
+
+- `spoil`: steps at which the last rank's loss is multiplied by a factor.
+- `by_rank`: values that differ between the ranks.
+- `piecemeal`: cut the loss, Muon's work and a pipeline's step as if they were large.
+- `count_waits`: note what the host reads from tensors in the last step.
+- `with_streams`: let DeepSpeed take the CPU for a device with streams, and note when it waits for that.
+- `watch_precision`: note how far each decay is from what its fp32 masters give, and the types of rotation and loss.
+
+Each rank notes how much of the model it held, its last embedding, and how many matrices it orthogonalised.
 """
 
 import json
@@ -16,9 +22,11 @@ import torch.distributed
 from support import run, spoil_steps
 
 from tokenmill import InputError
+from tokenmill.modeling.recurrent import Decay
 from tokenmill.train import muon
 from tokenmill.train.engines import Engine
 from tokenmill.train.loop import Loop
+from tokenmill.train.ops import pointwise
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 load, orthogonalize, take_step = Engine.load, muon.orthogonalize, Loop.take_step
@@ -55,6 +63,56 @@ def take_step_and_count_waits(loop, batches):
         return take_step(loop, batches)
 
 
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
+def pretend_streams(patch):
+    from tokenmill.train.engines.zero import Zero, import_deepspeed
+
+    accelerator = type(import_deepspeed("cpu").get_accelerator())
+    patch.setattr(Zero, "overlaps", True)
+    patch.setattr(accelerator, "is_synchronized_device", lambda _: False)
+    patch.setattr(accelerator, "Stream", Stream)
+    patch.setattr(accelerator, "current_stream", lambda *_: Stream())
+    patch.setattr(accelerator, "synchronize", lambda *_: notes.get("waits", []).append("synchronize"))
+    patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+
+
+def watch_precision(patch):
+    step, decay, rotate, summed_loss = Loop.step, Decay.forward, pointwise.rotate, Engine.summed_loss
+    masters, types = {}, notes.setdefault("types", {})
+
+    def read_masters_and_step(loop, micro_batches):
+        engine = loop.engine
+        whole = {name: engine.read(name, "weight").clone() for name in engine.shapes if ".decay." in name}
+        for model in engine.parts.values() if hasattr(engine, "parts") else [engine.model]:
+            for path, module in model.named_modules():
+                if isinstance(module, Decay):
+                    masters[module] = whole[f"{path}.A_log"], whole[f"{path}.dt_bias"]
+        return step(loop, micro_batches)
+
+    def compared_decay(module, a):
+        def plainly(a_log, dt_bias):
+            steps = torch.nn.functional.softplus(a.detach().double() + dt_bias).unflatten(-1, (len(a_log), -1))
+            return -a_log.double().exp()[:, None] * steps
+
+        result, exact = decay(module, a), plainly(*masters[module])
+        rounded = plainly(*(master.bfloat16() for master in masters[module]))
+        notes.setdefault("decay_errors", []).append([(x / exact - 1).abs().max().item() for x in (result, rounded)])
+        return result
+
+    def noted(name, tensor):
+        types[f"{name} in {tensor.dtype}"] = True
+        return tensor
+
+    patch.setattr(Loop, "step", read_masters_and_step)
+    patch.setattr(Decay, "forward", compared_decay)
+    patch.setattr(pointwise, "rotate", lambda x, cos, sin: rotate(noted("heads", x), noted("cos", cos), sin))
+    patch.setattr(Engine, "summed_loss", lambda *arguments: noted("loss", summed_loss(*arguments)))
+
+
 for case in json.loads(Path(sys.argv[1]).read_text()):
     notes, engines = {}, []
     with pytest.MonkeyPatch.context() as patch:
@@ -69,6 +127,10 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
             patch.setattr(muon, "BATCH", 2)
         if case.pop("count_waits", False):
             patch.setattr(Loop, "take_step", take_step_and_count_waits)
+        if case.pop("with_streams", False):
+            pretend_streams(patch)
+        if case.pop("watch_precision", False):
+            watch_precision(patch)
         own = case.pop("by_rank", [{}] * size)[rank]
         patch.setenv("TOKENMILL_CACHE", own.pop("cache", os.environ.get("TOKENMILL_CACHE", "")))
         if own.pop("blind", False):  # as a node that lacks the shared disk

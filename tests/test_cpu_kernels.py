@@ -9,7 +9,7 @@ from support import SPEEDRUN_STYLE, build_model, largest_tensor_during, metrics,
 from tokenmill import InputError
 from tokenmill.modeling.masks import TILED
 from tokenmill.train import compile_cache
-from tokenmill.train.ops import cross_entropy, library, tiled_attention
+from tokenmill.train.ops import cross_entropy, library, pointwise, tiled_attention
 
 FEATURE = {"plain": "architecture", "AVX2": "avx2", "AVX-512": "avx512_bw", "AVX-512 bf16": "avx512_bf16"}
 FEATURE |= {"AMX": "amx_bf16"}
@@ -90,6 +90,37 @@ def test_cross_entropy_and_its_gradient(dtype, real, padding, spread, shifts):
     loss, gradient = cross_entropy.score_logits(logits, targets, real, None, offsets if shifts else None)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-6, abs=1e-5)
     assert is_close(gradient, exact.grad, dtype)
+
+
+def check_with_gradients(actual, reference, inputs, dtype):
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    result, expected = actual(*inputs), reference(*exact)
+    weights = torch.randn_like(result)
+    assert is_close(result, expected, dtype)
+    gradients = torch.autograd.grad(result, inputs, weights), torch.autograd.grad(expected, exact, weights.double())
+    assert all(is_close(*pair, dtype) for pair in zip(*gradients, strict=True))
+
+
+@settings(max_examples=15)
+@given(tokens=st.integers(1, 150), half=st.integers(2, 40), turned=st.floats(0.5, 1), rows_of_angles=st.integers(1, 2))
+def test_norm_rotation_and_swiglu_with_their_gradients(dtype, tokens, half, turned, rows_of_angles):
+    torch.manual_seed(tokens)
+    x = torch.randn(2, tokens, 5, 2 * half).to(dtype).requires_grad_()[:, :, 1:4]  # a slice of one product's output
+    gain = torch.randn(2 * half).to(dtype).requires_grad_()
+    angles = 100 * torch.rand(rows_of_angles, tokens, 1, int(turned * half))
+    pairs, functional = angles.shape[-1], torch.nn.functional
+
+    def by_complex_numbers(x):
+        turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * (1j * angles.double()).exp()
+        return torch.cat((turned.real, turned.imag, x[..., 2 * pairs :]), -1)
+
+    def plain_norm(x, gain=None):
+        return functional.rms_norm(x, [2 * half], gain, 0.1)
+
+    check_with_gradients(lambda x, gain: pointwise.rms_norm(x, gain, 0.1), plain_norm, [x, gain], dtype)
+    check_with_gradients(lambda x: pointwise.rms_norm(x, None, 0.1), plain_norm, [x], dtype)
+    check_with_gradients(lambda x: pointwise.rotate(x, angles.cos(), angles.sin()), by_complex_numbers, [x], dtype)
+    check_with_gradients(pointwise.swiglu, lambda x: functional.silu(x[..., :half]) * x[..., half:], [x], dtype)
 
 
 def test_the_result_does_not_depend_on_the_threads():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    HYBRID_STYLE,
     SPEEDRUN_STYLE,
     TINY,
     VOCAB,
@@ -69,6 +70,21 @@ SGD = {
     "schedule": {"name": "constant", "warmup_steps": 0},
     "budget": {"steps": 1},
 }
+# Without momentum or clipping, a checkpoint's first moment is the step's gradient, summed over 8 micro-batches.
+HALF = {
+    "model": TINY | HYBRID_STYLE | {"vocab_size": VOCAB, "num_hidden_layers": 2, "layer_pattern": ["kda", "attention"]},
+    "precision": "bf16",
+    "optimizer": {"lr": 1e-2, "betas": [0, 0], "clip": None},
+    "schedule": {"name": "constant", "warmup_steps": 0},
+    "batch": {"global": 8, "micro": 1},
+    "budget": {"steps": 2},
+    "checkpoint": {"every_steps": 1},
+}
+HALF_LAYOUTS = {engine: {"engine": engine} for engine in ENGINES} | {
+    "zero2-offload": {"engine": "zero2", "offload": "optimizer"},
+    "zero3-offload": {"engine": "zero3", "offload": "all"},
+    "zero2-streams": {"engine": "zero2", "with_streams": True, "count_waits": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +98,7 @@ def runs(tmp_path_factory, shard):
     run(case("tied", **TIED))
     run(case("muon", **MUON))
     run(case("wide", **WIDE))
+    run(case("half", **HALF))
     run(case("start", optimizer__lr=0, budget__steps=1))
     with pytest.MonkeyPatch.context() as patch:
         spoil_steps(patch, [5])
@@ -110,6 +127,7 @@ def runs(tmp_path_factory, shard):
     cases += [case(f"fp16-{engine}", engine=engine, precision="fp16", **PLAIN) for engine in ("ddp", "fsdp2")]
     cases += [case(f"muon-{e}-{what}", engine=e, offload=what, **MUON) for e, what in OFFLOADS[1::2]]
     cases += [case(f"muon-{e}-bf16", engine=e, precision="bf16", **MUON) for e in ("zero1", "fsdp2")]
+    cases += [case(f"half-{name}", **HALF, **layout, watch_precision=True) for name, layout in HALF_LAYOUTS.items()]
     cases += [case("muon-moved", engine="zero1", **MUON, checkpoint__pause_at_step=2)]
     cases += [case("moved", engine="zero3", **TIED, checkpoint__pause_at_step=3)]
     cases += [case("unshared", checkpoint__pause_at_step=3), case("unshared", by_rank=[{}, {"blind": True}])]
@@ -277,6 +295,35 @@ def test_bf16_keeps_updates_that_bf16_cannot_hold(runs, engine):
     gain = tensors(checkpoint_at(runs / f"small-{engine}", 10))["model.norm.weight"]
     assert 3e-5 < (gain - 1).abs().max() < 1.1e-4
     assert tensors(runs / f"small-{engine}" / "final")["model.norm.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("layout", HALF_LAYOUTS)
+def test_in_bf16_the_decay_the_rotation_and_the_loss_stay_in_fp32(runs, layout):
+    for rank in range(2):
+        noted = notes(runs, f"half-{layout}", rank)
+        actual, if_rounded = zip(*noted["decay_errors"], strict=True)
+        assert len(actual) == 2 * 4, "as loaded and after an update, in each micro-batch"
+        assert max(actual) < 2e-6
+        assert min(if_rounded) > 1e-3
+        assert noted["types"].keys() == {"heads in torch.bfloat16", "cos in torch.float32", "loss in torch.float32"}
+
+
+@pytest.mark.parametrize("layout", HALF_LAYOUTS)
+def test_in_bf16_gradients_add_up_in_fp32_over_micro_batches_and_ranks(runs, layout):
+    """The terms are those of one process, in another order. One sum in bf16 would err by about 2e-3."""
+    actual, expected = (
+        tensors(checkpoint_at(runs / name, 1), "state/exp_avg[-.]*safetensors") for name in (f"half-{layout}", "half")
+    )
+    assert "lm_head.weight" in expected
+    for name, gradient in expected.items():
+        tolerance = 1e-2 if ".decay." in name else 1e-6  # only under ddp are a decay's terms themselves in fp32
+        assert (actual[name] - gradient).norm() < tolerance * gradient.norm(), name
+
+
+def test_zero2_overlaps_its_reductions_without_waiting_for_the_device(runs):
+    waits = notes(runs, "half-zero2-streams")["waits"]
+    assert "tolist" in waits
+    assert "synchronize" not in waits
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -29,11 +29,13 @@ from support import (
 )
 
 from tokenmill import RunFailed
-from tokenmill.train import guard
+from tokenmill.train import guard, launcher
 from tokenmill.train.engines import Engine
 from tokenmill.train.feed import Feed
 from tokenmill.train.launcher import torchrun_command
 from tokenmill.train.loop import Loop
+from tokenmill.train.pretrain import train
+from tokenmill.train.recipe_files import recipe_from
 
 ENDLESS = {"budget": {"steps": 10**6}, "data__max_epochs": None}
 PRETRAIN = ["-m", "tokenmill.train.pretrain"]
@@ -230,3 +232,30 @@ def test_a_launcher_and_a_recipe_that_disagree_are_refused(tmp_path, shard, comm
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     status, _, error = command("train", recipe_file(toy(tmp_path / "run", shard, engine="zero2")))
     assert status == 2 and "asks for fsdp2, the recipe for zero2" in error
+
+
+@pytest.mark.parametrize("users", [None, "1"])
+def test_offload_gets_back_the_cores_that_torchrun_withholds_but_not_the_user(tmp_path, users):
+    (script := tmp_path / "rank.py").write_text(
+        "import os, pathlib, psutil\n"
+        "from tokenmill.train import launcher\n"
+        "psutil.cpu_count, os.sched_getaffinity = lambda logical: 16, lambda pid: range(12)\n"
+        "pathlib.Path(os.environ['RANK']).write_text(str(launcher.withheld_threads()))\n"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment |= {"OMP_NUM_THREADS": users} if users else {}
+    subprocess.run([*torchrun_command(2), script], env=environment, cwd=tmp_path, check=True, timeout=120)
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["None" if users else "6"] * 2
+
+
+@pytest.mark.parametrize("users", [None, *launcher.ALLOCATOR_VARIABLES])
+def test_a_run_asks_for_expandable_segments_unless_the_user_has_chosen(tmp_path, shard, monkeypatch, users):
+    def settings(*_):
+        return [value for name, value in os.environ.items() if name.endswith("ALLOC_CONF")]
+
+    others = {name: value for name, value in os.environ.items() if not name.endswith("ALLOC_CONF")}
+    monkeypatch.setattr(os, "environ", others | ({users: "max_split_size_mb:64"} if users else {}))
+    monkeypatch.setattr(launcher, "ROCM_DRIVER", tmp_path / "absent")
+    monkeypatch.setattr("tokenmill.train.run.launch", settings)  # which is the first to look for a GPU
+    seen = train(recipe_from(toy(tmp_path / "run", shard)))
+    assert seen == ["max_split_size_mb:64" if users else "expandable_segments:True"]

@@ -4,11 +4,13 @@ import errno
 import json
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pytest
+import torch
 import yaml
 from support import (
     TINY,
@@ -27,9 +29,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenmill import InputError, RunFailed
 from tokenmill.data.batches import RowFormat
+from tokenmill.data.sources import Catalog
 from tokenmill.release import weights
+from tokenmill.train import hardware
 from tokenmill.train.checkpoint import Checkpoint
+from tokenmill.train.job import prepare_job
 from tokenmill.train.loop import Loop
+from tokenmill.train.plan import plan
+from tokenmill.train.recipe_files import recipe_from
 from tokenmill.train.run_folder import RunFolder
 
 
@@ -250,6 +257,52 @@ def test_other_changes_are_reported(paused, shard, capsys):
     printed = capsys.readouterr().out
     assert "optimizer.lr: 0.01 -> 0.02" in printed and "batch.global: 8 -> 4" in printed
     assert progress(paused)["tokens"] == 6 * 128 + 4 * 64
+
+
+def on_a_cpu(monkeypatch, *, has_bf16):
+    device = replace(hardware.find_device(), has_bf16=has_bf16)
+    monkeypatch.setattr(hardware, "find_device", lambda: device)
+
+
+def test_a_run_in_fp32_and_its_branch_stay_in_fp32_on_a_cpu_with_bf16(tmp_path, paused, shard, unbroken, monkeypatch):
+    on_a_cpu(monkeypatch, has_bf16=True)
+    own, branch = toy(paused, shard), toy(tmp_path / "branch", shard, resume_from=checkpoint_at(paused, 6))
+    new = toy(tmp_path / "new", shard)
+    assert [plan(recipe_from(values))["precision"] for values in (own, branch, new)] == ["fp32", "fp32", "bf16"]
+    assert same_weights(run(branch), unbroken)
+    assert same_weights(run(own), unbroken)
+
+
+def test_a_run_in_bf16_stays_so_until_another_precision_is_asked_for(tmp_path, shard, monkeypatch, capsys):
+    def launch(**changes):
+        capsys.readouterr()
+        run(toy(tmp_path / "run", shard, budget__steps=4, **changes))
+        return " ".join(capsys.readouterr().out.split())
+
+    on_a_cpu(monkeypatch, has_bf16=True)
+    assert "parameters, bf16" in launch(checkpoint__pause_at_step=1)
+    on_a_cpu(monkeypatch, has_bf16=False)
+    said = launch(checkpoint__pause_at_step=2)
+    assert "parameters, bf16" in said
+    assert "which is slow on" in said and "precision=fp32 would change it" in said
+    assert "It goes on in fp32, as asked" in launch(checkpoint__pause_at_step=3, precision="fp32")
+    on_a_cpu(monkeypatch, has_bf16=True)
+    launch()
+    assert tensors(tmp_path / "run" / "final")["lm_head.weight"].dtype == torch.float32
+
+
+def test_a_gpu_without_bf16_refuses_a_run_in_bf16_unless_it_is_finished(tmp_path, shard):
+    folder = run(toy(tmp_path / "run", shard, precision="bf16", budget__steps=2))
+    old_gpu = replace(hardware.known_device("A100"), name="V100", has_bf16=False)
+
+    def prepare(**changes):
+        recipe = recipe_from(toy(folder, shard, **changes))
+        return prepare_job(recipe, Catalog(), old_gpu, 1, Checkpoint(checkpoint_at(folder, 2)))
+
+    with pytest.raises(InputError, match=r"trained in bf16, but V100 has no bf16 units.*precision=fp16"):
+        prepare(budget__steps=4)
+    assert prepare(budget__steps=4, precision="fp16").runtime.precision == "fp16"
+    assert prepare(budget__steps=2).runtime.precision == "bf16"
 
 
 def test_the_saved_recipe_resumes_the_run(paused, unbroken, command, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from tokenmill.data.order import Order
 from tokenmill.data.pack import PackOptions
 from tokenmill.data.text import TextInput, TextOptions
+from tokenmill.train import hardware
 
 
 @pytest.fixture
@@ -26,7 +28,9 @@ def unpacked(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["version-1-dense", "version-1-hybrid-retro"])
-def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command):
+def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command, monkeypatch):
+    device = replace(hardware.find_device(), has_bf16=True)  # where a new run would not take fp32
+    monkeypatch.setattr(hardware, "find_device", lambda: device)
     expected, folder = unpacked(name), Path("run")
     assert json.loads(command("data", "inspect", "packed", "--json")[1])["tokens"] == 474
     request = Order.load(folder).request

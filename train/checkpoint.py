@@ -6,6 +6,7 @@ Nothing in it tells which engine or how many processes wrote it, apart from the 
 import hashlib
 import json
 import logging
+import re
 import shutil
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from tokenmill.data.files import read_versioned, write_json
 from tokenmill.data.order import Order
+from tokenmill.release.card import Training
 from tokenmill.release.locate import RECIPE, checkpoints_of
 from tokenmill.release.weights import StoredTensors
 from tokenmill.train import recipe as keys
@@ -43,6 +45,13 @@ class Checkpoint:
     @cached_property
     def order(self) -> Order:
         return Order.load(self.path / STATE)
+
+    @cached_property
+    def precision(self) -> str | None:
+        """What its last step computed in. Its recipe may only say `auto`, but the facts for its card are definite."""
+        trained_on = Training.of(self.path, self.path.name).facts.get("Trained on", "")
+        found = re.search(r", in (fp32|bf16|fp16)$", trained_on)
+        return found[1] if found else None
 
     def state(self) -> State:
         return State.load(self.path / STATE)

@@ -22,6 +22,7 @@ from torch.utils._triton import has_triton
 
 from tokenmill import InputError
 from tokenmill.modeling import products
+from tokenmill.train.launcher import ROCM_DRIVER
 from tokenmill.train.recipe import Requires
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,6 @@ AMD_PEAKS = {
     "MI355X": 2500,
 }
 BF16_UNITS = ("AVX-512 bf16", "AMX")  # of a CPU. Without them, products in bf16 are up to ten times slower than in fp32
-ROCM_DRIVER = Path("/dev/kfd")
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 

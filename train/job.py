@@ -106,7 +106,8 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
     if branching:
         state = replace(state, run_id=uuid.uuid4().hex, seconds=0.0, ended_at_minutes=None)
     order = resolve_order(recipe, stages, origin.order if origin else None, state.step)
-    runtime = resolve_runtime(recipe, config, order.tokens_after(order.steps), device, devices)
+    trained_in = origin.precision if origin else None
+    runtime = resolve_runtime(recipe, config, order.tokens_after(order.steps), device, devices, trained_in)
     job = Job(recipe, device, tokenizer, stages, order, runtime, state, origin)
     _note_an_unfinished_decay(recipe, order)
     chosen_steps(recipe, order, state.step)  # raises if the run has not reached `only_stage`
@@ -115,6 +116,8 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
             f"{recipe.resume_from} is at step {state.step:,} and {state.tokens:,} tokens, which leaves nothing of the "
             "budget or the data. A budget counts from the first run's start: raise it."
         )
+    if trained_in and job.steps_left:
+        resume.check_precision(trained_in, recipe.precision, device)
     if origin and job.steps_left and (order.steps > origin.order.steps or origin.state().ended_at_minutes):
         resume.check_rate(recipe, order, state)
     return job

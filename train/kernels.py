@@ -6,12 +6,13 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tokenmill.modeling import TokenmillForCausalLM, fused_loss, products
-from tokenmill.modeling.layers import SharedInput
+from tokenmill.modeling.attention import Attention
+from tokenmill.modeling.layers import MLP, RMSNorm, SharedInput
 from tokenmill.train.compile_cache import using_compile_cache
-from tokenmill.train.ops import banded_attention, cross_entropy, tiled_attention  # noqa: F401 - they register
+from tokenmill.train.ops import cross_entropy, pointwise, tiled_attention  # noqa: F401 - attention registers itself
 from tokenmill.train.ops.library import has_kernels
 from tokenmill.train.runtime import Runtime, takes_fp8
 
@@ -44,14 +45,16 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         _convert_to_fp8(model, runtime)
     elif runtime.parallel.tensor == 1:  # these read weights directly, so no rank may hold only a part
         _fuse_projections(model)
-        if runtime.device == "cpu" and products.ONEDNN_IS_FASTER:
-            _use_onednn(model)
+        if runtime.device == "cpu" and runtime.precision == "fp32":
+            products.use_onednn(model.model.layers)
     if runtime.recompute:
         # Transformers renamed this within the range of versions that we support.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     if runtime.device == "cpu" and has_kernels(runtime.dtype):
         model.score_logits = cross_entropy.score_logits
+        if not runtime.compiled:  # the compiler fuses these steps with their neighbours
+            _use_pointwise_kernels(model)
     if runtime.compiled:
         _compile(model, runtime)
     return model
@@ -72,10 +75,23 @@ def _fuse_projections(model: TokenmillForCausalLM) -> None:
             module.is_fused = len(trained) > 1 and len(set(trained)) == 1  # a frozen layer spares its gradient
 
 
-def _use_onednn(model: TokenmillForCausalLM) -> None:
-    for module in model.model.layers.modules():
-        if isinstance(module, nn.Linear) and min(module.in_features, module.out_features) >= products.NARROWEST:
-            module.forward = MethodType(_by_faster_library, module)  # type: ignore[method-assign]
+def _use_pointwise_kernels(model: TokenmillForCausalLM) -> None:
+    for module in model.modules():
+        if type(module) is RMSNorm:
+            module.forward = MethodType(_rms_norm, module)  # type: ignore[method-assign]
+        elif isinstance(module, Attention):
+            module.rotate = pointwise.rotate
+        elif type(module) is MLP and module.is_fused and model.config.hidden_act == "silu":
+            module.forward = MethodType(_swiglu_mlp, module)  # type: ignore[method-assign]
+
+
+def _rms_norm(norm: RMSNorm, x: Tensor) -> Tensor:
+    assert norm.eps is not None
+    return pointwise.rms_norm(x, norm.weight, norm.eps)
+
+
+def _swiglu_mlp(mlp: MLP, x: Tensor) -> Tensor:
+    return mlp.down_proj(pointwise.swiglu(mlp.joined_product(x)))
 
 
 def _compile(model: TokenmillForCausalLM, runtime: Runtime) -> None:
@@ -85,7 +101,3 @@ def _compile(model: TokenmillForCausalLM, runtime: Runtime) -> None:
     options: dict[str, Any] = {"layout_optimization": False} if runtime.device == "cpu" else {}
     for block in model.model.layers:  # blocks that are alike share one compilation
         block.forward = torch.compile(block.forward, options=options)
-
-
-def _by_faster_library(layer: nn.Linear, x: Tensor) -> Tensor:
-    return products.linear(x, layer.weight, layer.bias)

@@ -22,6 +22,8 @@ from tokenmill.train.recipe import Recipe
 log = logging.getLogger(__name__)
 
 LEAST_CPU_SHARE = 0.2  # of a core, that a process gets while it starts up
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+ROCM_DRIVER = Path("/dev/kfd")
 SLURM_VARIABLES = {
     "RANK": "SLURM_PROCID",
     "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
@@ -56,6 +58,25 @@ def seconds_since_launch() -> float:
     process = _launcher() or psutil.Process()
     age, spent = time.time() - process.create_time(), process.cpu_times()
     return max(0.0, min(age, (spent.user + spent.system) / LEAST_CPU_SHARE))
+
+
+def choose_allocator() -> None:
+    """Call before CUDA starts. Segments that can grow keep its memory from fragmenting. ROCm may lack them."""
+    if not ROCM_DRIVER.exists() and not any(variable in os.environ for variable in ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def withheld_threads() -> int | None:
+    """This rank's share of the cores, if it was the launcher and not the user that set OMP_NUM_THREADS=1."""
+    launcher = _launcher()
+    if launcher is None or os.environ.get("OMP_NUM_THREADS") != "1":
+        return None
+    if "OMP_NUM_THREADS" in launcher.environ():  # as it was when the launcher started
+        return None
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def spread_over_gpus(arguments: list[str]) -> None:

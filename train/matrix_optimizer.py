@@ -26,7 +26,7 @@ class Piece:
         """FSDP's share of the rows, or the whole matrix if no ranks share it."""
         if sharers is None:
             return cls(range(shape.numel()), master)
-        share = -(-shape[0] // sharers.size) * shape[1]
+        share = -(-shape[0] // sharers.size) * shape[1:].numel()
         return cls(range(shape.numel())[share * sharers.rank : share * (sharers.rank + 1)], master)
 
     def within(self, tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tokenmill.modeling import TokenmillConfig
 from tokenmill.modeling.fused_loss import chunk_rows
+from tokenmill.modeling.masks import TILED
 from tokenmill.modeling.recurrence import CHUNK
 from tokenmill.train import layout
 from tokenmill.train.choices import ENGINES, EngineKind
@@ -83,7 +84,8 @@ class Footprint:
             working = 0 if away and self.offload == "all" else self.width * weights
             per_parameter = working + (self.width * gradients if away else 4 * gradients + (8 + per_moments) * moments)
         else:
-            per_parameter = 4 * weights + 4 * gradients + per_moments * moments
+            working = 2 if self.width == 2 and level == 0 else 0  # FSDP2 casts only what it has gathered
+            per_parameter = working + 4 * weights + 4 * gradients + per_moments * moments
         block = (self.parameters - self.tables) / self.config.num_hidden_layers
         gathered = self.held if self.parallel.pipeline > 1 else (self.tables + 2 * block) / self.parallel.tensor
         return per_parameter * self.held + ((self.width + 4) * gathered if level == 3 else 0)
@@ -102,7 +104,7 @@ class Footprint:
     def _buffer(self, rows: int, seq_len: int) -> int:
         """What a pipeline stage receives for one micro-batch: a hidden state and a gradient for each of its parts."""
         parts = len(layout.parts_of(self.parallel, self.config.num_hidden_layers, 0))
-        return 2 * parts * rows * seq_len * self.config.hidden_size * (self.width if self.kind.shards else 4)
+        return 2 * parts * rows * seq_len * self.config.hidden_size * self.width
 
     def round_size(self, count: int, rows: int, seq_len: int) -> int:
         """How many of a step's `count` micro-batches go through the pipeline in one run of its schedule."""
@@ -117,27 +119,23 @@ class Footprint:
         assert config.intermediate_size
         # Per token and block: what the backward pass needs. Compiling recomputes the cheap steps instead.
         hidden, layers = config.hidden_size, self.layers_under_way
-        norm = hidden * (4 + self.width + (0 if self.compiled else 4))
-        mlp = (
-            config.intermediate_size * ((4 if config.gated_mlp else 2) - (self.compiled and config.gated_mlp)) / tensor
-        )
+        norm = 2 * self.width * hidden
+        inner_copies = 2  # before and after the activation
+        if config.gated_mlp:
+            inner_copies = 3 if self.compiled or self.attention == TILED else 4
+        mlp = inner_copies * config.intermediate_size / tensor
         mixer = sum(self._mixer(kind, seq_len) for kind in config.mixers) / len(config.mixers) / tensor
-        block = (
-            2 * norm + self.width * mlp + mixer + 4 * hidden * (config.embedding_shortcut + config.unet_shortcuts / 2)
-        )
+        shortcuts = hidden * (config.embedding_shortcut + config.unet_shortcuts / 2)
+        block = 2 * norm + self.width * (mlp + shortcuts) + mixer
         # One block is recomputed at a time, but with its gradients and the holes it leaves it takes about three.
-        body = layers * hidden * 4 + 3 * block if self.recompute else layers * block
+        body = layers * hidden * self.width + 3 * block if self.recompute else layers * block
         if config.retrieval_layers:  # each token has twice as many retrieved ones as it has neighbours
             encoder = ((config.retrieval_encoder_layers or 0) + 0.5) * (2 * norm + self.width * (mlp + 6 * hidden))
             body += 2 * self.neighbors * (encoder + 4 * self.width * hidden * len(config.retrieval_layers))
         vocabulary = config.vocab_size // tensor
         logits = min(tokens, chunk_rows(vocabulary, hidden, self.device)) * vocabulary
         head = 2 * logits * (4 if self.width == 4 else 3) + 4 * vocabulary * hidden
-        casts = 0.0
-        if not self.kind.shards and self.width == 2:  # autocast keeps a copy of the weights for each pass under way
-            per_layer = (self.parameters - self.tables) / config.num_hidden_layers / tensor
-            casts = 2 * (layers * per_layer + vocabulary * hidden * (self.parallel.pipeline == 1))
-        return casts + tokens * (body + 16 * hidden) + max(head, tokens * self.width * mlp)
+        return tokens * (body + 4 * self.width * hidden) + max(head, tokens * self.width * mlp)
 
     def _mixer(self, kind: str, seq_len: int) -> float:
         config = self.config
@@ -154,7 +152,9 @@ class Footprint:
         heads = config.num_attention_heads
         queries, keys = heads * config.head_dim, config.num_key_value_heads * config.head_dim
         attention = 2 * queries + 2 * keys + (queries + keys) * config.qk_norm
-        if self.attention == banded_attention.NAME:
+        if self.attention == TILED:  # the values keep the whole output of the fused product alive
+            attention += (queries + keys) * (not config.qk_norm)
+        elif self.attention == banded_attention.NAME:
             attention = 4 * queries + (queries + keys) * config.qk_norm + heads * (seq_len + banded_attention.BAND) // 2
         elif self.device == "cpu" and config.attention_dropout:  # SDPA then falls back to plain products
             attention += 3 * heads * seq_len
@@ -171,6 +171,6 @@ class Footprint:
         parts = len(layout.parts_of(parallel, self.config.num_hidden_layers, 0)) * (parallel.pipeline > 1)
         return {
             "data": int(ring * data * self.held),
-            "pipeline": 2 * parts * hidden * (self.width if level == 3 else 4),
+            "pipeline": 2 * parts * hidden * self.width,
             "tensor": int(4 * self.own_layers * hidden * self.width * 2 * (parallel.tensor - 1) / parallel.tensor),
         }

@@ -57,6 +57,7 @@ def training_of(job: Job, state: State, latest: dict[str, Any]) -> Training:
     facts = {
         "Parameters": f"{runtime.parameters:,}",
         "Context": f"{job.recipe.longest_seq_len:,} tokens",
+        # A resumed run reads its precision from the end of this. See Checkpoint.precision.
         "Trained on": f"{state.tokens:,} tokens in {state.step:,} steps, in {runtime.precision}",
         "Compute": f"{flops:.2e} FLOPs by {formula}, in {state.seconds / 3600:.3g} hours",
         "Hardware": f"{runtime.devices} x {job.device.name}",

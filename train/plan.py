@@ -16,7 +16,7 @@ from tokenmill.data.sources import Catalog
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.modeling.architecture import Architecture
 from tokenmill.release.compatibility import obstacles
-from tokenmill.train import hardware, layout
+from tokenmill.train import hardware, layout, resume
 from tokenmill.train.hardware import Device
 from tokenmill.train.job import prepare_job
 from tokenmill.train.model_setup import flops_by_stage, resolve_config
@@ -42,6 +42,9 @@ def plan(
     devices = devices or max(recipe.parallel.tensor * recipe.parallel.pipeline, 0 if gpu else torch.cuda.device_count())
     if device.kind == "cpu" and (recipe.requires.cuda or devices > torch.get_num_threads()):
         device = ASSUMED_GPU
+    if recipe.precision == "auto" and (trained_in := resume.precision_so_far(recipe)):
+        resume.check_precision(trained_in, recipe.precision, device)
+        recipe = replace(recipe, precision=trained_in)  # type: ignore[arg-type]
     if absent := [spec.path for spec in all_specs(recipe) if spec.path.startswith(HUB) or not is_at_hand(spec.path)]:
         log.warning(f"{absent[0]} is not at hand, so the data is not checked and the budget may yet be cut.")
         tokenizer = _tokenizer_if_at_hand(recipe)

@@ -30,6 +30,7 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> str:
         if folder.has_finished(recipe):
             stdout.print(f"This run is finished; a larger budget would extend it. The model: {folder.final}")
             return "finished"
+        launcher.choose_allocator()
         with _without_collections():  # torch takes seconds to import, so it comes after the quick checks
             from tokenmill.train.run import launch
 

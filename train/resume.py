@@ -10,11 +10,13 @@ from tokenmill import InputError
 from tokenmill.data.order import Order
 from tokenmill.release.locate import checkpoints_of
 from tokenmill.train.checkpoint import CHECKSUMS, Checkpoint, newest_sound
+from tokenmill.train.hardware import Device
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import changes
 from tokenmill.train.recipe_rules import FOR_A_WHOLE_RUN
 from tokenmill.train.run_folder import RunFolder
+from tokenmill.train.runtime import fastest_precision
 from tokenmill.train.stage_data import StageData
 from tokenmill.train.stages import borders, restarts_schedule, stage_at
 from tokenmill.train.state import State
@@ -137,6 +139,38 @@ def check_sources(order: Order, step: int, stages: list[StageData], branching: b
                 "list it as a further source; to drop a source, give it the weight 0."
             )
         log.info(f"{source.name} is a new source, and is read from its start.")
+
+
+def check_precision(trained_in: str, asked: str, device: Device) -> None:
+    """Under `auto` a run keeps its precision, whatever the device would choose for a new one."""
+    if asked != "auto":
+        if asked != trained_in:
+            log.warning(f"The run was trained in {trained_in}. It goes on in {asked}, as asked, and will keep that.")
+        return
+    fastest = fastest_precision(device)
+    if trained_in == fastest:
+        return
+    if trained_in == "bf16" and device.kind == "cuda":
+        raise InputError(
+            f"The run was trained in bf16, but {device.name} has no bf16 units. "
+            f"Resume on a GPU that has them, or change the run with precision={fastest}."
+        )
+    keeps, fix = f"The run goes on in {trained_in}, as it was trained", f"precision={fastest} would change it"
+    is_slow = trained_in == "fp32" if device.kind == "cuda" else trained_in != "fp32"
+    if is_slow:
+        log.warning(f"{keeps}, which is slow on {device.name}; {fix}.")
+    else:
+        log.info(f"{keeps}; {fix} to what a new run would take here.")
+
+
+def precision_so_far(recipe: Recipe) -> str | None:
+    """For a plan: that of the checkpoint which a launch would go on from. Its tensors are not checked."""
+    own = list(checkpoints_of(Path(recipe.output)).values()) if recipe.output else []
+    if own:
+        return Checkpoint(own[-1]).precision
+    if recipe.resume_from and Path(recipe.resume_from).exists():
+        return branch_point(recipe.resume_from).precision
+    return None
 
 
 def check_rate(recipe: Recipe, order: Order, state: State) -> None:

@@ -47,6 +47,7 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
     if device.kind == "cpu":
         hardware.keep_freed_memory()
     world = World(device, recipe.guard.timeout_minutes)
+    device = replace(device, has_bf16=all(world.gather(device.has_bf16)))  # unlike nodes must choose one precision
     mirror = Mirror(recipe, folder) if recipe.checkpoint.mirror else None
 
     with ExitStack() as stack:

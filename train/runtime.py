@@ -59,14 +59,19 @@ class Runtime(Footprint):
         )
 
 
-def resolve_runtime(recipe: Recipe, config: TokenmillConfig, tokens: int, device: Device, devices: int) -> Runtime:
-    """`tokens` is the length of the whole run, so that a resume chooses as the first launch did."""
+def resolve_runtime(
+    recipe: Recipe, config: TokenmillConfig, tokens: int, device: Device, devices: int, trained_in: str | None = None
+) -> Runtime:
+    """`tokens` is the length of the whole run, so that a resume chooses as the first launch did.
+
+    `trained_in` is the precision of the checkpoint that the run goes on from, which `auto` keeps.
+    """
     model = empty_model(config)
     layout.check_layout(recipe, config, devices)
     for stage in recipe.all_stages if recipe.parallel.pipeline > 1 else ():
         layout.check_trained(recipe.parallel, config, trained_names(model, stage.freeze))
     engine = "ddp" if recipe.engine == "auto" else recipe.engine
-    precision = _precision(recipe, device)
+    precision = _precision(recipe, device, trained_in)
     kind = ENGINES[engine]
     if not {"none": True, "optimizer": kind.on_deepspeed, "all": kind.swaps_weights}[recipe.offload]:
         raise InputError(f"offload={recipe.offload} needs engine={'zero3' if recipe.offload == 'all' else 'zero2'}.")
@@ -136,11 +141,15 @@ def _moments(model: TokenmillForCausalLM, stage: Stage) -> int:
     )
 
 
-def _precision(recipe: Recipe, device: Device) -> str:
+def fastest_precision(device: Device) -> str:
+    if device.has_bf16:
+        return "bf16"
+    return "fp32" if device.kind == "cpu" else "fp16"
+
+
+def _precision(recipe: Recipe, device: Device, trained_in: str | None) -> str:
     if recipe.precision == "auto":
-        if device.has_bf16:
-            return "bf16"
-        return "fp32" if device.kind == "cpu" else "fp16"
+        return trained_in or fastest_precision(device)
     if recipe.precision == "bf16" and device.kind == "cuda" and not device.has_bf16:
         raise InputError(f"{device.name} has no bf16 units. Use precision=fp16.")
     return recipe.precision

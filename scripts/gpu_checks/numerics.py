@@ -3,6 +3,7 @@
 import importlib.util
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gpu_checks.runs import HALF_TOLERANCE, ON_GPU, Finding, Runs, relative, worst
-from tokenmill.modeling.fused_loss import fused_cross_entropy
+from tokenmill.modeling.fused_loss import fused_cross_entropy, score_logits
 from tokenmill.train import hardware
-from tokenmill.train.engines import Engine
+from tokenmill.train.loop import Loop
 
 
 def check_loss(runs: Runs) -> Iterator[Finding]:
@@ -22,26 +23,24 @@ def check_loss(runs: Runs) -> Iterator[Finding]:
     targets = torch.randint(vocab - 47, (rows,), device=device)
     targets[::7] = -100
 
-    def plain() -> Tensor:
+    def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy((hidden @ weight.T)[:, :-47].float(), targets, reduction="sum")
 
-    def timed(loss_of: Callable[[], Tensor], dtype: torch.dtype) -> tuple[list[Tensor], float]:
+    def timed(loss_of: Callable[..., Tensor], dtype: torch.dtype) -> tuple[list[Tensor], float]:
         for _ in range(3):
             started = time.perf_counter()
-            with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-                loss = loss_of()
+            loss = loss_of(hidden.to(dtype), weight.to(dtype), targets)
             results = [loss, *torch.autograd.grad(loss, (hidden, weight))]
             results[-1].sum().item()
         return results, time.perf_counter() - started
 
     expected, _ = timed(plain, torch.float32)
+    scores = {"eager": score_logits} | ({"compiled": torch.compile(score_logits, fullgraph=True)} if ON_GPU else {})
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         _, plain_seconds = timed(plain, dtype)
-        for compiled in (False, True) if ON_GPU or dtype == torch.bfloat16 else (False,):
-            actual, seconds = timed(lambda: fused_cross_entropy(hidden, weight, targets, vocab - 47, compiled), dtype)  # noqa: B023
-            name = (
-                f"fused loss, {dtype}{', compiled' * compiled} ({plain_seconds / seconds:.2f}x the plain one's speed)"
-            )
+        for how, score in scores.items():
+            actual, seconds = timed(partial(fused_cross_entropy, real_vocab_size=vocab - 47, score=score), dtype)
+            name = f"fused loss, {dtype}, {how} ({plain_seconds / seconds:.2f}x the plain one's speed)"
             yield name, max(map(relative, actual, expected)), 1e-4 if dtype == torch.float32 else HALF_TOLERANCE
 
 
@@ -71,7 +70,7 @@ def check_training(runs: Runs) -> Iterator[Finding]:
 
     error = None
     if ON_GPU:
-        with patch.multiple(Engine, forward_backward=strictly(Engine.forward_backward), step=strictly(Engine.step)):
+        with patch.object(Loop, "step", strictly(Loop.step)):
             error = worst(runs("no-sync", precision="bf16"), reference)
     yield "no host sync within a step", error, 5e-2
 

@@ -66,13 +66,17 @@ def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
     def measure(runs: Runs) -> Iterator[Finding]:
         if not ON_GPU and workload == "350m":
             return
-        figures = benchmark.compare(benchmark.WORKLOADS[workload if ON_GPU else "toy"], rounds=5 if ON_GPU else 1)
+        peers = benchmark.peers_for(hardware.find_device())
+        if ON_GPU:
+            figures = benchmark.compare(benchmark.WORKLOADS[workload], peers, rounds=5)
+        else:
+            figures = benchmark.compare(benchmark.WORKLOADS["toy"], peers[:1], rounds=1)
         ours, is_h100 = figures[benchmark.OURS], "H100" in hardware.find_device().name
         targets = {
             "124m": {"llm.c's 468,000 tokens/s": 468_000 / ours["tokens_per_second"]},
             "350m": {
                 "50% MFU": 0.5 * 989e12 / ours["flops"],
-                "1.5 times the eager peer": 1.5 / figures[benchmark.PEER]["ratio"],
+                "1.5 times the eager peer": 1.5 / figures[peers[0].name]["ratio"],
             },
         }
         for name, share in targets[workload].items():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.fused_loss import IGNORE
 from tokenmill.train.choices import OPTIMIZERS
+from tokenmill.train.engines.exact_decay import ExactDecay
 from tokenmill.train.engines.working_weights import WorkingWeights
 from tokenmill.train.feed import MicroBatch
 from tokenmill.train.freezing import with_only
@@ -54,7 +55,10 @@ class Engine(ABC):
             for kind in MOMENTS
         }
         self.working = WorkingWeights(runtime.dtype)  # stays empty under an engine that casts weights itself
+        self.exact_decay = ExactDecay(runtime.dtype if runtime.kind.shards else torch.float32, world.device)
         self.build()
+        decays = [name for name in self.exact_decay.errors if name in self.groups and self.holds(name)]
+        self.decay_pieces = {name: self.piece(name) for name in decays}
         code = OPTIMIZERS[settings.name].code
         matrices = [name for name, group in self.groups.items() if group.method == settings.name and self.holds(name)]
         if code and matrices:
@@ -71,6 +75,7 @@ class Engine(ABC):
 
     def prepare(self, model: TokenmillForCausalLM) -> TokenmillForCausalLM:
         """What comes before sharding."""
+        self.exact_decay.attach(model, self.shapes)
         return speed_up(with_only(list(self.groups), model), self.runtime)
 
     def holds(self, name: str) -> bool:
@@ -89,7 +94,7 @@ class Engine(ABC):
 
     @abstractmethod
     def piece(self, name: str) -> Piece:
-        """This rank's part of a matrix. Either all ranks have the whole, or the parts follow in the ranks' order."""
+        """This rank's part of a parameter. Either all ranks have the whole, or the parts follow in the ranks' order."""
 
     @abstractmethod
     def grad_norm(self) -> Tensor:
@@ -102,6 +107,8 @@ class Engine(ABC):
                 for name in filter(self.holds, self.shapes_by_kind[kind]):
                     if (value := read(name)) is not None:
                         self.write(name, kind, value.float())
+                        if kind == WEIGHT:
+                            self.exact_decay.write(name, value.float())
         self.working.refresh()
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_scale: float) -> Tensor:
@@ -132,6 +139,7 @@ class Engine(ABC):
         for group in optimizer.param_groups:
             group["lr"], group["momentum"] = rate * group["lr_scale"], momentum
         self.update()
+        self.exact_decay.refresh(self.decay_pieces, self.replicas)
 
     @property
     def optimizer_device(self) -> torch.device:

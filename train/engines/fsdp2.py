@@ -53,8 +53,5 @@ class FSDP2(DDP):
         local = total_norm(gradient.to_local() for gradient in self.gradients())
         return self.world.sum(local.square()).sqrt()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()  # the policy casts the weights
-
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # reducing each micro-batch keeps the gradients sharded

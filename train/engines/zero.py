@@ -19,6 +19,7 @@ from torch import Tensor
 from tokenmill import needs_extra
 from tokenmill.modeling import TokenmillForCausalLM
 from tokenmill.modeling.block import Block
+from tokenmill.train import launcher
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece
 from tokenmill.train.model_setup import empty_model
@@ -41,6 +42,8 @@ class Zero(Engine):
     def build(self) -> None:
         self.deepspeed = import_deepspeed(self.runtime.device)
         self.world.ensure_process_group()
+        if self.runtime.device == "cuda" and self.runtime.offload != "none":  # the CPU then steps the optimizer
+            torch.set_num_threads(launcher.withheld_threads() or torch.get_num_threads())
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even where no launcher has set it
         self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         self.model = self.prepare(self.build_model())
@@ -66,11 +69,20 @@ class Zero(Engine):
     def group_of(self, partition: int) -> int:
         return partition
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether gradients are reduced on a stream of their own, during the backward pass."""
+        return self.runtime.device == "cuda" and self.world.size > 1
+
     def deepspeed_config(self) -> dict[str, Any]:
         runtime, on_gpu = self.runtime, self.runtime.device == "cuda"
         parameters = sum(shape.numel() for shape in self.shapes.values())
         bucket = min(parameters, 200_000_000)
-        zero: dict[str, Any] = {"stage": runtime.kind.shards, "overlap_comm": on_gpu, "reduce_bucket_size": bucket}
+        zero: dict[str, Any] = {
+            "stage": runtime.kind.shards,
+            "overlap_comm": self.overlaps,
+            "reduce_bucket_size": bucket,
+        }
         if self.settings.name != ADAMW:  # the others step their whole group at once, so ZeRO-3 must not divide that
             zero["sub_group_size"] = 2 * parameters
         if runtime.offload != "none":
@@ -87,6 +99,8 @@ class Zero(Engine):
             "bf16": {"enabled": runtime.precision == "bf16"},
             "fp16": {"enabled": runtime.precision == "fp16", "loss_scale": 1.0},
             "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",  # a sum in bf16 errs by more with every rank
+            "timers": {"throughput": {"enabled": False}},  # it would wait for the device twice in each micro-batch
         }
 
     @property
@@ -132,6 +146,25 @@ class Zero12(Zero):
         super().build()
         # Left to its first step, DeepSpeed would link only the first parameter group to its moments.
         self.zero._lazy_init_hp_params_optimizer_state()
+        # With offload it is the host that reads the gradients next, so there it has to wait.
+        if self.overlaps and self.runtime.offload == "none" and not self.has_bf16_optimizer:
+            self._end_backward_without_waiting()
+
+    def _end_backward_without_waiting(self) -> None:
+        """DeepSpeed has the host wait for the reductions after each backward pass. Only the main stream needs to."""
+        zero, accelerator = self.zero, self.deepspeed.get_accelerator()
+        usual_end = zero.independent_gradient_partition_epilogue
+
+        def end() -> None:
+            zero.reduce_ipg_grads()  # the last bucket
+            accelerator.current_stream().wait_stream(zero.reduction_stream)
+            zero.overlap_comm = False  # nothing is left to overlap, or to wait for
+            try:
+                usual_end()
+            finally:
+                zero.overlap_comm = True
+
+        zero.independent_gradient_partition_epilogue = end
 
     def build_model(self) -> TokenmillForCausalLM:
         model = empty_model(self.config).to(self.runtime.dtype).to_empty(device=self.world.device)
@@ -163,7 +196,7 @@ class Zero12(Zero):
         parameter: Any = self.model.get_parameter(name)
         if (mapping := parameter._hp_mapping) is None:
             methods = [group["method"] for group in self.optimizer.param_groups]
-            return Piece(range(0), self.masters()[methods.index(self.settings.name)])
+            return Piece(range(0), self.masters()[methods.index(self.groups[name].method)])
         start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
         return Piece(
             range(start, start + count), self.masters()[mapping.param_group_index], mapping.hp_fragment_address.start

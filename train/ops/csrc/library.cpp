@@ -2,6 +2,7 @@
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "cross_entropy.h"
+#include "pointwise.h"
 
 // Shares out tasks, `batch` at a time, over threads that each keep one Worker.
 template <class Worker, class Call, class Work>
@@ -31,8 +32,22 @@ static bool by_row(const CrossEntropyCall& call, int threads) {
 }
 
 // STORED is float or Bf16. A run needs only one, and building half takes half the time.
+using Token = Row<STORED>;
+
 extern "C" {
 bool attention_forward(const AttentionCall* call, int threads) { return by_head<Forward<STORED>>(*call, threads); }
 bool attention_backward(const AttentionCall* call, int threads) { return by_head<Backward<STORED>>(*call, threads); }
 bool cross_entropy(const CrossEntropyCall* call, int threads) { return by_row<CrossEntropy<STORED>>(*call, threads); }
+
+bool rms_norm(const PointwiseCall* call, int threads) { return by_token<STORED, &Token::normalize>(*call, threads); }
+bool rotate(const PointwiseCall* call, int threads) { return by_token<STORED, &Token::rotate>(*call, threads); }
+bool swiglu(const PointwiseCall* call, int threads) { return by_token<STORED, &Token::swiglu>(*call, threads); }
+
+bool rms_norm_backward(const PointwiseCall* call, int threads) {
+  return by_token<STORED, &Token::normalize_backward>(*call, threads);
+}
+
+bool swiglu_backward(const PointwiseCall* call, int threads) {
+  return by_token<STORED, &Token::swiglu_backward>(*call, threads);
+}
 }

@@ -78,7 +78,8 @@ INLINE void store_across(Matrix to, int64_t row, int64_t column, Floats upper, F
   } else {
 #if defined(__AVX512BF16__)
     Words in_turn = (Words)lane_numbers() * 0x10001 + (LANES << 16);
-    store(to.at(row / 2, column), _mm512_permutexvar_epi16((__m512i)in_turn, (__m512i)_mm512_cvtne2ps_pbh(lower, upper)));
+    __m512i both = (__m512i)_mm512_cvtne2ps_pbh(lower, upper);
+    store(to.at(row / 2, column), _mm512_permutexvar_epi16((__m512i)in_turn, both));
 #endif
   }
 }
@@ -175,13 +176,15 @@ inline void multiply_by_amx(Matrix sums, Matrix left, Matrix right, int rows, in
 struct TileRegisters {};
 #endif
 
-// sums = left @ right, or with `adds` sums += left @ right, for a left of [rows, depth] and a right of [depth, columns].
+// sums = left @ right, or += with `adds`, for a left of [rows, depth] and a right of [depth, columns].
 // The left one was stored along its rows, and the right one across them. The thread holds `TileRegisters`.
 template <class Operand>
 void multiply(Matrix sums, Matrix left, Matrix right, int rows, int columns, int depth, bool adds) {
   int words = depth / PER_WORD<Operand>;
 #if defined(HAS_AMX)
-  if (std::is_same_v<Operand, Bf16> && AMX_IS_LENT) return multiply_by_amx(sums, left, right, rows, columns, words, adds);
+  if (std::is_same_v<Operand, Bf16> && AMX_IS_LENT) {
+    return multiply_by_amx(sums, left, right, rows, columns, words, adds);
+  }
 #endif
   multiply_by_vectors<Operand>(sums, left, right, rows, columns, words, adds);
 }

@@ -98,7 +98,8 @@ INLINE Floats power_of_2(Floats x) {
   if constexpr (sizeof(Result) == 2) {
     rest = 1.0f + f * (0.693368689f + f * (0.24221838f + f * 0.0545928281f));
   } else {
-    rest = 1.0f + f * (0.693146856f + f * (0.240222379f + f * (0.0555089306f + f * (0.00967170722f + f * 0.00132186773f))));
+    Floats higher_terms = 0.0555089306f + f * (0.00967170722f + f * 0.00132186773f);
+    rest = 1.0f + f * (0.693146856f + f * (0.240222379f + f * higher_terms));
   }
   return x < -80.0f ? Floats{} : whole_power * rest;
 }

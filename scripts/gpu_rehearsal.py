@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Run a recipe's training step at full size on a fake H100, and count what it would ask of a real one.
+
+It needs no GPU, data or output folder. Times and MFU are estimates. docs/rehearsal.md says what is counted.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from rehearsal import shim
+
+from tokenmill import InputError
+from tokenmill.data.progress import stderr
+from tokenmill.train.logs import exit_on_errors, messages_to
+from tokenmill.train.recipe_files import load_recipe
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    if options.devices < 1:
+        raise InputError(f"--devices is {options.devices}. Give 1 or more.")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")  # no real run may meet these graphs
+    recipe = load_recipe(options.recipe, options.overrides)
+    shim.import_torch()
+    from rehearsal import report, step
+
+    rehearsal = step.rehearse(recipe, options.devices, scratch)
+    figures = report.figures_of(rehearsal)
+    if options.save_code:
+        options.save_code.mkdir(parents=True, exist_ok=True)
+        for number, graph in enumerate(rehearsal.graphs):
+            name = re.sub(r"\W+", "-", graph.name)
+            (options.save_code / f"{number:02}-{name}.py").write_text(graph.code)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--devices", type=int, default=1, metavar="N", help="rehearse the first of this many ranks")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--check", action="store_true", help="exit with status 1 if a problem is found")
+    parser.add_argument("--save-code", type=Path, metavar="DIR", help="write the code that Inductor generates there")
+    options = parser.parse_intermixed_args()
+    with exit_on_errors(), messages_to(stderr), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
+        figures = measure(options, Path(scratch))
+    from rehearsal.report import describe
+
+    print(json.dumps(figures) if options.json else describe(figures))
+    if options.check and figures["problems"]:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""The first rank of several, on a process group whose collectives do nothing."""
+
+import warnings
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from torch.nn.parallel import distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_map_only
+
+from rehearsal.device import GPU
+from rehearsal.runtime_api import replace, returning
+from tokenmill.train.hardware import find_device
+from tokenmill.train.world import World
+
+Value = TypeVar("Value")
+
+
+class FakeWorld(World):
+    def __init__(self, size: int, is_sharded: bool) -> None:
+        super().__init__(find_device())
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+        self.size, self.device, self.is_sharded = size, GPU, is_sharded
+        warnings.filterwarnings("ignore", "Set timeout is now only supported")
+        replace(distributed, _verify_param_shape_across_processes=returning(None))  # no other rank would answer
+        replace(dist.Logger, set_runtime_stats_and_log=returning(None))  # DDP's timers need CUDA's events
+        if size > 1:  # Accelerate then wraps the model in the real DistributedDataParallel
+            for state in (PartialState(), self.accelerator.state):
+                state.distributed_type, state.num_processes = DistributedType.MULTI_GPU, size
+
+    def gather(self, value: Value, background: bool = False) -> list[Value]:
+        """The other ranks say the same. But where this one names its shard of a tensor, theirs follow it."""
+        if not self.is_sharded:
+            return [value] * self.size
+        return [_shards_of(rank, value) for rank in range(self.size)]
+
+
+def _shards_of(rank: int, value: Any) -> Any:
+    return tree_map_only(range, lambda first: range(rank * len(first), (rank + 1) * len(first)), value)
