@@ -6,11 +6,14 @@ import importlib.metadata
 import json
 import logging
 import math
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import InputError
@@ -28,7 +31,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PACKAGES = ("tokenmill", "torch", "transformers", "tokenizers", "lm_eval", "datasets", "evaluate")
-Scorer = Callable[["Subject"], tuple[dict[str, float], dict[str, Any]]]  # gives a task's metrics and its details
+Outcome = tuple[dict[str, float], dict[str, Any]]  # a task's metrics and its details
+Scorer = Callable[["Subject"], Outcome]
 
 
 def check(request: Request) -> None:
@@ -48,14 +52,15 @@ def evaluate(model: str, request: Request) -> Scores:
     from tokenmill.eval.subject import Subject
 
     subject = Subject.of(model, request.context, request.precision)
-    results, details = {}, {}
     with contextlib.redirect_stdout(sys.stderr):  # the libraries print their progress
-        for task, scorer in _prepare(request, subject).items():
-            log.info(f"Scoring {task}")
-            results[task], details[task] = scorer(subject)
-            if broken := [name for name, value in results[task].items() if not math.isfinite(value)]:
-                log.warning(f"{task}: {', '.join(broken)} is not finite, and is recorded as null.")
-                results[task] |= dict.fromkeys(broken)  # type: ignore[arg-type]
+        scorers = _prepare(request, subject)
+    devices = _devices()[: len(scorers)]
+    if len(devices) == 1:
+        outcomes = _score(scorers, subject)
+    else:
+        outcomes = _score_on_each(devices, list(scorers), request, subject)
+    results = {task: _with_nulls(task, outcomes[task][0]) for task in scorers}
+    details = {task: outcomes[task][1] for task in scorers}
     scores = {
         "version": VERSION,
         "model": str(subject.folder.absolute()) if os.path.exists(model) else model,
@@ -63,7 +68,7 @@ def evaluate(model: str, request: Request) -> Scores:
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
         "context_length": subject.context,
-        "device": str(subject.model.device),
+        "device": ", ".join(devices),
         "settings": asdict(request) | {"num_fewshot": 0},
         "results": results,
         "averages": averages(request, results, details),
@@ -75,6 +80,59 @@ def evaluate(model: str, request: Request) -> Scores:
         except OSError as error:
             log.warning(f"The run keeps no copy of the scores for its report: {error}.")
     return scores
+
+
+def _devices() -> list[str]:
+    import torch
+
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+
+
+def _score(scorers: dict[str, Scorer], subject: "Subject") -> dict[str, Outcome]:
+    import torch
+
+    outcomes, usual = {}, torch.get_float32_matmul_precision()
+    try:
+        if subject.model.device.type == "cuda":  # TF32, without which fp32 leaves the tensor cores idle
+            torch.set_float32_matmul_precision("high")
+        with contextlib.redirect_stdout(sys.stderr):
+            for task, scorer in scorers.items():
+                log.info(f"Scoring {task}")
+                outcomes[task] = scorer(subject)
+    finally:
+        torch.set_float32_matmul_precision(usual)
+    return outcomes
+
+
+def _score_on_each(devices: list[str], tasks: list[str], request: Request, subject: "Subject") -> dict[str, Outcome]:
+    """The tasks are dealt out to a process for each device."""
+    log.info(f"Scoring {len(tasks)} tasks on {len(devices)} devices")
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(devices), spawn, max_tasks_per_child=1) as pool:
+        shares = [
+            pool.submit(_score_share, tasks[number :: len(devices)], request, subject.folder, device)
+            for number, device in enumerate(devices)
+        ]
+        return {task: outcome for share in shares for task, outcome in share.result().items()}
+
+
+def _score_share(tasks: list[str], request: Request, folder: Path, device: str) -> dict[str, Outcome]:
+    import torch
+
+    from tokenmill.eval.subject import Subject
+
+    if device != "cpu":
+        torch.cuda.set_device(device)  # where a reference model goes too
+    subject = replace(Subject.of(folder, request.context, request.precision), device=device)
+    with contextlib.redirect_stdout(sys.stderr):
+        scorers = _prepare(request, subject)
+    return _score({task: scorers[task] for task in tasks}, subject)
+
+
+def _with_nulls(task: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+        log.warning(f"{task}: {', '.join(broken)} is not finite, and is recorded as null.")
+    return metrics | dict.fromkeys(broken)
 
 
 def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:

@@ -35,6 +35,7 @@ class Subject:
     folder: Path
     context: int
     precision: str = "fp32"
+    device: str | None = None  # by default the best
     loaded: list[Any] = field(default_factory=list, repr=False)
 
     @classmethod
@@ -55,7 +56,7 @@ class Subject:
     @property
     def model(self) -> Any:
         if not self.loaded:
-            self.loaded.append(load_model(self.folder, DTYPES[self.precision]))
+            self.loaded.append(load_model(self.folder, DTYPES[self.precision], self.device))
         return self.loaded[0]
 
     @cached_property

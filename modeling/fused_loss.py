@@ -14,14 +14,16 @@ from .products import linear, suits_onednn
 IGNORE = -100
 SoftmaxLoss = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # as `_softmax_loss_in_place`
 Score = Callable[[Tensor, Tensor, int, float | None, Tensor | None], tuple[Tensor, Tensor]]  # as `score_logits`
+ScoreChunk = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the same, from the logits and the targets alone
+HeadPass = Callable[[Tensor, Tensor, Tensor, ScoreChunk, Tensor | None], tuple[Tensor, Tensor]]  # as `head_pass`
 
 
 def chunk_rows(vocab_size: int, width: int, device_type: str) -> int:
-    """Large enough for efficient products: 8M logits on a CPU, and 512 MB of them in bf16 on a GPU.
+    """Large enough for efficient products: 8M logits on a CPU, and 1 GB of them in bf16 on a GPU.
 
     Each chunk also adds to the head's whole gradient. So a chunk may be as large as that, which saves passes over it.
     """
-    logits = 2**23 if device_type == "cpu" else 2**28
+    logits = 2**23 if device_type == "cpu" else 2**29
     return max(256, max(logits // vocab_size, 2 * width) // 256 * 256)
 
 
@@ -34,10 +36,12 @@ def fused_cross_entropy(
     cap: float | None = None,
     offsets: Tensor | None = None,
     widest: int | None = None,
+    through_head: HeadPass | None = None,
 ) -> Tensor:
     """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding.
 
-    Logits z become `cap * tanh(z / cap) + offsets`, where those are given. `score` replaces `score_logits`.
+    Logits z become `cap * tanh(z / cap) + offsets`, where those are given.
+    `score` replaces `score_logits`, and `through_head` replaces `head_pass`.
     Ranks that share a vocabulary must cut the same chunks, so they all name the `widest` share.
     """
 
@@ -46,8 +50,29 @@ def fused_cross_entropy(
 
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     rows = chunk_rows(widest or len(weight), weight.shape[1], hidden.device.type)
-    flat = hidden.flatten(0, -2)
-    return _FusedCrossEntropy.apply(flat, weight, targets.flatten(), score_chunk, rows, wants_gradients)
+    trained_pass = (through_head or head_pass) if wants_gradients else None
+    return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score_chunk, rows, trained_pass)
+
+
+def head_pass(
+    x: Tensor, weight: Tensor, targets: Tensor, score: ScoreChunk, weight_grad: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A chunk's summed loss and its gradient by the hidden states. That by the weight is added to `weight_grad`."""
+    loss, logits_grad = score(_logits(x, weight), targets)
+    logits_grad = logits_grad[:, : len(weight)]
+    counts = (targets != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
+    if weight_grad is not None:
+        _add_product(weight_grad, logits_grad.T, x * counts)
+    return loss, linear(logits_grad, weight.T) * counts
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif left.is_cuda and left.dtype == torch.bfloat16 and not torch.version.hip:  # cuBLAS adds to fp32 by itself
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.add_(left @ right)
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -99,15 +124,6 @@ def _softmax_loss_in_place(logits: Tensor, targets: Tensor, real_vocab_size: int
     return torch.where(targets != IGNORE, losses[:, 0], 0.0).sum(), probabilities
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`, in place. A sum of several products is kept in fp32."""
-    if total is None:
-        return left @ right
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
-    return total.float().add_(left @ right)
-
-
 class _FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -115,28 +131,26 @@ class _FusedCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        score: ScoreChunk,
         rows: int,
-        wants_gradients: bool,
+        trained_pass: HeadPass | None,
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grad = torch.empty_like(hidden) if wants_gradients else None
-        weight_grad, weight_is_trained = None, weight.requires_grad
+        hidden_grad = torch.empty_like(hidden if trained_pass else hidden[:0])
+        weight_grad = None
+        if trained_pass and weight.requires_grad:  # a sum over several chunks is kept in fp32
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32 if len(hidden) > rows else dtype)
         with torch.autocast(device, enabled=False):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
                 x, y = hidden[start : start + rows].to(dtype), targets[start : start + rows]
-                loss, logits_grad = score(_logits(x, weight), y)
-                logits_grad = logits_grad[:, : len(weight)]
-                total += loss
-                if hidden_grad is None:
+                if trained_pass is None:
+                    total += score(_logits(x, weight), y)[0]
                     continue
-                counts = (y != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
-                hidden_grad[start : start + rows] = linear(logits_grad, weight.T) * counts
-                if weight_is_trained:
-                    weight_grad = _add_product(weight_grad, logits_grad.T, x * counts)
+                loss, hidden_grad[start : start + rows] = trained_pass(x, weight, y, score, weight_grad)
+                total += loss
         ctx.gradients = hidden_grad, weight_grad
         return total
 

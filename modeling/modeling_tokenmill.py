@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import capture_outputs
 from .attention import Attention
 from .block import Block
 from .configuration_tokenmill import TokenmillConfig
-from .fused_loss import IGNORE, Score, fused_cross_entropy, score_logits
+from .fused_loss import IGNORE, HeadPass, Score, fused_cross_entropy, head_pass, score_logits
 from .layers import Embedding, Head, build_norm, initialize, product_flops
 from .masks import CACHE, continued, layout_of, masks_by_window
 from .retrieval import Neighbors, RetrievalCache
@@ -168,7 +168,9 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = TokenmillModel(config)
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
-        self.score_logits: Score = score_logits  # a trainer puts a faster form here
+        # A trainer puts faster forms here.
+        self.score_logits: Score = score_logits
+        self.head_pass: HeadPass = head_pass
         self.post_init()
 
     @can_return_tuple
@@ -213,7 +215,14 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
                 ids, offsets = sampled_vocabulary or (None, None)
                 weight = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
                 loss = fused_cross_entropy(
-                    body.last_hidden_state, weight, targets, real_vocab_size, self.score_logits, cap, offsets
+                    body.last_hidden_state,
+                    weight,
+                    targets,
+                    real_vocab_size,
+                    self.score_logits,
+                    cap,
+                    offsets,
+                    through_head=self.head_pass,
                 )
             else:
                 loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")

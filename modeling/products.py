@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # a Hub model may meet an older torch
-ONEDNN_IS_FASTER = bool(_CPU.get("sse4a") and _CPU.get("avx512_f"))  # only AMD has SSE4a
+ONEDNN_IS_FASTER = bool(_CPU.get("sse4a")) and torch.backends.cpu.get_cpu_capability() == "AVX512"  # only AMD has SSE4a
 FEWEST_ROWS, NARROWEST = 1024, 256  # each call rearranges the weight, which smaller products do not earn back
 IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
 # Without gradients. Fewer rows only wait for memory, and a smaller product does not earn back the call.

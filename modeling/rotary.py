@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from .configuration_tokenmill import TokenmillConfig
@@ -45,10 +46,14 @@ class Rotary:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch, time, heads, dim]."""
     half = cos.shape[-1]
-    if 2 * half < x.shape[-1]:
-        turned, rest = x.split([2 * half, x.shape[-1] - 2 * half], dim=-1)
-        return torch.cat((rotate(turned, cos, sin), rest), dim=-1)
-    # A flip, unlike slices and a concatenation, compiles into the kernels before and after it.
-    halves = x.unflatten(-1, (2, half))
-    turned = halves * cos[..., None, :] + halves.flip(-2) * torch.stack((-sin, sin), dim=-2)
-    return turned.flatten(-2).to(x.dtype)
+    groups, rest = divmod(x.shape[-1], 2 * half)
+    if rest:
+        turned, kept = x.split([2 * half, x.shape[-1] - 2 * half], dim=-1)
+        return torch.cat((rotate(turned, cos, sin), kept), dim=-1)
+    # Unlike slices and a concatenation, this form compiles into the kernels before and after it.
+    # The dimensions are groups of two halves, and all groups but the first turn by an angle of 0.
+    later_groups = (0, 0, 0, 0, 0, groups - 1)
+    cos = pad(cos[..., None, None, :], later_groups, value=1.0)
+    sin = pad(torch.stack((-sin, sin), dim=-2)[..., None, :, :], later_groups)
+    halves = x.unflatten(-1, (groups, 2, half))
+    return (halves * cos + halves.flip(-2) * sin).flatten(-3).to(x.dtype)

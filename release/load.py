@@ -33,7 +33,7 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | None = None) -> Any:
+def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | str | None = None) -> Any:
     config = stored_config(folder)
     try:
         with without_library_bars():

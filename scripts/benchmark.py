@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import quiet  # noqa: F401
 import torch
 import yaml
 from measuring import peak_memory
@@ -194,7 +195,7 @@ def positions_in_documents(ids: torch.Tensor) -> torch.Tensor:
 
 def contend(contender: Contender, workload: Workload, tokens: Path, output: str, pipe: Connection) -> None:
     train = train_ours if contender.is_ours else train_peer
-    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         train(contender.settings, workload, tokens, output, Turns(pipe))
 
 
@@ -213,13 +214,14 @@ def write_tokens(data: str | None, path: Path) -> Path:
 def compare(
     workload: Workload, contenders: Sequence[Contender], data: str | None = None, rounds: int = 15
 ) -> dict[str, dict[str, float]]:
-    """Print the table and return its figures by contender. A ratio is the median of each round's own."""
+    """Print the table and return its figures by contender. A ratio or a share is the median of each round's own."""
     from tokenmill.modeling import TokenmillConfig
     from tokenmill.train.model_setup import empty_model
 
     device, context = hardware.find_device(), multiprocessing.get_context("spawn")
     contenders = [Contender(OURS, {}), *contenders]
-    pipes, seconds, memory, limit = {}, {each.name: list[float]() for each in contenders}, {}, 0.0
+    pipes, memory, limits = {}, {}, []
+    seconds = {each.name: list[float]() for each in contenders}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, progress_bar("Timing") as update:
         tokens = write_tokens(data, Path(folder, "tokens.bin"))
         for number, contender in enumerate(contenders):
@@ -233,7 +235,7 @@ def compare(
             pipes[contender.name].recv()
         for done in range(rounds):
             update(completed=done, total=rounds, note="")
-            limit = max(limit, hardware.matmul_flops(torch.device(device.kind), 0.3))
+            limits.append(hardware.matmul_flops(torch.device(device.kind), 0.3))
             for name, pipe in pipes.items():
                 time.sleep(0.2)  # until the last one's threads stop spinning
                 pipe.send(5 if device.kind == "cuda" else 1)
@@ -241,15 +243,17 @@ def compare(
                 seconds[name].append(taken)
 
     flops = empty_model(TokenmillConfig(**workload.model)).flops_per_token(workload.seq_len)
+    tokens_per_step, limit = workload.passes * workload.rows * workload.seq_len, statistics.median(limits)
     print(f"{device}; torch {torch.__version__}; {rounds} rounds; matrix products at {limit / 1e9:,.0f} GFLOP/s")
     print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of that rate':>14}")
     figures = {}
     for name, taken in seconds.items():
-        rate = workload.passes * workload.rows * workload.seq_len / statistics.median(taken)
+        rate = tokens_per_step / statistics.median(taken)
         ratio = statistics.median(theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True))
+        share = statistics.median(tokens_per_step * flops / s / best for s, best in zip(taken, limits, strict=True))
         figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name], "flops": rate * flops}
         mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
-        print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{rate * flops / limit:14.0%}{mfu}")
+        print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{share:14.0%}{mfu}")
     if peers := [each.name for each in contenders if not each.is_ours]:
         best = min(peers, key=lambda name: figures[name]["ratio"])
         print(f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: {best}.")

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
+import quiet  # noqa: F401
 import torch
 import transformers
 
@@ -26,10 +27,11 @@ import tokenmill.modeling  # noqa: F401 - registers the model
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
 from tokenmill.eval.curves import read_metrics
+from tokenmill.train import hardware
 
 WINDOWS, LENGTH = 128, 512
 SMALL_NANOCHAT = "nanochat --layers 2 --width 64 --rows 8 --length 128 --rate 0.4 --allocator"
-TUNED_NANOCHAT = "nanochat --layers 3 --width 64 --rows 8 --length 256 --rate 0.5 --allocator"
+TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --rows 8 --length 256 --rate 0.5 --allocator"
 # Each contender's command, and whether it runs once for every seed. The slow peers run once.
 RACES = {
     "short": {
@@ -39,13 +41,22 @@ RACES = {
         "speedrun-cpu": ("tokenmill speedrun-cpu", True),
     },
     "long": {
-        "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 480", False),
-        "demo": ("tokenmill demo budget.minutes=2", True),
+        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 480", False),
+        "demo": ("tokenmill demo budget.minutes=1.5", True),
     },
     "other-text": {
-        "nanochat, 3 x 64": (f"{TUNED_NANOCHAT} --seconds 120", False),
+        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 120", False),
         "demo": ("tokenmill demo budget.minutes=0.75 data.max_epochs=null", False),
     },
+}
+PRECISIONS = ("fp32", "bf16")
+LLAMA = {
+    "model": {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "data": {"seq_len": 512},
+    "batch": {"global": 2},
+    "optimizer": {"lr": 1e-3},
+    "budget": {"steps": 300},
+    "validation": {"batches": 1},
 }
 ABLATED = "tokenmill demo budget.minutes=null budget.steps=400"
 ABLATIONS = {
@@ -97,12 +108,19 @@ class Track:
         else:
             arguments = [peers.__file__, program, *words, f"--tokens={self.folder / 'train.npy'}", f"--output={output}"]
             arguments.append(f"--seed={seed}")
+            if hardware.find_device().has_bf16:
+                arguments.append("--bf16")
         environment = os.environ | variables | {"TORCHINDUCTOR_CACHE_DIR": str(output.parent / "cold")}
         started = time.perf_counter()
         done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stderr}")
         return Result(output, arguments[1:], time.perf_counter() - started)
+
+    def run_side_by_side(self, commands: list[str]) -> list[Result]:
+        """One thread for each run, and as many runs at once as there are threads."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(lambda command: self.run(command, 0, OMP_NUM_THREADS="1"), commands))
 
     @torch.no_grad()
     def score(self, result: Result) -> float:
@@ -136,12 +154,19 @@ def race(track: Track, contenders: dict[str, tuple[str, bool]], seeds: int) -> N
             )
 
 
+def compare_precisions(track: Track, seeds: int) -> None:
+    """The reference Llama under AdamW, on the same first weights and batches in both formats."""
+    recipe = track.folder / "llama.yaml"
+    recipe.write_text(json.dumps(LLAMA))
+    print(f"{'':6}{'mean':>8}{'deviation':>11}  the loss by seed")
+    commands = [f"tokenmill {recipe} precision={name} seed={seed}" for name in PRECISIONS for seed in range(seeds)]
+    losses = np.reshape([track.score(result) for result in track.run_side_by_side(commands)], (-1, seeds))
+    for name, by_seed in zip(PRECISIONS, losses, strict=True):
+        print(f"{name:6}{by_seed.mean():8.4f}{by_seed.std(ddof=1):11.4f}  {by_seed.round(4).tolist()}")
+
+
 def ablate(track: Track) -> None:
-    """One thread for each run, and as many runs at once as there are threads."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        results = list(
-            pool.map(lambda change: track.run(f"{ABLATED} {change}", 0, OMP_NUM_THREADS="1"), ABLATIONS.values())
-        )
+    results = track.run_side_by_side([f"{ABLATED} {change}" for change in ABLATIONS.values()])
     print(f"{'':44}{'loss':>7}{'change':>9}{'tokens/s':>10}")
     losses = [track.score(result) for result in results]
     for name, result, loss in zip(ABLATIONS, results, losses, strict=True):
@@ -153,7 +178,7 @@ def ablate(track: Track) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=[*RACES, "ablation"])
+    parser.add_argument("what", choices=[*RACES, "ablation", "precision"])
     parser.add_argument("--train", required=True)
     parser.add_argument("--valid", required=True)
     parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat; the races need it")
@@ -165,9 +190,12 @@ if __name__ == "__main__":
         sys.path.append(str(options.nanochat))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(options.nanochat)]))
     transformers.logging.disable_progress_bar()
+    print(f"{hardware.find_device()}; torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch:
         on_track = Track(options.train, options.valid, Path(scratch))
         if options.what in RACES:
             race(on_track, RACES[options.what], options.seeds)
-        else:
+        elif options.what == "ablation":
             ablate(on_track)
+        else:
+            compare_precisions(on_track, options.seeds)

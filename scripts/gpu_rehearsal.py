@@ -26,12 +26,17 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if options.devices < 1:
         raise InputError(f"--devices is {options.devices}. Give 1 or more.")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")  # no real run may meet these graphs
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
     recipe = load_recipe(options.recipe, options.overrides)
     shim.import_torch()
-    from rehearsal import report, step
+    from rehearsal import building, report, step
 
     rehearsal = step.rehearse(recipe, options.devices, scratch)
     figures = report.figures_of(rehearsal)
+    if options.build:
+        figures["built_kernels"] = list(building.build_kernels(rehearsal.graphs, options.build, scratch))
+        failed = [row for row in figures["built_kernels"] if "error" in row]
+        figures["problems"] += ["{kernel} does not build for {target}: {error}".format(**row) for row in failed]
     if options.save_code:
         options.save_code.mkdir(parents=True, exist_ok=True)
         for number, graph in enumerate(rehearsal.graphs):
@@ -47,6 +52,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=1, metavar="N", help="rehearse the first of this many ranks")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--check", action="store_true", help="exit with status 1 if a problem is found")
+    parser.add_argument("--build", action="append", choices=("sm_90", "gfx90a"), help="also build the kernels for this")
     parser.add_argument("--save-code", type=Path, metavar="DIR", help="write the code that Inductor generates there")
     options = parser.parse_intermixed_args()
     with exit_on_errors(), messages_to(stderr), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:

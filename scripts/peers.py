@@ -6,6 +6,7 @@ A peer imports only what it needs, since its start-up is timed too. nanochat com
 
 import argparse
 import ctypes
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--seconds", type=float, help="instead of --steps: nanochat's schedule follows the clock")
     parser.add_argument("--allocator", action="store_true", help="with tokenmill's allocator setting")
+    parser.add_argument("--bf16", action="store_true", help="with the peer's own switch for that format")
     return parser.parse_args(arguments)
 
 
@@ -59,6 +61,7 @@ def train_trainer(options: argparse.Namespace) -> None:
         weight_decay=0.1,
         seed=options.seed,
         use_cpu=True,
+        bf16=options.bf16,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -70,6 +73,7 @@ def train_trainer(options: argparse.Namespace) -> None:
 
 
 def nanochat_model(options: argparse.Namespace) -> Any:
+    os.environ["NANOCHAT_DTYPE"] = "bfloat16" if options.bf16 else "float32"  # read as it is imported
     from nanochat.gpt import GPT, GPTConfig
 
     heads = max(1, options.width // 64)

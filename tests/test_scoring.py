@@ -194,3 +194,15 @@ def test_generate_streams_what_transformers_gives(trained, command):
     assert len(pieces) > 15
     first, again, other = (command("generate", trained, "--seed", seed, "--top-p", 0.9)[1] for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_tasks_dealt_out_to_several_devices_get_the_scores_of_one(trained, text_file, monkeypatch):
+    from tokenmill.eval import run
+    from tokenmill.eval.request import Request
+
+    monkeypatch.setattr(run, "keep_in_run", lambda *_: None)
+    request = Request(["passkey"], text=str(text_file), limit=2, lengths=[128])
+    alone = run.evaluate(str(trained), request)
+    monkeypatch.setattr(run, "_devices", lambda: ["cpu"] * 3)
+    shared = run.evaluate(str(trained), request)
+    assert (shared["results"], shared["device"]) == (alone["results"], "cpu, cpu")

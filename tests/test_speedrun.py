@@ -15,7 +15,9 @@ from tokenmill.data.order import Order
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
 from tokenmill.modeling import TokenmillForCausalLM
+from tokenmill.modeling.fused_loss import fused_cross_entropy
 from tokenmill.train import hardware, runtime
+from tokenmill.train.ops import fp8_head
 from tokenmill.train.plan import ASSUMED_GPU, plan
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe, recipe_from
@@ -140,6 +142,24 @@ def test_blocks_compile_once_whatever_changes_and_a_restart_finds_them_cached(tm
     assert list((folder / "compile-cache").rglob("*.so"))
     eager = run(toy(tmp_path / "eager", shard, **settings))
     assert metrics(folder, "loss") == pytest.approx(metrics(eager, "loss"), rel=1e-4)
+
+
+def test_the_fp8_head_gives_the_loss_and_gradients_of_plain_cross_entropy_within_its_rounding():
+    torch.manual_seed(0)
+    x, weight = torch.randn(64, 32, requires_grad=True), (0.2 * torch.randn(48, 32)).requires_grad_()
+    targets = torch.randint(45, (64,)).masked_fill(torch.rand(64) < 0.3, -100)
+    expected = torch.nn.functional.cross_entropy(x @ weight[:45].T, targets, reduction="sum")
+    actual = fused_cross_entropy(x, weight, targets, 45, through_head=fp8_head.head_pass)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-2)
+    for ours, exact in zip(*(torch.autograd.grad(loss, (x, weight)) for loss in (actual, expected)), strict=True):
+        assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.1
+        assert not ours[exact == 0].any(), "ignored rows and padded ids"
+
+
+def test_a_run_with_an_fp8_head_stays_near_fp32(tmp_path, shard):
+    fp8, plain = (run(toy(tmp_path / str(on), shard, fp8_head=on, model__vocab_size=64)) for on in (True, False))
+    assert metrics(fp8, "loss") == pytest.approx(metrics(plain, "loss"), rel=2e-2)
+    assert metrics(fp8, "loss") != pytest.approx(metrics(plain, "loss"), rel=1e-5)
 
 
 def test_emulated_fp8_stays_near_fp32_and_leaves_a_plain_checkpoint(tmp_path, shard):

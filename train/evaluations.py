@@ -5,14 +5,13 @@ import json
 import logging
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-
-import torch
 
 from tokenmill import InputError
 from tokenmill.eval import run
@@ -49,7 +48,6 @@ def evaluate(
 ) -> dict[str, float]:
     """The scores as eval/TASK/METRIC, or none after a failure."""
     log.info(f"Evaluating {model.name}: {', '.join(settings.all_tasks)}")
-    torch.cuda.empty_cache()
     seconds = min(settings.timeout_minutes * 60, seconds_left if seconds_left is not None else float("inf"))
     try:
         rows = rows_of(
@@ -67,7 +65,7 @@ def _output_of(settings: Evaluation, model: Path, interrupts: Interrupts, end: f
     environment = {name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)}
     command = [sys.executable, "-P", "-m", run.__name__, str(model), request]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, errors="replace", **pipes) as process:  # type: ignore[call-overload]
+    with subprocess.Popen(command, env=environment, text=True, errors="replace", process_group=0, **pipes) as process:  # type: ignore[call-overload]
         try:
             while time.monotonic() < end and not interrupts.received:
                 with suppress(subprocess.TimeoutExpired):
@@ -76,7 +74,8 @@ def _output_of(settings: Evaluation, model: Path, interrupts: Interrupts, end: f
                         raise RuntimeError((errors.strip().splitlines() or [f"status {process.returncode}"])[-1])
                     return output
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers on the other GPUs
     raise RuntimeError(
         "it was interrupted." if interrupts.received else "it ran out of time; see evaluation.timeout_minutes."
     )

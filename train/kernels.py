@@ -12,7 +12,7 @@ from tokenmill.modeling import TokenmillForCausalLM, fused_loss, products
 from tokenmill.modeling.attention import Attention
 from tokenmill.modeling.layers import MLP, RMSNorm, SharedInput
 from tokenmill.train.compile_cache import using_compile_cache
-from tokenmill.train.ops import cross_entropy, pointwise, tiled_attention  # noqa: F401 - attention registers itself
+from tokenmill.train.ops import cross_entropy, fp8_head, pointwise, tiled_attention  # noqa: F401 - attention registers itself
 from tokenmill.train.ops.library import has_kernels
 from tokenmill.train.runtime import Runtime, takes_fp8
 
@@ -47,6 +47,8 @@ def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausa
         _fuse_projections(model)
         if runtime.device == "cpu" and runtime.precision == "fp32":
             products.use_onednn(model.model.layers)
+    if runtime.fp8_head:
+        model.head_pass = fp8_head.head_pass
     if runtime.recompute:
         # Transformers renamed this within the range of versions that we support.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -97,6 +99,11 @@ def _swiglu_mlp(mlp: MLP, x: Tensor) -> Tensor:
 def _compile(model: TokenmillForCausalLM, runtime: Runtime) -> None:
     if runtime.device == "cuda":
         model.score_logits = torch.compile(fused_loss.score_logits, fullgraph=True)
+        if runtime.fp8_head:
+            model.head_pass = torch.compile(fp8_head.head_pass, fullgraph=True)
+        for norm in (model.model.embedding_norm, model.model.norm):
+            if not isinstance(norm, torch.nn.Identity):
+                norm.forward = torch.compile(norm.forward)
     # Having met oneDNN's convolutions, the compiler would copy attention's tensors into the layout of images.
     options: dict[str, Any] = {"layout_optimization": False} if runtime.device == "cpu" else {}
     for block in model.model.layers:  # blocks that are alike share one compilation

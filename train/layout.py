@@ -152,6 +152,7 @@ def _against_tensor(recipe: Recipe, model: Fields) -> dict[str, Any]:
         **{kind.title: kind.code for kind in (OPTIMIZERS[stage.optimizer.name] for stage in recipe.all_stages)},
         "sampled_softmax": recipe.sampled_softmax,
         "fp8": recipe.fp8,
+        "fp8_head": recipe.fp8_head,
     }
 
 

@@ -88,6 +88,7 @@ class Loop:
                     self.saver.save(state, progress_of(self.job, "finished" if finished else "paused"))
                     self.saved_step, self.saved_at = state.step, state.seconds
                 if evaluates and not self.saver.wait():
+                    torch.cuda.empty_cache()  # the evaluation uses every GPU of the main rank's node
                     self.world.on_main(lambda: self.recorder.amend(self.scorer.evaluate(self.launch.interrupts)))
                 if finished:
                     return "finished"

@@ -83,6 +83,7 @@ def plan(
         "devices": devices,
         "engine": runtime.engine,
         "precision": runtime.precision,
+        "compile": runtime.compiled,
         "micro_batch": runtime.micro_rows[0],
         "parallel": vars(recipe.parallel) | {"data": runtime.replicas},
         "pipeline_bubble": layout.bubble(recipe.parallel, runtime.config.num_hidden_layers, passes),

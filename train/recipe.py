@@ -287,6 +287,7 @@ class Recipe:
     attention: Literal["auto", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"] = "auto"
     tf32: bool = True  #: On a GPU, fp32 matrix products run as TF32.
     fp8: bool = False  #: The blocks' linear layers multiply in FP8, through the `torchao` extra.
+    fp8_head: bool = False  #: The head multiplies in FP8, in training only.
     sampled_softmax: Count | None = None  #: Train against the ids in a micro-batch and this many others.
     activation_checkpointing: bool = False  #: Recompute each block in the backward pass.
     engine: EngineName | Literal["auto"] = "auto"  #: How [replicas](distributed.md) share the model's state.

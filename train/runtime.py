@@ -43,11 +43,14 @@ class Runtime(Footprint):
     micro_rows: list[int]  # by stage
     tf32: bool
     fp8: bool
+    fp8_head: bool
 
     @property
     def number_formats(self) -> str:
         extras = " with TF32 products" * (self.tf32 and self.precision == "fp32")
-        return self.precision + extras + f" with {'emulated ' * (self.device == 'cpu')}FP8 linears" * self.fp8
+        if in_fp8 := " and ".join(["linears"] * self.fp8 + ["head"] * self.fp8_head):
+            extras += f" with {'emulated ' * (self.device == 'cpu')}FP8 {in_fp8}"
+        return self.precision + extras
 
     @property
     def dtype(self) -> torch.dtype:
@@ -92,6 +95,7 @@ def resolve_runtime(
         micro_rows=[],
         tf32=recipe.tf32 and device.kind == "cuda" and device.has_bf16,
         fp8=recipe.fp8,
+        fp8_head=recipe.fp8_head,
         moments=max(_moments(model, stage) for stage in recipe.all_stages),
         parallel=recipe.parallel,
         neighbors=recipe.retrieval.neighbors if recipe.retrieval else 0,
@@ -100,6 +104,8 @@ def resolve_runtime(
     )
     if recipe.fp8:
         _check_fp8(model, device, kind)
+    if recipe.fp8_head and device.kind == "cuda" and (device.is_amd or not device.has_fp8):
+        raise InputError(f"fp8_head needs NVIDIA's FP8 units, which {device.name} lacks. Set fp8_head=false.")
     _note_idle_keys(recipe, config)
     if (
         recipe.engine == "auto"
@@ -111,9 +117,9 @@ def resolve_runtime(
         runtime = replace(runtime, engine="fsdp2")
     shapes = [(stage.batch.micro, stage.data.seq_len) for stage in recipe.all_stages]
     fits_eager = all(runtime.total(rows, length) <= device.memory for rows, length in shapes if rows != "auto")
-    runtime = replace(runtime, compiled=_compiles(recipe, device, runtime.kind, flops, fits_eager))
-    if recipe.fp8 and device.kind == "cuda" and not runtime.compiled:
-        log.warning("FP8 without compilation is slower than bf16. Set compile=true, or fp8=false.")
+    runtime = replace(runtime, compiled=_compiles(recipe, device, runtime, flops, fits_eager))
+    if (recipe.fp8 or recipe.fp8_head) and device.kind == "cuda" and not runtime.compiled:
+        log.warning("FP8 without compilation is slower than bf16. Set compile=true.")
     runtime = replace(runtime, micro_rows=[_micro_rows(stage, runtime, device) for stage in recipe.all_stages])
     if (needed := runtime.peak_memory(recipe)) > device.memory:
         log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
@@ -213,11 +219,20 @@ def _attention(recipe: Recipe, config: TokenmillConfig, device: Device, precisio
     return [*(flex + flash if has_window else flash + flex), "sdpa"][0]
 
 
-def _compiles(recipe: Recipe, device: Device, engine: EngineKind, flops: float, fits_eager: bool) -> bool:
+def _has_kernels_throughout(runtime: Runtime) -> bool:
+    """In a Llama on a CPU, every step between the products has a kernel of ours, and compiling gains nothing."""
+    config = runtime.config
+    is_llama_like = config.norm_type == "rmsnorm" and config.gated_mlp and config.hidden_act == "silu"
+    return runtime.attention == TILED and is_llama_like and not config.is_recurrent
+
+
+def _compiles(recipe: Recipe, device: Device, runtime: Runtime, flops: float, fits_eager: bool) -> bool:
     enough_flops, enough_minutes = COMPILE_PAYS_FROM[device.kind]
-    pays = flops >= enough_flops and (recipe.budget.minutes or enough_minutes) >= enough_minutes
-    if not (pays or not fits_eager if recipe.compile == "auto" else recipe.compile):
+    is_long = flops >= enough_flops and (recipe.budget.minutes or enough_minutes) >= enough_minutes
+    pays = (is_long or not fits_eager) and not _has_kernels_throughout(runtime)
+    if not (pays if recipe.compile == "auto" else recipe.compile):
         return False
+    engine = runtime.kind
     obstacle = (
         "ZeRO-3 swaps weights under the graph (fsdp2 compiles)" if engine.swaps_weights else missing_compiler(device)
     )

@@ -105,9 +105,9 @@ def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
         yield f"Muon and a sampled softmax under {engine} in bf16 against fp32", error, 5e-2
     error = None
     if importlib.util.find_spec("torchao") and (hardware.find_device().has_fp8 or not ON_GPU):
-        fp8 = runs("fp8", fp8=True, precision="bf16", compile=ON_GPU)
+        fp8 = runs("fp8", fp8=True, fp8_head=True, precision="bf16", compile=ON_GPU)
         error = worst(fp8[0], runs("fp32")[0])
-    yield "the loss with FP8 linears against fp32", error, 2e-2
+    yield "the loss with FP8 linears and head against fp32", error, 2e-2
 
 
 def check_engines(runs: Runs) -> Iterator[Finding]:

@@ -69,7 +69,12 @@ class FakeGpu(TorchDispatchMode):
 
     def _launch(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.fake_mode:
-            result = operation(*args, **kwargs)
+            if operation is torch.ops.aten._scaled_mm.out:  # which has no fake form; the other one checks the inputs
+                kwargs = dict(kwargs)
+                result = kwargs.pop("out")
+                torch.ops.aten._scaled_mm.default(*args, **kwargs)
+            else:
+                result = operation(*args, **kwargs)
         costs = costs_of(operation, args, kwargs, result)
         for work, amount in costs.items():
             self.ledger.add(work, name_of(operation), amount)
@@ -110,7 +115,7 @@ class FakeGpu(TorchDispatchMode):
 def _finished_work(tensors: list[Tensor]) -> Any:
     future = torch.futures.Future[list[Tensor]]()
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def _unpinned(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,9 @@ def seconds_by_part(job: Job, ledger: Ledger) -> dict[str, float]:
     rate = MATMUL_FLOPS / TF32_SLOWDOWN if job.runtime.precision == "fp32" else MATMUL_FLOPS
 
     def matmul_seconds(phase: Phase) -> float:
-        return ledger.total(phase, Work.MATMUL) / rate + ledger.total(phase, Work.FP8_MATMUL) / FP8_SPEEDUP / MATMUL_FLOPS
+        return (
+            ledger.total(phase, Work.MATMUL) / rate + ledger.total(phase, Work.FP8_MATMUL) / FP8_SPEEDUP / MATMUL_FLOPS
+        )
 
     def traffic_seconds(phase: Phase) -> float:
         return ledger.total(phase, Work.COMPILED, Work.EAGER) / BYTES_PER_SECOND

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
+from torch._C._distributed_c10d import Logger
 from torch.nn.parallel import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
@@ -24,7 +25,7 @@ class FakeWorld(World):
         self.size, self.device, self.is_sharded = size, GPU, is_sharded
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
         replace(distributed, _verify_param_shape_across_processes=returning(None))  # no other rank would answer
-        replace(dist.Logger, set_runtime_stats_and_log=returning(None))  # DDP's timers need CUDA's events
+        replace(Logger, set_runtime_stats_and_log=returning(None))  # DDP's timers need CUDA's events
         if size > 1:  # Accelerate then wraps the model in the real DistributedDataParallel
             for state in (PartialState(), self.accelerator.state):
                 state.distributed_type, state.num_processes = DistributedType.MULTI_GPU, size

@@ -8,7 +8,7 @@ from rehearsal.ledger import Phase, Work
 from rehearsal.step import Rehearsal
 
 GB, TFLOP = 1e9, 1e12
-SHOWN_KERNELS = 12
+SHOWN_KERNELS, SHOWN_BUILDS = 12, 4
 
 
 def figures_of(rehearsal: Rehearsal) -> dict[str, Any]:
@@ -97,7 +97,10 @@ def _syncs(syncs: dict[str, int]) -> list[str]:
 
 
 def _built_kernels(rows: list[dict[str, Any]]) -> list[str]:
-    lines = [f"{'target':8}{'shared bytes':>14}{'registers':>11}{'spilled bytes':>15}  kernel"]
-    for row in rows:
-        lines.append("{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}".format(**row))
+    """Those that need most, by target."""
+    built = sorted((row for row in rows if "error" not in row), key=lambda row: -row["registers"])
+    lines = [f"{len(built)} kernels built", f"{'target':8}{'shared bytes':>14}{'registers':>11}{'spilled bytes':>15}"]
+    for target in sorted({row["target"] for row in built}):
+        for row in [row for row in built if row["target"] == target][:SHOWN_BUILDS]:
+            lines.append("{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}".format(**row))
     return lines

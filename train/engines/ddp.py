@@ -4,7 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece
@@ -16,6 +18,9 @@ class DDP(Engine):
     def build(self) -> None:
         self.model = self.prepare(empty_model(self.config))
         self.wrapped = self.distribute()
+        on_nccl = self.world.device.type == "cuda"  # gloo cannot average
+        if on_nccl and isinstance(self.wrapped, DistributedDataParallel) and not self.wrapped._comm_hooks:
+            self.wrapped.register_comm_hook(self.wrapped.process_group, _average)
         self.optimizer = build_optimizer(dict(self.model.named_parameters()), self.groups, self.settings)
         allocate_state(self.optimizer)
 
@@ -56,8 +61,14 @@ class DDP(Engine):
         return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]
 
     def clear_gradients(self) -> None:
-        in_buckets = isinstance(self.wrapped, torch.nn.parallel.DistributedDataParallel)
+        in_buckets = isinstance(self.wrapped, DistributedDataParallel)
         self.working.clear_gradients(self.model.parameters(), keep_storage=in_buckets)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)
+
+
+def _average(group: dist.ProcessGroup, bucket: Any) -> torch.futures.Future[Tensor]:
+    """Within the all-reduce. Left to itself, DDP would first divide every gradient in a pass of its own."""
+    work = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, group, async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])

@@ -53,7 +53,7 @@ class Part(nn.Module):
 
     def __init__(self, whole: TokenmillForCausalLM, layers: range) -> None:
         super().__init__()
-        self.config, self.score_logits = whole.config, whole.score_logits
+        self.config, self.score_logits, self.head_pass = whole.config, whole.score_logits, whole.head_pass
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(whole.model.layers)
         self.model = cast(Any, whole.model)
         self.lm_head = whole.lm_head if self.is_last else None
@@ -98,7 +98,10 @@ class Part(nn.Module):
         weight: Any = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
         real, cap = self.config.real_vocab_size, self.config.final_logit_softcapping
         if self.mesh is None:
-            return fused_cross_entropy(hidden, weight, targets, real, self.score_logits, cap, offsets)[None]
+            loss = fused_cross_entropy(
+                hidden, weight, targets, real, self.score_logits, cap, offsets, through_head=self.head_pass
+            )
+            return loss[None]
         first = _first_id(len(weight), self.mesh)
         softmax_loss = functools.partial(_sharded_softmax_loss, first=first, group=self.mesh.get_group())
         hidden = _replicate_input(self.mesh, self, (hidden,))[0].to_local(grad_placements=[Partial()])
