@@ -7,6 +7,7 @@ import typer
 
 from tokenmill import __version__
 from tokenmill.cli import data, demo, evaluation, megatron, release, retro, slurm, text, training
+from tokenmill.cli.common import Command
 from tokenmill.data.progress import stderr, stdout
 from tokenmill.train.logs import exit_on_errors, messages_to
 
@@ -27,8 +28,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": training.doctor,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
-data.app.command()(evaluation.fetch)
+    app.command(name, cls=Command)(command)
+data.app.command(cls=Command)(evaluation.fetch)
 app.add_typer(data.app, name="data")
 app.add_typer(retro.app, name="retro")
 

@@ -1,11 +1,11 @@
 """Options and output that several commands share."""
 
 import json
-import tempfile
-from pathlib import Path
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tokenmill import InputError
 from tokenmill.data.progress import stdout
@@ -27,12 +27,15 @@ ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkp
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
-def require_writable(output: Path, suffix: str) -> None:
-    """Call before the work. A file of another kind is more likely a slip than meant to be replaced."""
-    if output.is_dir() or (output.exists() and output.suffix != suffix and output.stat().st_size):
-        raise InputError(f"{output} exists, and is no {suffix} file. Name another --output.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=output.parent).close()
+class Command(TyperCommand):
+    """Refuses an option that is given twice, whose first value would be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise InputError(f"{option.opts[0]} is given {times} times, but takes one value. Give it once.")
+        return super().parse_args(ctx, args)
 
 
 def with_allocator() -> None:

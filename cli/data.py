@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenmill import InputError
-from tokenmill.cli.common import AsJson, count_option, print_facts, print_json, printable
+from tokenmill.cli.common import AsJson, Command, count_option, print_facts, print_json, printable
 from tokenmill.data.progress import stdout
 from tokenmill.data.spec import Dtype, SourceSpec
 from tokenmill.release.locate import progress_in
@@ -27,7 +27,7 @@ def _spec(path: str, dtype: str | None) -> SourceSpec:
     return SourceSpec(path, dtype=convert_value(Dtype | None, dtype, "--dtype"))
 
 
-@app.command()
+@app.command(cls=Command)
 def inspect(
     path: Annotated[str, typer.Argument(help="A file, prefix, folder, glob or hf:// path; with --step, a run.")],
     tokenizer: Annotated[str | None, typer.Option(metavar="T", help="Decode the start with this tokenizer.")] = None,
@@ -52,6 +52,8 @@ def inspect(
         return print_json(summary)
     facts = {key: summary[key] for key in ("format", "shards", "tokens")}
     facts["documents"] = "not stored" if summary["documents"] is None else summary["documents"]
+    if summary["target_share"] < 1:
+        facts["targets"] = f"{summary['target_share']:.1%} of a sample of the tokens"
     facts["largest id" if summary["max_token_is_exact"] else "largest id in a sample"] = summary["max_token"]
     for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
         facts[f"source {name}"] = f"{source['tokens']:,} tokens, weight {source['weight']:.3f}"
@@ -73,7 +75,7 @@ def _inspect_step(run: Path, step: int, as_json: bool) -> None:
             stdout.print(f"    {sample['text'][:200]!r}" if "text" in sample else f"    {sample['tokens'][:24]}")
 
 
-@app.command()
+@app.command(cls=Command)
 def convert(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Token data, joined in this order.")],
     to: Annotated[Target, typer.Option(help="The format to write.")],

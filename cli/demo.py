@@ -8,7 +8,8 @@ import typer
 
 from tokenmill.cli import text
 from tokenmill.cli.common import printable
-from tokenmill.data.files import require_vacant, write_text
+from tokenmill.data.files import write_text
+from tokenmill.data.ownership import require_vacant
 from tokenmill.data.progress import stdout
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.release.locate import METRICS
@@ -53,10 +54,10 @@ def demo(
     from tokenmill.eval.sample import continuation
 
     records = curves.read_metrics(output / METRICS)
-    curves.save_loss_curve(records, output / "loss.png")
+    picture = curves.save_loss_curve(records, output / "loss.png")
     stdout.print(curves.loss_curve_as_text(records) + "\n")
     stdout.print(printable(continuation(output / "final", PROMPT, tokens=100)), style="cyan")
-    stdout.print(f"\nThe curve: {output / 'loss.png'}\nThe model: {output / 'final'}")
+    stdout.print(f"\nThe curve: {picture}\nThe model: {output / 'final'}")
 
 
 def _heading(title: str) -> None:

@@ -9,20 +9,29 @@ import typer
 from rich.table import Table
 
 from tokenmill import InputError
-from tokenmill.cli.common import ModelName, count, count_option, one_line, printable, require_writable, with_allocator
+from tokenmill.cli.common import ModelName, count, count_option, one_line, printable, with_allocator
 from tokenmill.data.files import write_json
+from tokenmill.data.ownership import require_replaceable
 from tokenmill.data.progress import stdout
 from tokenmill.eval.request import SUITES, Request
 
-Tasks = Annotated[str, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")]
+Tasks = Annotated[list[str] | None, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")]
 SuiteName = Annotated[str | None, typer.Option(metavar="S", help=f"{', '.join(SUITES)}.")]
 IncludePath = Annotated[str | None, typer.Option(metavar="DIR", help="Further task files.")]
 
 
-def _request(tasks: str, suite: str | None, **options: Any) -> Request:
+def _words(given: list[str] | None) -> list[str]:
+    return " ".join(given or ()).replace(",", " ").split()
+
+
+def _one_or_all(paths: list[str] | None) -> str | list[str] | None:
+    return paths[0] if paths and len(paths) == 1 else paths or None
+
+
+def _request(tasks: list[str] | None, suite: str | None, **options: Any) -> Request:
     if suite not in (None, *SUITES):
         raise InputError(f"There is no suite {suite}. Use one of {', '.join(SUITES)}.")
-    return Request(tasks.replace(",", " ").split(), suite, **options)  # type: ignore[arg-type]
+    return Request(_words(tasks), suite, **options)  # type: ignore[arg-type]
 
 
 def _precision(name: str) -> Any:
@@ -33,13 +42,13 @@ def _precision(name: str) -> Any:
 
 def evaluate(
     model: ModelName,
-    tasks: Tasks = "",
+    tasks: Tasks = None,
     suite: SuiteName = None,
     data: Annotated[str | None, typer.Option(metavar="DIR", help="From `tokenmill data fetch`.")] = None,
     limit: Annotated[int | None, count_option("Examples per task; for perplexity, windows.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="The scores, as JSON.")] = None,
-    text: Annotated[str | None, typer.Option(metavar="PATH", help="Text, for perplexity.")] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")] = None,
+    text: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Text, for perplexity.")] = None,
+    tokens: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")] = None,
     reference: Annotated[str | None, typer.Option(metavar="MODEL", help="With --text, for LongPPL.")] = None,
     short_context: Annotated[int, count_option("LongPPL's short context.")] = 4096,
     prompts: Annotated[str | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and reference.")] = None,
@@ -48,14 +57,14 @@ def evaluate(
     ] = None,
     max_new_tokens: Annotated[int, count_option("For --prompts.")] = 64,
     context: Annotated[int | None, count_option("By default the model's, up to 4,096.")] = None,
-    lengths: Annotated[str, typer.Option(metavar="N,N", help="For RULER and passkey.")] = "",
+    lengths: Annotated[list[str] | None, typer.Option(metavar="N,N", help="For RULER and passkey.")] = None,
     batch_size: Annotated[int | None, count_option("For lm-eval's tasks.")] = None,
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
     include_path: IncludePath = None,
 ) -> None:
     """Score a model on benchmarks, on text, or on your own prompts."""
     from tokenmill.eval import run
-    from tokenmill.release.scores import as_text, rows_of
+    from tokenmill.release.scores import as_text, is_scores_file, own_rows
 
     request = _request(
         tasks,
@@ -65,10 +74,10 @@ def evaluate(
         limit=limit,
         context=context,
         batch_size=batch_size,
-        lengths=[count(length) for length in lengths.replace(",", " ").split()],
+        lengths=[count(length) for length in _words(lengths)],
         precision=_precision(precision),
-        text=text,
-        tokens=tokens,
+        text=_one_or_all(text),
+        tokens=_one_or_all(tokens),
         reference=reference,
         short_context=short_context,
         prompts=prompts,
@@ -77,12 +86,12 @@ def evaluate(
     )
     run.check(request)
     if output:
-        require_writable(output, ".json")
+        require_replaceable(output, is_scores_file, "file of scores")
     with_allocator()
     scores = run.evaluate(model, request)
     table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
     examples = {task: f"{details['examples']:,}" for task, details in scores["details"].items()}
-    for (task, name), (value, stderr, _) in rows_of([scores], with_input=False).items():
+    for (task, name), (value, stderr, _) in own_rows(scores).items():
         style = "bold" if task in scores["averages"] else None
         table.add_row(task, name, as_text(value, stderr), examples.pop(task, ""), style=style)
     stdout.print(table)
@@ -96,7 +105,7 @@ def evaluate(
 
 def fetch(
     output: Annotated[Path, typer.Option(metavar="DIR", help="For `tokenmill eval --data`.")],
-    tasks: Tasks = "",
+    tasks: Tasks = None,
     suite: SuiteName = None,
     include_path: IncludePath = None,
 ) -> None:
@@ -168,8 +177,8 @@ def report(
     from tokenmill.eval.runs import read_runs
 
     loaded = read_runs(runs)
-    require_writable(output, ".html")
-    from tokenmill.eval.report import write_report
+    from tokenmill.eval.report import is_report, write_report
 
+    require_replaceable(output, is_report, "report")
     write_report(loaded, output, png)
     stdout.print(f"The report: {output}")

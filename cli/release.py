@@ -8,7 +8,7 @@ import typer
 
 from tokenmill import InputError
 from tokenmill.cli.common import AsJson, ModelName, count_option, print_facts, print_json, with_allocator
-from tokenmill.data.files import require_vacant
+from tokenmill.data.ownership import require_vacant
 from tokenmill.data.progress import stdout
 from tokenmill.release.scores import read_scores
 
@@ -36,7 +36,7 @@ def export(
     from tokenmill.release import push as pushing
 
     if push:
-        pushing.check_access(push)
+        pushing.check_access(push, is_folder=to != Form.gguf)
     error = exporting.export(model, to.value, output, further, license_id)
     stdout.print(f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: {output}")
     if push:

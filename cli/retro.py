@@ -7,7 +7,7 @@ import typer
 from rich.table import Table
 
 from tokenmill import InputError
-from tokenmill.cli.common import AsJson, count_option, one_line, print_facts, print_json, with_allocator
+from tokenmill.cli.common import AsJson, Command, count_option, one_line, print_facts, print_json, with_allocator
 from tokenmill.cli.training import Overrides, RecipeName
 from tokenmill.data.progress import stdout
 
@@ -28,7 +28,7 @@ def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "Retrieval"
     return recipe, retrieval
 
 
-@app.command()
+@app.command(cls=Command)
 def build(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Store the neighbours of every sample, on all visible GPUs, or go on with a build that was stopped."""
     from tokenmill.train import launcher
@@ -42,7 +42,7 @@ def build(recipe: RecipeName, overrides: Overrides = None) -> None:
     log.info(f"The store: {retrieval.store}")
 
 
-@app.command()
+@app.command(cls=Command)
 def inspect(
     recipe: RecipeName,
     sample: Annotated[int, typer.Option(min=0, metavar="N", help="Counted from 0, in the order stored.")],
@@ -69,7 +69,7 @@ def inspect(
             stdout.print("  No neighbours.")
 
 
-@app.command("eval")
+@app.command("eval", cls=Command)
 def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,

@@ -13,7 +13,7 @@ from tokenmill.train.schema import parse_number
 Texts = Annotated[
     list[str],
     typer.Argument(
-        metavar="[NAME=]TEXT...", help="Text, JSON Lines or parquet files, folders, globs, or hf://datasets/OWNER/NAME."
+        metavar="[NAME=]TEXT...", help="Files of text or records, folders, globs, or hf://datasets/OWNER/NAME."
     ),
 ]
 Output = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")]
@@ -21,6 +21,13 @@ Column = Annotated[str, typer.Option("--column", "--text-column", help="The colu
 Subset = Annotated[str | None, typer.Option(help="A dataset's subset.")]
 Split = Annotated[str | None, typer.Option(help="A dataset's split; train by default.")]
 Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag or commit.")]
+Format = Annotated[
+    str | None, typer.Option(metavar="F", help="text, jsonl, csv, tsv, parquet or arrow; by default from the name.")
+]
+SplitOn = Annotated[
+    str | None, typer.Option(metavar="S", help="What ends a document in plain text: blank, line, none or a marker.")
+]
+Encoding = Annotated[str | None, typer.Option(metavar="E", help="Of text that is not Unicode, such as cp1252.")]
 SkipBroken = Annotated[bool, typer.Option("--skip-broken", help="Count broken records and leave them out.")]
 
 
@@ -34,15 +41,18 @@ def tokenizer(
     split: Split = None,
     revision: Revision = None,
     skip_broken: SkipBroken = False,
+    format: Format = None,
+    split_on: SplitOn = None,
+    encoding: Encoding = None,
 ) -> None:
     """Train a byte-level BPE tokenizer."""
     from tokenmill.data.corpus import gather, sample_text
-    from tokenmill.data.files import require_vacant
+    from tokenmill.data.ownership import require_vacant
     from tokenmill.data.text import TextOptions
     from tokenmill.data.tokenizer import train_tokenizer
 
     require_vacant(output := Path(output))  # also called from Python, with text
-    corpus = gather(texts, TextOptions(column, subset, split, revision))
+    corpus = gather(texts, TextOptions(column, subset, split, revision, format, split_on, encoding))
     trained = train_tokenizer(sample_text(corpus, sample_characters, skip_broken), vocab_size)
     trained.save(output)
     shortfall = f" (the text has too few pairs for {vocab_size:,})" if trained.size < vocab_size else ""
@@ -63,10 +73,14 @@ def pack(
     split: Split = None,
     revision: Revision = None,
     skip_broken: SkipBroken = False,
+    format: Format = None,
+    split_on: SplitOn = None,
+    encoding: Encoding = None,
 ) -> None:
     """Tokenize text into shards and a manifest. Run it again to go on after a kill."""
     from tokenmill.data import pack as packing
     from tokenmill.data.corpus import gather
+    from tokenmill.data.pack_job import PackOptions
     from tokenmill.data.text import TextOptions
     from tokenmill.data.tokenizer import load_tokenizer
 
@@ -75,9 +89,11 @@ def pack(
         name, _, text = given.partition("=")
         if (number := parse_number(text)) is None:
             raise InputError(f"--weight {given} is not NAME=NUMBER. Write it as in --weight code=0.3.")
+        if name in weights:
+            raise InputError(f"--weight names {name} twice. Give each source one weight.")
         weights[name] = float(number)
-    corpus = gather(texts, TextOptions(column, subset, split, revision))
-    options = packing.PackOptions(weights, eos, max_tokens, valid_fraction, shard_tokens)
+    corpus = gather(texts, TextOptions(column, subset, split, revision, format, split_on, encoding))
+    options = PackOptions(weights, eos, max_tokens, valid_fraction, shard_tokens)
     manifest = packing.pack(corpus, load_tokenizer(tokenizer), Path(output), options, skip_broken)
     for name, source in manifest.sources.items():
         parts = {

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokenmill.data.formats.shard import Integers, release_maps
+from tokenmill.data.formats.shard import Integers, release_files
 from tokenmill.data.retrieval import Store
 from tokenmill.data.stream import TokenStream
 
@@ -39,15 +39,18 @@ class RowFormat:
     separator: int | None = None
     isolate_documents: bool = False
     mask_borders: bool = False
-    separator_first: bool = False
+    separator_first: bool | None = False  # None: wherever the document does not begin with `first_id` already
     store: Store | None = None
     neighbors: int = 0
+    first_id: int | None = None  # that the model's prompts start with, if it is not the separator
+    without_first_id: frozenset[str] = frozenset()  # the fingerprints of the streams whose documents lack it
 
     def read(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Batch:
         """One row per stream and first token. What lies past a stream's end, and a row for None, has no targets."""
         shape = (len(windows), self.seq_len)
         inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         starts_document = np.zeros((len(windows), self.seq_len + 1), bool)
+        opens_next = np.zeros(shape, bool)  # the inputs that belong to the document after them
         for stream, start in filter(None, windows):  # all requests go out at once, which hides a network disk's delay
             stream.prefetch(start, self.seq_len + 1)
         for row, window in enumerate(windows):
@@ -55,24 +58,40 @@ class RowFormat:
                 continue
             stream, start = window
             tokens = stream.read(start, self.seq_len + 1, self.vocab_size)
+            pairs = len(tokens) - 1
             inputs[row, : len(tokens)] = tokens[: self.seq_len]
-            targets[row, : len(tokens) - 1] = tokens[1:]
-            if self.isolate_documents or self.mask_borders:
-                if stream.indexed:
-                    starts_document[row, stream.document_starts(start, len(tokens))] = True
-                else:
-                    starts_document[row, 1 : len(tokens)] = tokens[:-1] == self.separator
+            targets[row, :pairs] = tokens[1:]
+            if stream.is_masked:
+                targets[row, :pairs][~stream.is_target(start + 1, pairs)] = IGNORE
+            lacks_first_id = bool(self.without_first_id) and stream.fingerprint in self.without_first_id
+            if not (self.isolate_documents or self.mask_borders or lacks_first_id):
+                continue
+            is_separator = tokens[:-1] == self.separator
+            if stream.indexed:
+                starts_document[row, stream.document_starts(start, len(tokens))] = True
+            else:
+                starts_document[row, 1 : len(tokens)] = is_separator
+            opens_next[row, :pairs] = (
+                starts_document[row, 1 : len(tokens)] & is_separator & (tokens[1:] != self.first_id)
+            )
+            if lacks_first_id:  # the separator stays a target, but as an input it stands for a document's start
+                inputs[row, opens_next[row]] = self.first_id
         neighbors = self._neighbors(windows)
-        release_maps()
+        release_files()
         if self.mask_borders:
             targets[starts_document[:, 1:]] = IGNORE
-        if not self.isolate_documents:
-            return Batch(inputs, targets, None, neighbors)
-        columns, starts = (
-            np.arange(self.seq_len),
-            starts_document[:, 1:] if self.separator_first else starts_document[:, :-1],
-        )
-        return Batch(inputs, targets, columns - np.maximum.accumulate(columns * starts, axis=1))
+        positions = self._positions(starts_document, opens_next) if self.isolate_documents else None
+        return Batch(inputs, targets, positions, neighbors)
+
+    def _positions(self, starts_document: Integers, opens_next: Integers) -> Integers:
+        if self.separator_first is None:
+            starts = starts_document[:, :-1].copy()
+            starts[:, 1:] &= ~opens_next[:, :-1]
+            starts |= opens_next
+        else:
+            starts = starts_document[:, 1:] if self.separator_first else starts_document[:, :-1]
+        columns = np.arange(self.seq_len)
+        return columns - np.maximum.accumulate(columns * starts, axis=1)
 
     def _neighbors(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Integers | None:
         if (store := self.store) is None:

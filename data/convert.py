@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill import InputError
 from tokenmill.data.files import atomic_write
 from tokenmill.data.formats import llmc, megatron
-from tokenmill.data.formats.shard import Integers, Shard, release_maps
+from tokenmill.data.formats.shard import Integers, Shard, release_files
 from tokenmill.data.progress import progress_bar
 from tokenmill.data.stream import TokenStream
 
@@ -19,6 +19,8 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
     if available < (max_tokens or 1):
         raise InputError(f"The input has {available:,} tokens, and {max_tokens or 1:,} are needed. Add shards.")
     stream = TokenStream(shards, stop=max_tokens)
+    if stream.is_masked:
+        raise InputError(f"The input has a loss mask, which {to} files cannot hold. Train on the input as it is.")
     if to == "llmc" and len(stream) > llmc.MOST_TOKENS:
         raise InputError(
             f"An llm.c shard holds at most {llmc.MOST_TOKENS:,} tokens. Use --max-tokens or --to megatron."
@@ -26,7 +28,7 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
     prefix = output.with_suffix("") if output.suffix in (".bin", ".idx") else output
     for file in [output] if to == "llmc" else [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]:
         if file.exists():
-            raise InputError(f"{file} already exists. Choose another --output, or delete it.")
+            raise InputError(f"{file} already exists. Choose another --output.")
     output.parent.mkdir(parents=True, exist_ok=True)
 
     # Wide files often hold narrow ids, and modded-nanogpt reads only 16 bits.
@@ -44,7 +46,7 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
         for position, tokens in chunks(stream, "Converting"):
             if stream.indexed:
                 writer.add(tokens, [at for at in stream.document_starts(position, len(tokens)) if position + at])
-                release_maps()
+                release_files()
             else:
                 writer.add(tokens, np.flatnonzero(tokens == separator) + 1)
     return len(stream)

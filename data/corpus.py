@@ -9,9 +9,12 @@ from pathlib import Path
 
 from tokenmill import InputError
 from tokenmill.data.progress import progress_bar
-from tokenmill.data.text import Record, TextInput, TextOptions, find_inputs, read_records
+from tokenmill.data.records import Record
+from tokenmill.data.text import TextInput, TextOptions, find_inputs, read_records
 
 log = logging.getLogger(__name__)
+
+LEAST_SHARE = 0.02  # of a file that is read for a sample; below it, reading would take longer than learning
 
 Corpus = Mapping[str, Sequence[TextInput]]
 
@@ -28,9 +31,11 @@ def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
     corpus = {name: [i for text in texts for i in find_inputs(text, options)] for name, texts in groups.items()}
     seen = set()
     for source in (source for sources in corpus.values() for source in sources):
-        if (identity := (os.path.realpath(source.location), source.options)) in seen:
+        status = os.stat(source.location) if os.path.isabs(source.location) else None
+        file = (status.st_dev, status.st_ino) if status and status.st_ino else source.location
+        if (file, source.options) in seen:
             raise InputError(f"{source.location} is given twice, so its text would repeat. Give it once.")
-        seen.add(identity)
+        seen.add((file, source.options))
     if (options.split or options.subset) and not any(i.is_dataset for inputs in corpus.values() for i in inputs):
         log.warning("--split and --subset choose only within a dataset. Every file that is named is read.")
     return corpus
@@ -44,7 +49,7 @@ def admit(record: Record, skip_broken: bool) -> bool:
 
 
 def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterator[str]:
-    """About `limit` characters, shared equally by the sources, and within each by up to 256 of its files."""
+    """About `limit` characters, shared equally by the sources, and spread over up to 256 files of each."""
     taken = broken = 0
     with progress_bar("Reading text") as update:
         for sources_left, inputs in zip(range(len(corpus), 0, -1), corpus.values(), strict=True):
@@ -54,9 +59,12 @@ def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterat
                 if taken >= source_end:
                     break
                 input_end = taken + (source_end - taken) // min(inputs_left, 256)
+                share = max(LEAST_SHARE, (input_end - taken) / source.size) if source.size else 1.0
+                start, read = taken, 0
                 for record in read_records(source):
                     broken += not admit(record, skip_broken)
-                    if record.text.strip():
+                    read += len(record.text)
+                    if record.text.strip() and taken - start < share * read:
                         yield record.text
                         taken += len(record.text)
                         update(note=f"{taken / 1e6:.1f}M characters")

@@ -1,6 +1,7 @@
 """Finding the files that a path names, and writing files so that a kill leaves them whole or absent."""
 
 import glob
+import hashlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from tokenmill import InputError
 
 HUB = "hf://"
+HELD_OUT_WORDS = {"val", "valid", "validation", "test"}
 
 
 def is_glob(path: str) -> bool:
@@ -29,11 +31,18 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=key)
 
 
+def expand(pattern: str) -> Iterator[Path]:
+    """What a glob matches. The folders that it starts with are taken as they are named, brackets and all."""
+    root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder) or folder == folder.parent)
+    names = glob.iglob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)
+    return (root / name for name in names)
+
+
 def matches(path: str) -> list[Path]:
     """The file or folder at `path`, or all that it matches as a glob."""
     if is_glob(path):
-        if found := glob.glob(path, recursive=True):
-            return natural_order(map(Path, found))
+        if found := natural_order(expand(path)):
+            return found
         raise InputError(f"Nothing matches {path}. Check the pattern; relative paths start at {Path.cwd()}.")
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist. Check the path; relative paths start at {Path.cwd()}.")
@@ -41,9 +50,35 @@ def matches(path: str) -> list[Path]:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Every file below `folder`, links followed, hidden ones left out."""
+    """Every file below `folder`, links followed, hidden ones left out. Through links, one file may come many times."""
     found = glob.glob("**", root_dir=folder, recursive=True)
     return natural_order(path for name in found if not (path := folder / name).is_dir())
+
+
+def each_once(paths: Iterable[Path]) -> list[Path]:
+    """Of the paths that lead to one file, the one without links, or else the shortest. The order stays."""
+    names_by_file: dict[object, list[Path]] = {}
+    paths = list(dict.fromkeys(paths))
+    for path in paths:
+        status = path.stat() if path.exists() else None
+        file = (status.st_dev, status.st_ino) if status and status.st_ino else path
+        names_by_file.setdefault(file, []).append(path)
+
+    def plainest(names: list[Path]) -> Path:
+        return names[0] if len(names) == 1 else min(names, key=lambda name: (len(name.parts), name.is_symlink()))
+
+    kept = {plainest(names) for names in names_by_file.values()}
+    return [path for path in paths if path in kept]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest_of(*facts: Any) -> str:
+    """A short name for what JSON can hold."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @contextmanager
@@ -123,7 +158,21 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 def names_several_splits(files: Iterable[Path]) -> bool:
     """Whether these paths, within one folder, speak of both training and held-out data."""
     words = {word for file in files for word in re.findall("[a-z]+", str(file).lower())}
-    return "train" in words and bool(words & {"val", "valid", "validation", "test"})
+    return "train" in words and bool(words & HELD_OUT_WORDS)
+
+
+def held_out_twin(files: Iterable[Path]) -> Path | None:
+    """A file that is named like a training file among them, but for its split and its numbers.
+
+    Text has names of every kind, so there the mere words mean little.
+    """
+    words_by_file = {file: re.findall("[a-z]+", str(file).lower()) for file in files}
+    names = {tuple(words) for words in words_by_file.values()}
+    for file, words in words_by_file.items():
+        for place, word in enumerate(words):
+            if word in HELD_OUT_WORDS and (*words[:place], "train", *words[place + 1 :]) in names:
+                return file
+    return None
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
@@ -133,12 +182,6 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(value, dict):
         return {prefix: value}
     return {k: v for key, item in value.items() for k, v in flatten(item, f"{prefix}.{key}".lstrip(".")).items()}
-
-
-def require_vacant(folder: Path) -> None:
-    """Refuse an output folder that holds anything but hidden files."""
-    if folder.exists() and (not folder.is_dir() or any(glob.iglob("*", root_dir=folder))):
-        raise InputError(f"{folder} already holds something else. Choose a new or empty output folder.")
 
 
 def sync_folder(folder: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenmill import InputError
 from tokenmill.data.files import read_versioned, write_json
 
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
 UNFINISHED = "packing.json"  # the same content, while `pack` is at work
 TOKENIZER = "tokenizer"
@@ -24,7 +24,12 @@ class PackedSource:
     empty_documents: int = 0
     broken_records: int = 0
     read_up_to: list[int] = field(default_factory=lambda: [0, 0])  # input and record at which packing goes on
-    input_sizes: str = ""  # a digest of the sizes of the inputs before that one
+    # Digests of the inputs that were read to their end: of their sizes, their times and their bytes.
+    input_sizes: str = ""
+    input_times: str = ""
+    input_bytes: str = ""
+    begun_input: int = 0  # a checksum of the records that were read of the next one
+    sampled: list[float] = field(default_factory=lambda: [0.0, 1.0])  # the range of draws that this pass takes
     complete: bool = False
 
 
@@ -34,16 +39,19 @@ class Manifest:
     separator: int
     request: str  # a digest of the inputs and options, to tell a second start from another job
     sources: dict[str, PackedSource]
+    version: int = VERSION  # a job of version 1 ends as it began
 
     def save(self, path: Path) -> None:
-        write_json(path, {"version": VERSION, **asdict(self)})
+        write_json(path, {"version": self.version, **asdict(self)})
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
         content = read_versioned(path, VERSION)
         try:
             sources = {name: PackedSource(**source) for name, source in content["sources"].items()}
-            return cls(content["tokenizer_fingerprint"], content["separator"], content["request"], sources)
+            return cls(
+                content["tokenizer_fingerprint"], content["separator"], content["request"], sources, content["version"]
+            )
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not what `tokenmill pack` writes ({error}). Pack again.") from None
 

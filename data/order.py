@@ -9,10 +9,11 @@ from typing import Any
 
 from tokenmill.data.blend import Blend
 from tokenmill.data.files import read_versioned, write_json
+from tokenmill.data.identity import Content
 from tokenmill.data.shuffle import shuffled
 from tokenmill.data.spec import Shuffle
 
-VERSION = 1
+VERSION = 2
 NAME = "data_order.json"
 
 
@@ -52,6 +53,32 @@ class KnownSource:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How far the runs that the first weights come from have read into a source's first epoch."""
+
+    shuffle_key: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    """What a run validates on from its first launch, for as long as the recipe asks for the same."""
+
+    request: str  # a digest of the recipe's keys
+    tokens: int
+    weights: dict[str, float]  # by source key
+
+
+@dataclass(frozen=True)
+class SeenSource:
+    """For training or for validation."""
+
+    name: str
+    path: str
+    content: Content
+
+
+@dataclass(frozen=True)
 class Order:
     seed: int
     shuffle: Shuffle
@@ -59,6 +86,12 @@ class Order:
     sources: dict[str, KnownSource] = field(default_factory=dict)
     segments: list[Segment] = field(default_factory=list)
     request: str = ""  # a digest of what was asked for; while it stays, so does the plan
+    seen: dict[str, SeenSource] = field(default_factory=dict)  # by role and source key
+    validation: ValidationSet | None = None
+    inherited: dict[str, Reading] = field(default_factory=dict)  # by source key
+    salt: str = ""  # sets a run's shuffles apart from those of the run that it starts from
+    # The version that the run began under. It keeps that version's way to read, frame and validate.
+    begun_as: int = VERSION
 
     @property
     def steps(self) -> int:
@@ -91,19 +124,50 @@ class Order:
             source, count = segment.blend.locate(before + row)
             key = keys[source]
             place, within = divmod(segment.cursors[key] + count * segment.seq_len, self.block)
-            blocks = self.sources[key].tokens // self.block
-            epoch, index = divmod(place, blocks)
-            windows.append(
-                (key, shuffled(index, blocks, self.shuffle, f"{self.seed}/{key}/{epoch}") * self.block + within)
-            )
+            windows.append((key, self._block_at(key, place) * self.block + within))
         return windows
+
+    def _block_at(self, key: str, place: int) -> int:
+        blocks = self.sources[key].tokens // self.block
+        epoch, index = divmod(place, blocks)
+        if epoch == 0 and (earlier := self.inherited.get(key)):  # on through the same shuffle, and round to its start
+            return shuffled(
+                (math.ceil(earlier.tokens / self.block) + index) % blocks, blocks, self.shuffle, earlier.shuffle_key
+            )
+        return shuffled(index, blocks, self.shuffle, self._shuffle_key(key, epoch))
+
+    def _shuffle_key(self, key: str, epoch: int) -> str:
+        return f"{self.seed}{self.salt}/{key}/{epoch}"
+
+    def readings_after(self, step: int) -> dict[str, Reading]:
+        """What a run that starts from the weights of `step` inherits."""
+        readings, segments = dict(self.inherited), self.up_to(step).segments
+        for key, tokens in segments[-1].cursors_after(segments[-1].steps).items() if segments else ():
+            earlier = readings.get(key, Reading(self._shuffle_key(key, 0), 0))
+            passed = math.ceil(earlier.tokens / self.block) * self.block
+            readings[key] = Reading(earlier.shuffle_key, passed + tokens)
+        return readings
 
     def save(self, folder: Path) -> None:
         write_json(folder / NAME, {"version": VERSION, **asdict(self)})
 
     @classmethod
     def load(cls, folder: Path) -> "Order":
-        content: dict[str, Any] = read_versioned(folder / NAME, VERSION)
-        sources = {key: KnownSource(**source) for key, source in content["sources"].items()}
-        segments = [Segment(**segment) for segment in content["segments"]]
-        return cls(content["seed"], content["shuffle"], content["block"], sources, segments, content["request"])
+        stored: dict[str, Any] = read_versioned(folder / NAME, VERSION)
+        validation = stored.get("validation")
+        return cls(
+            seed=stored["seed"],
+            shuffle=stored["shuffle"],
+            block=stored["block"],
+            sources={key: KnownSource(**source) for key, source in stored["sources"].items()},
+            segments=[Segment(**segment) for segment in stored["segments"]],
+            request=stored["request"],
+            seen={
+                key: SeenSource(source["name"], source["path"], Content(**source["content"]))
+                for key, source in stored.get("seen", {}).items()
+            },
+            validation=ValidationSet(**validation) if validation else None,
+            inherited={key: Reading(**reading) for key, reading in stored.get("inherited", {}).items()},
+            salt=stored.get("salt", ""),
+            begun_as=stored.get("begun_as", 1),
+        )

@@ -1,44 +1,51 @@
 """Text to token shards. A source's progress is recorded with each shard, so a killed job goes on from there."""
 
-import hashlib
 import logging
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import InputError
 from tokenmill.data import manifest as layout
+from tokenmill.data import sampling
 from tokenmill.data.batches import in_threads
 from tokenmill.data.corpus import Corpus, admit
-from tokenmill.data.files import files_under, locked, require_vacant
+from tokenmill.data.files import locked
 from tokenmill.data.formats import megatron
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.manifest import Manifest, PackedSource
+from tokenmill.data.pack_job import (
+    InputDigests,
+    PackOptions,
+    as_read_in_version_1,
+    earlier_job,
+    request_digest,
+    text_changed,
+)
 from tokenmill.data.progress import progress_bar
-from tokenmill.data.text import Record, TextInput, read_records
-from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.data.records import WHOLE_FILE, Record
+from tokenmill.data.text import TextInput, read_records
+from tokenmill.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 BATCH_CHARACTERS = 2**17 * (os.cpu_count() or 1)
 
-Place = list[int]  # an input's number, and a record's number within it
 
+class Place(NamedTuple):
+    """After a record."""
 
-@dataclass(frozen=True)
-class PackOptions:
-    weights: Mapping[str, float] = field(default_factory=dict)
-    eos: str | None = None
-    max_tokens: int | None = None
-    valid_fraction: float = 0.0
-    shard_tokens: int = 100_000_000
+    input: int
+    record: int
+    checksum: int  # of that input's records so far
 
 
 def pack(
@@ -48,20 +55,23 @@ def pack(
     tokenizer = _with_separator(tokenizer, options.eos)
     separator = tokenizer.id_of("eos_token")
     assert separator is not None
-    # Packed folders store this digest. So the reprs of the corpus and the options must stay as they are.
-    request = hashlib.sha256(repr((corpus, options, tokenizer.fingerprint, separator)).encode()).hexdigest()[:16]
+    request = request_digest(corpus, options, tokenizer.fingerprint, separator)
     manifest = Manifest(tokenizer.fingerprint, separator, request, {name: PackedSource() for name in corpus})
-    manifest = _earlier_job(output, manifest) or manifest
+    manifest = earlier_job(output, manifest) or manifest
     with locked(output, f"Another process is packing into {output}. Wait for it, or choose another."):
-        _check_unchanged(corpus, manifest, output)
+        packers = []
+        for name, inputs in corpus.items():
+            limit = math.inf if options.max_tokens is None else max(1, int(options.max_tokens * weights[name]))
+            packers.append(_SourcePacker(name, inputs, manifest, tokenizer, output, options, skip_broken, limit))
         if (output / layout.NAME).exists():
             return manifest
         manifest.save(output / layout.UNFINISHED)
-        tokenizer.save(output / layout.TOKENIZER)
-        for name, inputs in corpus.items():
-            limit = math.inf if options.max_tokens is None else max(1, int(options.max_tokens * weights[name]))
-            packer = _SourcePacker(name, manifest.sources[name], tokenizer, output, options, skip_broken, limit)
-            for _ in packer.shards(inputs):
+        if not (
+            output / layout.TOKENIZER / "tokenizer_config.json"
+        ).exists():  # or it is this one, and may be the user's
+            tokenizer.save(output / layout.TOKENIZER)
+        for packer in packers:
+            for _ in packer.shards():
                 manifest.save(output / layout.UNFINISHED)
         total = sum(source.tokens for source in manifest.sources.values())
         for name, source in manifest.sources.items():
@@ -92,87 +102,81 @@ def _with_separator(tokenizer: Tokenizer, eos: str | None) -> Tokenizer:
     return tokenizer if eos is None else Tokenizer(tokenizer.backend, tokenizer.settings | {"eos_token": eos})
 
 
-def _earlier_job(output: Path, manifest: Manifest) -> Manifest | None:
-    """The same job's record in `output`, finished or not."""
-    record = next((file for file in (output / layout.NAME, output / layout.UNFINISHED) if file.is_file()), None)
-    if record is None:
-        if not (output.is_dir() and _holds_only_tokenizer(output, manifest)):
-            require_vacant(output)
-        return None
-    earlier = Manifest.load(record)
-    if earlier.request == manifest.request:
-        return earlier
-    if any(source.tokens for source in earlier.sources.values()):
-        raise InputError(f"{output} was packed from other inputs or options. Choose another folder, or delete it.")
-    return None  # a job that failed before its first shard holds nothing to lose
-
-
-def _holds_only_tokenizer(output: Path, manifest: Manifest) -> bool:
-    """Training the tokenizer into OUTPUT/tokenizer first is natural."""
-    names = [name for name in os.listdir(output) if not name.startswith(".")]
-    return (
-        names == [layout.TOKENIZER] and load_tokenizer(output / names[0]).fingerprint == manifest.tokenizer_fingerprint
-    )
-
-
-def _sizes(inputs: Sequence[TextInput], with_datasets: bool = True) -> str:
-    sizes = [_size(source) if with_datasets or not source.is_dataset else 0 for source in inputs]
-    return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
-
-
-def _size(source: TextInput) -> int:
-    """0 for a dataset on the Hub. In a local one, `datasets` leaves cache files whenever it is mapped."""
-    if not source.is_dataset:
-        return os.path.getsize(source.location)
-    files = files_under(Path(source.location)) if os.path.isabs(source.location) else []
-    return sum(file.stat().st_size for file in files if not file.name.startswith("cache-"))
-
-
-def _check_unchanged(corpus: Corpus, manifest: Manifest, output: Path) -> None:
-    """Files that were read to their end must have kept their size. The one being read may have been mended."""
-    for name, source in manifest.sources.items():
-        read = corpus[name][: source.read_up_to[0]]
-        # Folders from earlier releases have a digest without the datasets' sizes.
-        if source.tokens and source.input_sizes not in (_sizes(read), _sizes(read, with_datasets=False)):
-            raise InputError(f"The text of {name} changed since it was packed into {output}. Choose another folder.")
-
-
 @dataclass
 class _SourcePacker:
     name: str
-    packed: PackedSource
+    inputs: Sequence[TextInput]
+    manifest: Manifest
     tokenizer: Tokenizer
     output: Path
     options: PackOptions
     skip_broken: bool
     limit: float
 
-    def shards(self, inputs: Sequence[TextInput]) -> Iterator[None]:
+    def __post_init__(self) -> None:
+        """Refuses text that has changed since an earlier start."""
+        self.packed = packed = self.manifest.sources[self.name]
+        self.separator = np.array([self.manifest.separator], np.int32)
+        self.opening = np.empty(0, np.int32)
+        if self.manifest.version == 1:
+            self.inputs = [as_read_in_version_1(source) for source in self.inputs]
+        else:
+            if (start := self.tokenizer.prompt_start) != [self.manifest.separator]:  # which precedes documents anyway
+                self.opening = np.array(start, np.int32)
+            if self.limit < math.inf:
+                self._prepare_sample()
+        self.digests = InputDigests(self.inputs)
+        record = self.output / (layout.NAME if (self.output / layout.NAME).exists() else layout.UNFINISHED)
+        if packed.tokens and not self.digests.fit(packed, record):
+            raise text_changed(self.name, self.output)
+
+    def _prepare_sample(self) -> None:
+        if not all(source.files for source in self.inputs):
+            log.warning(f"{self.name} is streamed, so --max-tokens takes its first documents, not an even sample.")
+            return
+        self.inputs = sampling.files_to_sample(self.inputs, self.limit)
+        if not self.packed.tokens:
+            self.packed.sampled = sampling.first_range(self.inputs, self.limit)
+
+    def shards(self) -> Iterator[None]:
         """Write the source, pausing each time that `packed` describes exactly what is on the disk."""
-        packed = self.packed
+        packed, records = self.packed, self._encoded_records()
         (self.output / self.name).mkdir(exist_ok=True)
-        # Several batches are in work at once, so that the cores stay busy while Python unpacks one.
-        records = chain.from_iterable(in_threads(self._encode, self._batches(inputs), threads=4))
         with progress_bar(f"Packing {self.name}") as update:
             while not packed.complete:
                 with ExitStack() as files:
                     for place in self._fill(records, files):
-                        done, total = (packed.tokens, self.limit) if self.limit < math.inf else (place[0], len(inputs))
+                        is_limited = self.limit < math.inf
+                        done, total = (packed.tokens, self.limit) if is_limited else (place.input, len(self.inputs))
                         update(completed=done, total=total if total > 1 else None, note=f"{packed.tokens:,} tokens")
                 if not packed.tokens:
                     raise InputError(
-                        f"{inputs[0].location} gives no text to train on for {self.name}. Check the files."
+                        f"{self.inputs[0].location} gives no text to train on for {self.name}. Check the files."
                     )
                 if packed.complete:
-                    packed.read_up_to = [len(inputs), 0]
-                packed.input_sizes = _sizes(inputs[: packed.read_up_to[0]])
+                    packed.read_up_to = [len(self.inputs), 0]
+                self.digests.record_in(packed)
                 yield
         if packed.tokens < self.limit < math.inf:
             log.warning(f"{self.name} has only {packed.tokens:,} tokens for its share of {self.limit:,}.")
+        boundary = self.inputs[0].options.boundary
+        if boundary not in (None, WHOLE_FILE) and packed.documents + packed.valid_documents <= len(self.inputs):
+            log.warning(f"--split-on {boundary} has split nothing in {self.name}. It applies to plain text files.")
+
+    def _encoded_records(self) -> Iterator[tuple[Place, Record, Integers]]:
+        """Pass after pass. A pass begins only when all records of the last one have been counted."""
+        packed = self.packed
+        while True:
+            # Several batches are in work at once, so that the cores stay busy while Python unpacks one.
+            yield from chain.from_iterable(in_threads(self._encode, self._batches(), threads=4))
+            if (done := packed.sampled[1]) >= 1:
+                return
+            packed.sampled = sampling.next_range(done, packed.tokens, packed.documents, self.limit)
+            packed.read_up_to, packed.begun_input = [0, 0], 0
 
     def _fill(self, records: Iterator[tuple[Place, Record, Integers]], files: ExitStack) -> Iterator[Place]:
         """Take whole documents until a shard is full or the source ends."""
-        packed, separator = self.packed, np.array([self.tokenizer.id_of("eos_token")])
+        packed = self.packed
         writers: dict[bool, megatron.Writer] = {}  # by whether they hold the held-out documents
         held_out = None  # None between documents
         for place, record, ids in records:
@@ -184,11 +188,12 @@ class _SourcePacker:
             if held_out is None:  # by content, so that copies of a document fall on one side
                 share = self.options.valid_fraction
                 held_out = share > 0 and zlib.crc32(record.text.encode()) < share * 2**32
+                ids = np.concatenate((self.opening, ids)) if len(self.opening) else ids
             if held_out not in writers:
                 writers[held_out] = files.enter_context(self._new_shard(held_out))
             room = math.inf if held_out else self.limit - packed.tokens
             if ends := record.ends_document or len(ids) + 1 >= room:
-                ids = np.concatenate((ids[: int(min(len(ids), room - 1))], separator))
+                ids = np.concatenate((ids[: int(min(len(ids), room - 1))], self.separator))
             writers[held_out].add(ids, [len(ids)] if ends else [])
             if held_out:
                 packed.valid_tokens += len(ids)
@@ -200,7 +205,8 @@ class _SourcePacker:
             if packed.tokens >= self.limit:
                 break
             if ends:
-                held_out, packed.read_up_to = None, place
+                held_out = None
+                packed.read_up_to, packed.begun_input = [place.input, place.record], place.checksum
                 if False in writers and writers[False].tokens >= self.options.shard_tokens:
                     return
         packed.complete = True
@@ -211,20 +217,38 @@ class _SourcePacker:
         shards.append(f"{prefix}.bin")
         return megatron.write(self.output / prefix, megatron.dtype_for(self.tokenizer.size - 1))
 
-    def _batches(self, inputs: Sequence[TextInput]) -> Iterator[list[tuple[Place, Record]]]:
-        """Records from where packing stopped, each with the place after it."""
-        first_input, first_record = self.packed.read_up_to
+    def _batches(self) -> Iterator[list[tuple[Place, Record]]]:
         batch, size = [], 0
-        for i in range(first_input, len(inputs)):
-            passed = first_record if i == first_input else 0
-            for number, record in enumerate(islice(read_records(inputs[i]), passed, None), passed + 1):
-                batch.append(([i, number], record))
-                if (size := size + len(record.text) + 64) >= BATCH_CHARACTERS:
-                    yield batch
-                    batch, size = [], 0
+        for place, record in self._records():
+            batch.append((place, record))
+            if (size := size + len(record.text) + 64) >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
         yield batch
+
+    def _records(self) -> Iterator[tuple[Place, Record]]:
+        """Those that this pass takes, from where packing stopped."""
+        (first_input, first_record), begun = self.packed.read_up_to, self.packed.begun_input
+        low, high = self.packed.sampled
+        for index in range(first_input, len(self.inputs)):
+            passed, checksum, number = first_record if index == first_input else 0, 0, 0
+            for number, record in enumerate(read_records(self.inputs[index], self.tokenizer.settings["eos_token"]), 1):
+                checksum = zlib.crc32(record.text.encode(), checksum)
+                # What follows the packed part may have been mended, but not that part.
+                if number == passed and begun and checksum != begun:
+                    raise text_changed(self.name, self.output)
+                if number <= passed:
+                    continue
+                if (low, high) == (0, 1):
+                    yield Place(index, number, checksum), record
+                elif low <= sampling.draw(index, number) < high:  # the pieces of a book are drawn one by one
+                    yield Place(index, number, checksum), record._replace(ends_document=True)
+                elif record.fault:
+                    admit(record, self.skip_broken)
+            if number < passed:
+                raise text_changed(self.name, self.output)
 
     def _encode(self, batch: list[tuple[Place, Record]]) -> list[tuple[Place, Record, Integers]]:
         texts = ["" if record.text.isspace() else record.text for _, record in batch]
-        encodings = self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self.tokenizer.text_backend.encode_batch_fast(texts, add_special_tokens=False)
         return [(*item, np.array(encoding.ids, np.int32)) for item, encoding in zip(batch, encodings, strict=True)]

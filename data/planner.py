@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tokenmill import InputError
 from tokenmill.data.order import KnownSource, Order, Segment
@@ -25,7 +25,7 @@ class Demand:
     tokens: int | None
     weights: dict[str, float]
     max_epochs: dict[str, float]
-    ramp: tuple[tuple[int, float], ...] = field(default=(), repr=False)  # fewer rows, each up to a count of tokens
+    ramp: tuple[tuple[int, float], ...] = ()  # fewer rows, each up to a count of tokens
 
     @property
     def is_endless(self) -> bool:
@@ -53,13 +53,22 @@ def _tokens_in(segments: Sequence[Segment]) -> int:
     return sum(segment.steps * segment.rows * segment.seq_len for segment in segments)
 
 
+def request_digest(demands: Sequence[Demand], skips: Mapping[int, int]) -> str:
+    """Runs store this, so its spelling is a format. A new field joins at the end, and only where it is set."""
+    stages = ", ".join(
+        f"Demand(rows={each.rows}, seq_len={each.seq_len}, steps={each.steps}, tokens={each.tokens}, "
+        f"weights={each.weights}, max_epochs={each.max_epochs})"
+        for each in demands
+    )
+    parts = [f"[{stages}]", str(sorted(skips.items())), *(str(each.ramp) for each in demands if each.ramp)]
+    return hashlib.sha256(f"({', '.join(parts)})".encode()).hexdigest()[:16]
+
+
 def plan_order(
     earlier: Order, step: int, sources: Mapping[str, KnownSource], demands: Sequence[Demand], skips: Mapping[int, int]
 ) -> Order:
     """Keep the first `step` steps of `earlier` and plan the rest. `skips` passes over batches before given steps."""
-    # Runs store this digest. So a new field of Demand stays out of its repr, and joins here only where it is set.
-    asked = (list(demands), sorted(skips.items()), *(demand.ramp for demand in demands if demand.ramp))
-    request = hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
+    request = request_digest(demands, skips)
     earlier = replace(earlier, sources={**earlier.sources, **sources})
     if request == earlier.request:
         return earlier

@@ -3,13 +3,21 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from tokenmill.data.display import inert, without_secrets
 
 
 class Terminal(Console):
-    """A console whose loss, as when an SSH connection drops, does not end the job."""
+    """A console whose loss, as when an SSH connection drops, does not end the job. It shows no secret."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """All text comes through here, the cells of tables too."""
+        return super().render_str(inert(without_secrets(text)), **options)
 
     def _write_buffer(self) -> None:
         try:
@@ -43,7 +51,7 @@ def progress_bar(label: str, terminal: Terminal = stderr, show: bool = True) -> 
         disable=not (show and terminal.is_terminal),
     )
     with bar:
-        task = bar.add_task(label, total=None, note="")
+        task = bar.add_task(inert(label), total=None, note="")
         yield lambda **fields: bar.update(task, **fields)
 
 

@@ -1,17 +1,20 @@
 """From the paths and weights that a user gives to named, weighted token streams."""
 
+import json
 import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from tokenmill import InputError
 from tokenmill.data import formats
 from tokenmill.data.files import HUB, download
 from tokenmill.data.formats.shard import Shard
-from tokenmill.data.manifest import TOKENIZER, Manifest
+from tokenmill.data.identity import Content
+from tokenmill.data.manifest import NAME, TOKENIZER, Manifest
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.stream import TokenStream
 
@@ -24,6 +27,7 @@ class Source:
     spec: SourceSpec
     stream: TokenStream
     weight: float  # a share; those of a blend add up to 1
+    content: Content  # of its files, which data.split may cut
     twin: int = 0  # tells apart sources of equal content
 
     @property
@@ -41,6 +45,11 @@ class Part:
     train: list[Shard]
     held_out: list[Shard]
 
+    @cached_property
+    def contents(self) -> tuple[Content, Content]:
+        """Of the two."""
+        return Content.of(TokenStream(self.train)), Content.of(TokenStream(self.held_out))
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -52,17 +61,18 @@ class Scan:
 class Catalog:
     """Scans each path once. Its `scans` can be sent to other ranks, which then read no headers."""
 
-    def __init__(self, scans: dict[tuple[str, str | None], Scan] | None = None) -> None:
-        # A rank on another machine lacks the files that the sender converted or fetched, and scans those itself.
+    def __init__(self, scans: dict[tuple[str, str | None], Scan] | None = None, as_in_format_1: bool = False) -> None:
+        self.as_in_format_1 = as_in_format_1
+        # A rank on another machine may have copies of its own, or lack what the sender fetched, and scans those itself.
         self.scans = {
             key: scan
             for key, scan in (scans or {}).items()
-            if all(shard.tokens.path.exists() for part in scan.parts for shard in part.train[:1] + part.train[-1:])
+            if all(shard.tokens.is_unchanged for part in scan.parts for shard in part.train[:1] + part.train[-1:])
         }
 
     def scan(self, spec: SourceSpec) -> Scan:
         if (key := (spec.path, spec.dtype)) not in self.scans:
-            self.scans[key] = _scan(spec)
+            self.scans[key] = _scan(spec, self.as_in_format_1)
         return self.scans[key]
 
     def open(self, specs: Sequence[SourceSpec], held_out: bool = False) -> list[Source]:
@@ -81,17 +91,23 @@ class Catalog:
             for part, stream in zip(parts, streams, strict=True):
                 name = label if part.name is None else part.name if len(specs) == 1 else f"{label}/{part.name}"
                 share = part.weight / sum(part.weight for part in parts)
-                sources.append(Source(name, spec, stream, weight * share))
+                sources.append(Source(name, spec, stream, weight * share, part.contents[has_held_out]))
         _refuse_shared_files(sources)
         total = sum(source.weight for source in sources)
         return _number_twins([replace(source, weight=source.weight / total) for source in sources])
 
 
-def _scan(spec: SourceSpec) -> Scan:
+def _scan(spec: SourceSpec, as_in_format_1: bool) -> Scan:
     path = download(spec.path) if spec.path.startswith(HUB) else spec.path
     folder = Path(path).absolute()
     if (manifest := Manifest.of(folder)) is None:
-        return Scan([Part(None, 1.0, formats.scan(path, spec.dtype), [])])
+        shards = formats.scan(path, spec.dtype, as_in_format_1)
+        parts = [Part(None, 1.0, shards, [])]
+        if as_in_format_1:
+            return Scan(parts)
+        _refuse_foreign_blend(folder, shards)
+        packed = _packed_folder_of(shards, spec.path)
+        return Scan(parts, Manifest.of(packed), packed / TOKENIZER) if packed else Scan(parts)
     parts = []
     for name, source in manifest.sources.items():
         train = [formats.read_shard(folder / shard) for shard in source.shards]
@@ -101,11 +117,48 @@ def _scan(spec: SourceSpec) -> Scan:
     return Scan(parts, manifest, folder / TOKENIZER)
 
 
+def _packed_folder_of(shards: Sequence[Shard], path: str) -> Path | None:
+    """Shards that `pack` wrote belong to their tokenizer, also where they are named one by one."""
+    files = {shard.tokens.path.resolve() for shard in shards if shard.format == "megatron"}
+    folders = {}
+    for folder in sorted({file.parent.parent for file in files}):
+        if manifest := Manifest.of(folder):
+            listed = {folder / name for each in manifest.sources.values() for name in each.shards + each.valid_shards}
+            if listed & files:
+                folders[manifest.tokenizer_fingerprint] = folder
+    if len(folders) > 1:
+        first, second, *_ = folders.values()
+        raise InputError(f"{path} takes in {first} and {second}, which have different tokenizers. Name one of them.")
+    return next(iter(folders.values()), None)
+
+
+def _refuse_foreign_blend(folder: Path, shards: Sequence[Shard]) -> None:
+    """Nayara's manifest gives its sources weights, but does not say which files are whose."""
+    try:
+        sources = json.loads((folder / NAME).read_bytes())["sources"]
+        weights = {name: float(source["weight"]) for name, source in sources.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return
+    if len(weights) < 2:
+        return
+    blend = []
+    for name, weight in weights.items():
+        own = [shard.tokens.path for shard in shards if name in str(shard.tokens.path).removeprefix(str(folder))]
+        path = folder / name if (folder / name).is_dir() else folder / f"{name}*"
+        if len(own) == 1:
+            path = own[0]
+        blend.append({"path": str(path), "weight": weight})
+    raise InputError(
+        f"{folder / NAME} blends {len(weights)} sources, and the folder would be read as one. "
+        f"Check these paths, and write the blend into the recipe as\n  data.train: {json.dumps(blend)}"
+    )
+
+
 def _labels(specs: Sequence[SourceSpec]) -> list[str]:
     """Each path's name: the one given, or as few of its last components as tell it from the others."""
     paths = [Path(spec.path).parts for spec in specs]
     depth = next((n for n in range(1, 64) if len({parts[-n:] for parts in paths}) == len(set(paths))), 64)
-    return [spec.name or os.path.join(*parts[-depth:]) for spec, parts in zip(specs, paths, strict=True)]
+    return [spec.name or os.path.join(*parts[-depth:]).lstrip("/") for spec, parts in zip(specs, paths, strict=True)]
 
 
 def file_identities(source: Source) -> dict[tuple[int, int], Path]:

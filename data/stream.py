@@ -23,6 +23,7 @@ class TokenStream:
         self.start = start
         self.stop = self.offsets[-1] if stop is None else stop
         self.indexed = all(shard.documents is not None for shard in self.shards)
+        self.is_masked = any(shard.loss_mask for shard in self.shards)
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -55,12 +56,29 @@ class TokenStream:
             parts.append(ids)
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
 
+    def is_target(self, position: int, count: int) -> Integers:
+        """For each of up to `count` tokens, whether it counts in the loss."""
+        parts = [
+            shard.loss_mask.read(at, length) != 0 if shard.loss_mask else np.ones(length, bool)
+            for shard, at, length in self.pieces(position, count)
+        ]
+        return np.concatenate([np.empty(0, bool), *parts])
+
+    @property
+    def target_share(self) -> float:
+        """Of the tokens in a sample."""
+        if not self.is_masked:
+            return 1.0
+        return float(np.concatenate([self.is_target(*probe) for probe in self.probes()]).mean())
+
+    def probes(self, count: int = PROBES, tokens: int = PROBE_TOKENS) -> list[tuple[int, int]]:
+        """Evenly spaced ranges from the first token to the last, by start and length; a short stream whole."""
+        if len(self) <= count * tokens:
+            return [(0, len(self))]
+        return [(i * (len(self) - tokens) // (count - 1), tokens) for i in range(count)]
+
     def sample(self, vocab_size: int = 2**31) -> Integers:
-        """A few evenly spaced runs from the first token to the last; a short stream whole."""
-        if len(self) <= PROBES * PROBE_TOKENS:
-            return self.read(0, len(self), vocab_size)
-        starts = (i * (len(self) - PROBE_TOKENS) // (PROBES - 1) for i in range(PROBES))
-        return np.concatenate([self.read(start, PROBE_TOKENS, vocab_size) for start in starts])
+        return np.concatenate([self.read(*probe, vocab_size) for probe in self.probes()])
 
     @cached_property
     def fingerprint(self) -> str:

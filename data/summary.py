@@ -20,6 +20,7 @@ def summarize(sources: Sequence[Source], tokenizer: Tokenizer | None, scan_all: 
         "shards": len(stream.shards),
         "tokens": len(stream),
         "documents": sum(shard.documents or 0 for shard in stream.shards) if stream.indexed else None,
+        "target_share": stream.target_share,
         "max_token": max(int(tokens.max()) for tokens in parts),
         "max_token_is_exact": exact,
         "sources": {source.name: {"tokens": len(source.stream), "weight": source.weight} for source in sources},

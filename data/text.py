@@ -1,26 +1,33 @@
-"""Documents from text files, JSON Lines, parquet and `datasets`, streamed."""
+"""What a path of text holds: files or a `datasets` data set, and how each is to be read."""
 
-import io
 import json
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, download, files_under, matches, names_several_splits
+from tokenmill.data import records
+from tokenmill.data.files import HUB, download, each_once, files_under, held_out_twin, matches
+from tokenmill.data.records import Record
+from tokenmill.data.text_files import FORMATS, check_encoding, format_by_name, open_text, suffix_of
 
 log = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-FOLDER_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".txt", ".text", ".md", ".rst", ".py")
-PIECE = 2**18  # characters: a longer document is tokenized in pieces, so that memory stays bounded
-LARGEST_ARRAY = 2**28  # characters of a JSON array, which has to be parsed whole
+END_OF_TEXT = "<|endoftext|>"
+SPLIT_NAMES = {
+    **dict.fromkeys(("blank", "blanks", "blankline", "blanklines", "paragraph", r"\n\n", "\n\n"), records.BLANK_LINES),
+    **dict.fromkeys(("line", "lines", "eachline", "newline", r"\n", "\n"), records.EACH_LINE),
+    "none": records.WHOLE_FILE,
+}
+OTHER_FORMAT_NAMES = {"txt": "text", "json": "jsonl"}
+SOURCE_SUFFIXES = (".py", ".md", ".rst")  # a train.py beside a test.py is no pair of splits
+LONGEST_PEEK = 2**24  # characters of a first line
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,22 @@ class TextOptions:
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
+    format: str | None = None  # by default from a file's name
+    split_on: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None and OTHER_FORMAT_NAMES.get(self.format, self.format) not in FORMATS:
+            raise InputError(f"--format is {self.format}. Use one of {', '.join(FORMATS)}.")
+        if self.encoding is not None:
+            check_encoding(self.encoding)
+        if self.split_on is not None and self.boundary not in SPLIT_NAMES and "\n" in (self.boundary or "\n"):
+            raise InputError(f"--split-on is {self.split_on!r}. Use blank, line, none, or a marker within one line.")
+
+    @property
+    def boundary(self) -> str | None:
+        """`split_on`, with its names spelt one way."""
+        return self.split_on and SPLIT_NAMES.get(re.sub("[-_ ]", "", self.split_on), self.split_on.strip("\n"))
 
 
 @dataclass(frozen=True)
@@ -39,49 +62,51 @@ class TextInput:
     options: TextOptions
     is_dataset: bool = False
 
+    @property
+    def files(self) -> list[Path]:
+        """None for a data set on the Hub. In a local one, `datasets` leaves cache files whenever it is mapped."""
+        if not self.is_dataset:
+            return [Path(self.location)]
+        found = files_under(Path(self.location)) if os.path.isabs(self.location) else []
+        return [file for file in found if not file.name.startswith("cache-")]
 
-class Record(NamedTuple):
-    text: str
-    ends_document: bool = True
-    fault: str | None = None  # where the record is, and why it cannot be read
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
 
 
 def find_inputs(argument: str, options: TextOptions) -> list[TextInput]:
     """What a file, folder, glob or Hub path holds. `?column=...&split=...` after it overrides the options."""
-    if match := re.fullmatch(r"(.+)\?((?:column|subset|split|revision)=.*)", argument):
+    names = [option.name for option in fields(options)]
+    if match := re.fullmatch(rf"(.+)\?((?:{'|'.join(names)})=.*)", argument):
         argument, query = match[1], dict(parse_qsl(match[2]))
-        if unknown := query.keys() - vars(options).keys():
-            raise InputError(f"{argument} has the option {unknown.pop()}. Use {', '.join(vars(options))}.")
+        if unknown := query.keys() - names:
+            raise InputError(f"{argument} has the option {unknown.pop()}. Use {', '.join(names)}.")
         options = replace(options, **query)
     if match := re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?", argument):
         return [TextInput(match[1], replace(options, revision=match[2] or options.revision), is_dataset=True)]
-    inputs = []
+    paths = []
     for path in matches(download(argument) if argument.startswith(HUB) else argument):
-        if not path.is_dir():
-            inputs.append(TextInput(str(path.absolute()), options))
-        elif _is_saved_dataset(path) or options.subset or options.split:
-            inputs.append(TextInput(str(path.absolute()), options, is_dataset=True))
-        else:
-            inputs += [TextInput(str(file.absolute()), options) for file in _text_files(path)]
-    return inputs
+        is_dataset = _is_saved_dataset(path) or options.subset or options.split
+        paths += _text_files(path, options) if path.is_dir() and not is_dataset else [path]
+    paths = each_once(path.absolute() for path in paths)
+    if twin := held_out_twin(path for path in paths if suffix_of(path) not in SOURCE_SUFFIXES):
+        raise InputError(
+            f"{argument} holds both training and held-out text, such as {twin.name}, and would be read as one. "
+            "Name those that you mean, as in '*train*'; to read both, give each as an argument of its own."
+        )
+    return [TextInput(str(path), options, is_dataset=path.is_dir()) for path in paths]
 
 
-def read_records(source: TextInput) -> Iterator[Record]:
-    path, column = Path(source.location), source.options.column
-    if source.is_dataset:
-        records = _from_dataset(source)
-    elif _suffix(path) == ".parquet":
-        records = _from_parquet(path, column)
-    elif _suffix(path) in JSON_SUFFIXES:
-        records = _from_json(path, column)
-    else:
-        records = _from_plain_text(path)
+def read_records(source: TextInput, separator: str = END_OF_TEXT) -> Iterator[Record]:
+    """A long document comes in pieces. In plain text, a line of only a separator ends a document."""
     try:
-        for record in records:
-            if len(record.text) <= PIECE or not record.ends_document:
+        for record in _from_dataset(source) if source.is_dataset else _from_file(source, separator):
+            size = records.PIECE
+            if len(record.text) <= size or not record.ends_document:
                 yield record
             else:
-                yield from _in_pieces(record.text[at : at + PIECE] for at in range(0, len(record.text), PIECE))
+                yield from records.in_pieces(record.text[at : at + size] for at in range(0, len(record.text), size))
     except InputError:
         raise
     except Exception as error:  # each decompressor, codec and client has errors of its own
@@ -90,107 +115,80 @@ def read_records(source: TextInput) -> Iterator[Record]:
         ) from None
 
 
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+def _from_file(source: TextInput, separator: str) -> Iterator[Record]:
+    path, options = Path(source.location), source.options
+    kind = _format_of(path, options)
+    if kind in ("parquet", "arrow"):
+        yield from records.from_table(path, options.column, is_parquet=kind == "parquet")
+        return
+    with open_text(path, options.encoding) as file:
+        if kind == "jsonl":
+            yield from records.from_json(file, path, options.column)
+        elif kind == "text":
+            yield from records.from_plain_text(file, path, options.boundary, [separator, END_OF_TEXT])
+        else:
+            yield from records.from_csv(file, path, options.column, is_tsv=kind == "tsv")
+
+
+def _format_of(path: Path, options: TextOptions) -> str:
+    if options.format:
+        return OTHER_FORMAT_NAMES.get(options.format, options.format)
+    by_name = format_by_name(path)
+    if by_name not in (None, "text"):
+        return str(by_name)
+    row = _first_json_row(path, options)
+    has_column = row is not None and records.find_column(list(row), options.column)
+    if by_name is None and has_column:
+        return "jsonl"
+    if has_column or (row and by_name is None):
+        raise InputError(f"{path} begins like JSON Lines. Say what it is with --format jsonl or --format text.")
+    return "text"
+
+
+def _first_json_row(path: Path, options: TextOptions) -> dict[str, Any] | None:
+    with open_text(path, options.encoding) as file:
+        start = file.read(64).lstrip()
+        if not start.startswith(("{", "[")):
+            return None
+        start += file.read(LONGEST_PEEK)
+    with suppress(ValueError, RecursionError):
+        row, _ = json.JSONDecoder().raw_decode(start.removeprefix("[").lstrip())
+        return row if isinstance(row, dict) else None
+    return None
 
 
 def _is_saved_dataset(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
 
 
-def _text_files(folder: Path) -> list[Path]:
-    everything = files_under(folder)
-    files = [file for file in everything if _suffix(file) in FOLDER_SUFFIXES]
+def _text_files(folder: Path, options: TextOptions) -> list[Path]:
+    everything = each_once(files_under(folder))
+    files = [file for file in everything if _holds_text(file, options)]
     if not files:
-        raise InputError(f"{folder} holds no {', '.join(FOLDER_SUFFIXES)} files. Name other files with a glob.")
-    if others := sorted({_suffix(file) or file.name for file in everything} - set(FOLDER_SUFFIXES)):
-        count = len(everything) - len(files)
-        log.warning(f"{count:,} files in {folder} are left out ({', '.join(others[:5])}). A glob would take them.")
-    tables = [file.relative_to(folder) for file in files if _suffix(file) in (*JSON_SUFFIXES, ".parquet", ".txt")]
-    if names_several_splits(tables):
-        log.warning(f"{folder} holds both training and held-out files, and all are read. A glob would pick among them.")
+        raise InputError(
+            f"{folder} holds no text files, and no table with a column {options.column!r}. "
+            "Name other files with a glob, and say what they are with --format or --column."
+        )
+    if others := set(everything) - set(files):
+        kinds = ", ".join(sorted({suffix_of(file) or file.name for file in others})[:5])
+        log.warning(f"{len(others):,} files in {folder} are left out ({kinds}). A glob would take them.")
     return files
 
 
-def _open_bytes(path: Path) -> io.RawIOBase:
-    if (compression := COMPRESSIONS.get(path.suffix.lower())) is None:
-        return io.FileIO(path)
-    import pyarrow  # unlike the zstandard package, it notices a stream that is cut short
-
-    return pyarrow.input_stream(path, compression)
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    with io.BufferedReader(_open_bytes(path), 2**20) as file:
-        # Bad bytes become surrogates, so that the record that has them can be named.
-        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
-
-
-def _in_pieces(parts: Iterable[str]) -> Iterator[Record]:
-    """One document, cut only between a word and the space after it, where tokenizers cut anyway."""
-    text = ""
-    for part in parts:
-        if len(text) >= PIECE:
-            border = re.match(r"(?s).*\w(?=[ \n])", text)
-            cut = border.end() if border else len(text)
-            yield Record(text[:cut], ends_document=False)
-            text = text[cut:]
-        text += part
-    yield Record(text)
-
-
-def _from_plain_text(path: Path) -> Iterator[Record]:
-    if _suffix(path) in (".csv", ".tsv", ".arrow"):
-        raise InputError(f"{path} is a table that is not read. Save it as JSON Lines or parquet.")
-    with open_text(path) as file:
-        line = 1
-        for piece in _in_pieces(iter(lambda: file.read(PIECE), "")):
-            if bad := re.search("[\0\ud800-\udfff]", piece.text):
-                where = line + piece.text.count("\n", 0, bad.start())
-                yield Record("", piece.ends_document, f"{path}, line {where}: not UTF-8 or UTF-16 text")
-            else:
-                yield piece
-            line += piece.text.count("\n")
-
-
-def _from_json(path: Path, column: str) -> Iterator[Record]:
-    with open_text(path) as file:
-        started = False
-        for number, line in enumerate(iter(lambda: file.readline(LARGEST_ARRAY), ""), 1):
-            if not (line := line.strip().removeprefix("\ufeff")):  # files joined by `cat` keep their BOMs
-                continue
-            if not started and (line[0] == "[" or line == "{"):
-                yield from _from_json_whole(path, line + "\n" + file.read(LARGEST_ARRAY), number, column)
-                return
-            started = True
-            try:
-                yield _from_row(json.loads(line), column, f"{path}, line {number}")
-            except json.JSONDecodeError as error:
-                yield Record("", fault=f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})")
-
-
-def _from_json_whole(path: Path, text: str, first_line: int, column: str) -> Iterator[Record]:
-    if len(text) >= LARGEST_ARRAY:
-        raise InputError(f"{path} is a JSON array of over {LARGEST_ARRAY >> 20} MB. Make it JSON Lines: jq -c '.[]'")
-    try:
-        content = json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: not JSON ({error.msg}). Mend it, or write a record per line.") from None
-    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
-        yield _from_row(row, column, f"{path}, record {number}")
-
-
-def _from_parquet(path: Path, column: str) -> Iterator[Record]:
-    import pyarrow.parquet
-
-    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
-        if (name := _find_column(table.schema_arrow.names, column)) is None:
-            raise InputError(f"{path} has {_no_column(table.schema_arrow.names, column)}.")
-        rows = (row for batch in table.iter_batches(256, columns=[name]) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield _from_row(row, name, f"{path}, row {number}")
+def _holds_text(file: Path, options: TextOptions) -> bool:
+    """Among a folder's files, a table or a file without a suffix may be anything. Those count by their content."""
+    kind = format_by_name(file)
+    if kind in ("text", "jsonl", "parquet"):
+        return True
+    if kind is None and suffix_of(file):
+        return False
+    if options.format:
+        return True
+    with suppress(InputError, OSError, EOFError):
+        if kind is None:
+            return bool(records.find_column(list(_first_json_row(file, options) or ()), options.column))
+        return next(read_records(TextInput(str(file), options)), None) is not None
+    return False
 
 
 def _from_dataset(source: TextInput) -> Iterator[Record]:
@@ -206,29 +204,4 @@ def _from_dataset(source: TextInput) -> Iterator[Record]:
             raise InputError(f"{source.location} has no split {split}. Use --split with one of {', '.join(dataset)}.")
         dataset = dataset[split]
     for number, row in enumerate(dataset, 1):
-        yield _from_row(row, options.column, f"{source.location}, row {number}")
-
-
-def _from_row(row: Any, column: str, where: str) -> Record:
-    if isinstance(row, dict):
-        if (name := _find_column(list(row), column)) is None:
-            return Record("", fault=f"{where}: {_no_column(list(row), column)}")
-        row = "" if row[name] is None else row[name]
-    if not isinstance(row, str):
-        return Record("", fault=f"{where}: a {type(row).__name__} where text should be")
-    try:
-        row.encode()
-    except UnicodeEncodeError:
-        return Record("", fault=f"{where}: not UTF-8 or UTF-16 text")
-    return Record(row)
-
-
-def _find_column(names: Sequence[str], column: str) -> str | None:
-    if column in names:
-        return column
-    alike = [name for name in names if name.strip().lower() == column.lower()]
-    return alike[0] if len(alike) == 1 else None
-
-
-def _no_column(names: Sequence[str], column: str) -> str:
-    return f"no column {column!r}, only {', '.join(names) or 'none'} (--column chooses one)"
+        yield records.from_row(row, options.column, f"{source.location}, row {number}")

@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,27 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from tokenmill import InputError
 from tokenmill.data.files import write_json, write_text
 from tokenmill.data.formats.shard import Integers
+from tokenmill.data.text import END_OF_TEXT
 
-END_OF_TEXT = "<|endoftext|>"
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
 OLDER_FILES = ["config.json", "vocab.json", "merges.txt", "vocab.txt", "*.model"]
+# What Transformers makes of a tokenizer beyond its tokenizer.json, besides the roles and the chat template.
+FURTHER_SETTINGS = ("sep_token", "cls_token", "mask_token", "padding_side", "truncation_side", "model_max_length")
+# This class reads tokenizer.json as it is, in Transformers 4 and 5. A model's own may rebuild it differently.
+PLAIN_CLASS = "PreTrainedTokenizerFast"
+# With these in a tokenizer_config.json, tokenizer.json is not the whole truth.
+OVERRIDING_KEYS = {"added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space", "extra_special_tokens"}
+LONGEST_WORD = re.compile(r"\S{512}|\s{512}")  # learning from a word takes time with the square of its length
 
 
 @dataclass
 class Tokenizer:
     backend: tokenizers.Tokenizer
-    settings: dict[str, str]  # special tokens by role, and the chat template
+    settings: dict[str, Any]  # as in tokenizer_config.json: special tokens by role, the chat template and so on
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -54,7 +65,40 @@ class Tokenizer:
     @property
     def first_id(self) -> int | None:
         """What stands before a document's first token. lm-eval chooses it the same way."""
+        if self.prompt_start:
+            return self.prompt_start[-1]
         return self.id_of("bos_token" if "bos_token" in self.settings else "eos_token")
+
+    @property
+    def prompt_start(self) -> list[int]:
+        """The ids that it puts before every text, such as Llama's BOS."""
+        encoded = self.backend.encode("a")
+        added = takewhile(lambda pair: pair[1] is None, zip(encoded.ids, encoded.sequence_ids, strict=True))
+        return [id_ for id_, _ in added]
+
+    @cached_property
+    def text_backend(self) -> tokenizers.Tokenizer:
+        """For documents. It never gives a special token for that token's spelling.
+
+        `encode_special_tokens` alone leaves that to the model, and a Unigram model then finds <s> among its pieces.
+        """
+        stored = json.loads(self.backend.to_str())
+        model, names = stored["model"], {*self.special_tokens, *(self.settings.get(role) for role in ROLES[:3])}
+        unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
+        # A line break may serve as a separator, and stays what it is in a text.
+        hidden = {name: f"\0{name}\0" for name in names - {unknown, None} if re.fullmatch(r"<.+>|\[.+\]", name)}
+        if model["type"] == "Unigram":
+            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {hidden.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if not hidden.keys() & {*pair, "".join(pair)}]
+        for added in stored["added_tokens"]:
+            added["content"] = hidden.get(added["content"], added["content"])
+            added["special"] |= added["content"] in hidden.values()
+        backend = tokenizers.Tokenizer.from_str(json.dumps(stored | {"post_processor": None}))
+        backend.encode_special_tokens = True
+        return backend
 
     def separate_with(self, id_: int, also_first: bool) -> None:
         """Record the token between the training documents as their end and, if `also_first`, as their start."""
@@ -88,8 +132,11 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", self.backend.to_str())
-        # This class reads tokenizer.json as it is, in Transformers 4 and 5. A model's own may rebuild it differently.
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        config = {
+            "tokenizer_class": PLAIN_CLASS,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],  # Transformers 4 adds a third, which models refuse
+        }
         write_json(folder / "tokenizer_config.json", config | self.settings)
 
 
@@ -102,12 +149,12 @@ def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
         if path.name == "vocab.json":
             return _from_merges(path, path.with_name("merges.txt"))
         file = path / "tokenizer.json" if path.is_dir() else path
-        if file.exists():
+        if file.exists() and not (file.name == FILES[0] and _is_overridden(file.parent)):
             backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
             return Tokenizer(backend, _settings(file.parent, backend))
         if (path / "merges.txt").exists() and not (path / "tokenizer_config.json").exists():
             return _from_merges(path / "vocab.json", path / "merges.txt")
-        return _through_transformers(path)
+        return _through_transformers(file.parent)
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise InputError(
             f"No tokenizer can be loaded from {where}: {str(error).splitlines()[0]}\n"
@@ -128,17 +175,45 @@ def _download(name: str) -> Path:
     return folder if (folder / FILES[0]).exists() else Path(snapshot_download(name, allow_patterns=OLDER_FILES))
 
 
-def _settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, str]:
+def _stored_config(folder: Path) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
         stored |= json.loads(file.read_bytes()) if file.exists() else {}
-    if (template := folder / "chat_template.jinja").exists():
-        stored["chat_template"] = template.read_text("utf-8")
-    tokens = {role: token["content"] if isinstance(token := stored.get(role), dict) else token for role in ROLES}
-    settings = {role: token for role, token in tokens.items() if token and backend.token_to_id(token) is not None}
-    if isinstance(stored.get("chat_template"), str):
-        settings["chat_template"] = stored["chat_template"]
+    return stored
+
+
+def _is_overridden(folder: Path) -> bool:
+    """Whether only Transformers can say what this folder's tokenizer is. It is never asked to run the folder's code."""
+    stored = _stored_config(folder)
+    by_model_type = "of the model" if stored and (folder / "config.json").exists() else PLAIN_CLASS
+    has_own_class = stored.get("tokenizer_class", by_model_type) != PLAIN_CLASS
+    has_more = bool(OVERRIDING_KEYS & stored.keys()) or (folder / "added_tokens.json").exists()
+    return (has_own_class or has_more) and "auto_map" not in stored
+
+
+def _settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    stored = _stored_config(folder)
+    settings = {}
+    for name in (*ROLES, *FURTHER_SETTINGS, "additional_special_tokens", "chat_template"):
+        value = stored.get(name)
+        if isinstance(value, dict) and "content" in value:
+            value = value["content"]
+        if value and not (name.endswith("_token") and backend.token_to_id(value) is None):
+            settings[name] = value
+    templates = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").exists():
+        templates["default"] = default
+    if templates:
+        settings["chat_template"] = _as_stored({name: file.read_text("utf-8") for name, file in templates.items()})
     return settings
+
+
+def _as_stored(templates: str | dict[str, str]) -> str | list[dict[str, str]]:
+    if isinstance(templates, str):
+        return templates
+    if list(templates) == ["default"]:
+        return templates["default"]
+    return [{"name": name, "template": template} for name, template in sorted(templates.items())]
 
 
 def _through_transformers(folder: Path) -> Tokenizer:
@@ -147,7 +222,12 @@ def _through_transformers(folder: Path) -> Tokenizer:
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(loaded) <= len(loaded.all_special_ids):  # given only a config, Transformers builds an empty tokenizer
         raise FileNotFoundError("it holds no tokenizer files")
-    return Tokenizer(loaded.backend_tokenizer, {role: getattr(loaded, role) for role in ROLES if getattr(loaded, role)})
+    settings = {name: getattr(loaded, name) for name in (*ROLES, *FURTHER_SETTINGS) if getattr(loaded, name, None)}
+    if others := [token for token in loaded.all_special_tokens if token not in settings.values()]:
+        settings["additional_special_tokens"] = others
+    if loaded.chat_template:
+        settings["chat_template"] = _as_stored(loaded.chat_template)
+    return Tokenizer(loaded.backend_tokenizer, settings)
 
 
 def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
@@ -181,5 +261,14 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator(texts, trainer)
+    backend.train_from_iterator(_with_short_words(texts), trainer)
     return Tokenizer(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
+
+
+def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        start = 0
+        for run in LONGEST_WORD.finditer(text):
+            yield text[start : run.end()]
+            start = run.end()
+        yield text[start:]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.data.ownership import free_name, is_replaceable
+
 BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
@@ -25,7 +27,7 @@ def series(records: list[dict[str, Any]], key: str) -> tuple[list[float], list[f
     return [record["tokens"] / 1e6 for record in measured], [record[key] for record in measured]
 
 
-def save_loss_curve(records: list[dict[str, Any]], path: Path) -> None:
+def save_loss_curve(records: list[dict[str, Any]], path: Path) -> Path:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -34,7 +36,19 @@ def save_loss_curve(records: list[dict[str, Any]], path: Path) -> None:
     axes.plot(*series(records, "valid_loss"), "o-", label="validation")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=130)
+    return save_png(figure, path, dpi=130)
+
+
+def save_png(figure: Any, path: Path, dpi: int) -> Path:
+    """Beside a picture of that name which is someone else's. Gives the path that it took."""
+
+    def is_ours(file: Path) -> bool:
+        with file.open("rb") as picture:
+            return b"Software\0tokenmill" in picture.read(256)
+
+    stem = free_name(path.stem, lambda stem: not is_replaceable(path.with_stem(stem), is_ours))
+    figure.savefig(path.with_stem(stem), dpi=dpi, metadata={"Software": "tokenmill"})
+    return path.with_stem(stem)
 
 
 def loss_curve_as_text(records: list[dict[str, Any]], width: int = 60, height: int = 8) -> str:

@@ -36,7 +36,8 @@ def fetch(request: Request, folder: Path) -> None:
 
 def _fetch_task(name: str, folder: Path, request: Request) -> None:
     for member, task in task_loading.load_tasks(replace(request, tasks=[name], suite=None)).items():
-        task_data.write_rows(folder / f"{member}.jsonl.gz", task_loading.scored_rows(task))
+        if not task_data.file_of(folder, member):
+            task_data.write_rows(folder / f"{member}.jsonl.gz", task_loading.scored_rows(task))
 
 
 def _fetch_source(name: str, folder: Path, request: Request) -> None:

@@ -1,5 +1,6 @@
 """The figures of a report. A run keeps its colour in all of them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any
@@ -9,7 +10,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tokenmill.eval.runs import Run
+from tokenmill.data.display import inert
+from tokenmill.eval.runs import Run, labels_of
 
 # Names are the user's text, so a $ is no formula. In a page the browser draws them, in whatever script they are.
 STYLE: Any = {
@@ -61,7 +63,7 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
     }  # a label that starts with _ would be hidden
     named = dict(sorted(named.items(), key=lambda item: item[0] in ("validation", "restart", "skipped step")))
     if named:
-        axes.legend(named.values(), [f"\u200b{name}" for name in named], frameon=False, fontsize=8)
+        axes.legend(named.values(), [f"\u200b{inert(str(name))}" for name in named], frameon=False, fontsize=8)
     for line in axes.lines:
         line.set_gid("")
     return figure
@@ -128,12 +130,19 @@ def _scores_by_step(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
 
 
 def _loss_by_position(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
-    figure, axes = _blank(title := "Loss by position")
+    """A figure for each text, with each run's last evaluation on it."""
+    labels, curves = labels_of(runs), defaultdict[str, dict[int, Any]](dict)
     for number, run in enumerate(runs):
-        if bins := run.latest("perplexity", "loss_by_position"):
+        for scores in run.evaluations:
+            for task, details in scores["details"].items():
+                if bins := details.get("loss_by_position"):
+                    curves[labels.of(scores, task, "loss")][number] = bins
+    for label, by_run in curves.items():
+        title = "Loss by position" + (inert(label.removeprefix("perplexity")) if len(curves) > 1 else "")
+        figure, axes = _blank(title)
+        for number, bins in by_run.items():
             middles, losses = [(each["from"] + each["to"]) / 2 for each in bins], [each["loss"] for each in bins]
-            axes.plot(middles, losses, ".-", color=f"C{number}", gid=run.name if len(runs) > 1 else None)
-    if axes.lines:
+            axes.plot(middles, losses, ".-", color=f"C{number}", gid=runs[number].name if len(runs) > 1 else None)
         axes.set(xlabel="tokens of context", ylabel="nats per token")
         yield title, _with_legend(figure, axes)
 

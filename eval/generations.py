@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import InputError, needs_extra
+from tokenmill.data.files import digest_of
 from tokenmill.data.progress import progress_bar
 from tokenmill.eval.request import Request
 from tokenmill.eval.sample import Sampling, generate
@@ -38,7 +39,11 @@ def prepare(request: Request) -> Callable[[Subject], tuple[dict[str, float], dic
                     scores[key if len(metrics) == 1 or key.startswith(name) else f"{name}_{key}"] = float(value)
         shown = zip(rows, answers, references, strict=True)
         samples = [{"prompt": row["prompt"], "answer": answer, "reference": right} for row, answer, right in shown]
-        return scores, {"examples": len(rows), "samples": samples}
+        return scores, {
+            "examples": len(rows),
+            "samples": samples,
+            "data": digest_of([row["prompt"] for row in rows], references),
+        }
 
     return score
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenmill import needs_extra
+from tokenmill.data.files import digest_of
 from tokenmill.data.progress import progress_bar
 from tokenmill.eval.subject import Subject
 from tokenmill.eval.task_loading import quiet
@@ -116,6 +117,7 @@ def score_task(
         "examples": outcome["n-samples"][name]["effective"],
         "version": outcome["versions"][name],
         "prompts_cut": model.cut,
+        "data": digest_of(outcome["versions"][name], [(each["prompt_hash"], each["target_hash"]) for each in samples]),
     }
     return {metric: float(value) for metric, value in found.items() if not isinstance(value, str)}, facts
 

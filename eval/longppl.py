@@ -1,5 +1,6 @@
 """LongPPL (Fang et al., 2025): perplexity on the tokens that a reference model can predict only from far back."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from itertools import islice
@@ -13,15 +14,17 @@ from tokenmill.data.progress import progress_bar
 from tokenmill.eval.perplexity import documents
 from tokenmill.eval.request import Request
 from tokenmill.eval.subject import Subject
+from tokenmill.release.identity import weights_digest
 from tokenmill.release.load import length_limit
 
 LEAST_GAIN, MOST_LOSS = 2.0, 2.0  # in nats: of the long context over the short one, and with the long one
 USUAL_CONTEXT, USUAL_DOCUMENTS = 32768, 50
+CHARACTERS_PER_TOKEN = 16  # more than any text has on average
 
 
 def key_characters(reference: Subject, text: str, short: int) -> np.ndarray[Any, Any]:
     """Which characters lie in a key token. A block of `short` / 4 tokens shares the start of its short context."""
-    encoded = reference.tokenizer.backend.encode(text, add_special_tokens=False)
+    encoded = reference.encode(text)
     ids, offsets = encoded.ids[: reference.context], encoded.offsets
     marked, block = np.zeros(len(text), bool), max(1, short // 4)
     if len(ids) <= short:
@@ -40,11 +43,12 @@ def longppl(
     """The tokenizers may differ: a token of the subject counts if all its characters lie in key tokens."""
     if short >= reference.context:
         raise InputError(f"--short-context ({short:,}) leaves nothing of the context, {reference.context:,}. Lower it.")
-    losses, count = [], 0
+    losses, count, data = [], 0, hashlib.sha256(weights_digest(reference.folder).encode())
     with progress_bar("LongPPL") as update:
         for count, text in enumerate(islice(texts, limit or USUAL_DOCUMENTS), 1):
+            data.update(text.encode())
             marked = key_characters(reference, text, short)
-            encoded = subject.tokenizer.backend.encode(text, add_special_tokens=False)
+            encoded = subject.encode(text)
             spans = enumerate(encoded.offsets[: subject.context])
             if keys := [index for index, (start, end) in spans if start < end and marked[start:end].all()]:
                 scored, _ = subject.score([subject.first_id, *encoded.ids[: keys[-1] + 1]], last=keys[-1] + 1 - keys[0])
@@ -59,13 +63,15 @@ def longppl(
     stderr = (
         {"longppl_stderr": value * float(np.std(losses, ddof=1)) / math.sqrt(len(losses))} if len(losses) > 1 else {}
     )
-    return {"longppl": value} | stderr, {"examples": count, "key_tokens": len(losses), "context": subject.context}
+    details = {"examples": count, "key_tokens": len(losses), "context": subject.context, "data": data.hexdigest()[:16]}
+    return {"longppl": value} | stderr, details
 
 
-def score(subject: Subject, reference: Subject, request: Request) -> tuple[dict[str, float], dict[str, Any]]:
+def score(subject: Subject, reference: Subject, text: str, request: Request) -> tuple[dict[str, float], dict[str, Any]]:
     """By default each model reads as far as it can, whatever length it was trained on."""
     subject, reference = (
         model.with_context(request.context or min(USUAL_CONTEXT, length_limit(model.config) or USUAL_CONTEXT))
         for model in (subject, reference)
     )
-    return longppl(subject, reference, documents(str(request.text)), request.short_context, request.limit)
+    texts = documents(text, longest=CHARACTERS_PER_TOKEN * max(subject.context, reference.context))
+    return longppl(subject, reference, texts, request.short_context, request.limit)

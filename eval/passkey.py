@@ -19,7 +19,7 @@ def trial(subject: Subject, length: int, depth: float, key: int) -> tuple[list[i
     """A prompt and its answer as exactly `length` ids, and how many of them are the answer."""
 
     def encode(text: str) -> list[int]:
-        return subject.tokenizer.backend.encode(text, add_special_tokens=False).ids
+        return subject.encode(text).ids
 
     needle, question, filler = encode(NEEDLE.format(key=key)), encode(f"{QUESTION} {key}"), encode(FILLER)
     if (room := length - 1 - len(needle) - len(question)) < 0:

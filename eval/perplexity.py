@@ -1,48 +1,71 @@
 """Perplexity, bits per byte and loss by position, of text or of token files."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import Any
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tokenmill import InputError
 from tokenmill.data.progress import progress_bar
+from tokenmill.data.records import Record
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
-from tokenmill.data.text import TextOptions, find_inputs, read_records
+from tokenmill.data.text import END_OF_TEXT, TextOptions, find_inputs, read_records
 from tokenmill.eval.subject import Subject
 from tokenmill.release.load import tokenizer_of
 
 POSITION_BINS = 32
-Window = tuple[list[int], int]  # ids, of which the first is only context; and the bytes of text of the others
 
 
-def documents(text: str) -> Iterator[str]:
-    parts = []
+class Window(NamedTuple):
+    ids: list[int]  # the first is only context
+    text_bytes: int  # of the others
+    content: bytes  # what tells the scored data from any other
+    is_target: list[bool] | None = None  # for each id after the first, if not all are
+
+
+def pieces(text: str, separator: str = END_OF_TEXT) -> Iterator[Record]:
+    """Of the documents at a path. However long a document is, a piece is short."""
     for source in find_inputs(text, TextOptions()):
-        for record in read_records(source):
+        for record in read_records(source, separator):
             if record.fault:
                 raise InputError(f"{record.fault}. Mend it.")
-            parts.append(record.text)
-            if record.ends_document:
-                if (document := "".join(parts)).strip():
-                    yield document
-                parts = []
+            yield record
 
 
-def text_windows(subject: Subject, texts: Iterable[str]) -> Iterator[Window]:
+def documents(text: str, longest: int) -> Iterator[str]:
+    """Each cut soon after `longest` characters."""
+    kept = ""
+    for piece in pieces(text):
+        kept += piece.text if len(kept) < longest else ""
+        if piece.ends_document:
+            if kept.strip():
+                yield kept
+            kept = ""
+
+
+def text_windows(subject: Subject, records: Iterable[Record]) -> Iterator[Window]:
     """Each document starts after the token that stood before documents in training. Every token is scored once."""
-    for text in texts:
-        encoded = subject.tokenizer.backend.encode(text, add_special_tokens=False)
-        ids, offsets, done = [subject.first_id, *encoded.ids], encoded.offsets, 0
-        for start in range(0, len(offsets), subject.context):
-            end = start + subject.context
-            upto = offsets[end - 1][1] if end < len(offsets) else len(text)
-            yield ids[start : end + 1], len(text[done:upto].encode())
-            done = upto
+    before, ids, texts = subject.first_id, list[int](), list[str]()  # what waits to fill a window
+    for record in records:
+        if not record.text.isspace():
+            encoded = subject.encode(record.text)
+            ends = [*(end for _, end in encoded.offsets[:-1]), len(record.text)][: len(encoded.ids)]
+            ids += encoded.ids
+            texts += [record.text[start:end] for start, end in pairwise([0, *accumulate(ends, max)])]
+        whole = len(ids) if record.ends_document else len(ids) // subject.context * subject.context
+        for start in range(0, whole, subject.context):
+            window = slice(start, start + subject.context)
+            content = "".join(texts[window]).encode()
+            yield Window([before, *ids[window]], len(content), content)
+            before = ids[window][-1]
+        del ids[:whole], texts[:whole]
+        if record.ends_document:
+            before = subject.first_id
 
 
 def token_windows(subject: Subject, path: str) -> Iterator[Window]:
@@ -62,21 +85,30 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
         for stream in streams:
             if start < len(stream) - 1:
                 ids = stream.read(start, subject.context + 1, subject.vocab_size)
-                yield ids.tolist(), int(lengths[ids[1:]].sum())
+                is_target = stream.is_target(start + 1, len(ids) - 1)
+                if is_target.any():
+                    text_bytes, content = (
+                        int(lengths[ids[1:][is_target]].sum()),
+                        ids[1:][is_target].astype("<u4").tobytes(),
+                    )
+                    yield Window(ids.tolist(), text_bytes, content, is_target.tolist() if stream.is_masked else None)
 
 
 def perplexity(
     subject: Subject, windows: Iterable[Window], limit: int | None
 ) -> tuple[dict[str, float], dict[str, Any]]:
     by_position, counts = torch.zeros(subject.context, dtype=torch.float64), torch.zeros(subject.context)
-    sums, text_bytes = [], 0
+    sums, text_bytes, data = [], 0, hashlib.sha256()
     with progress_bar("Perplexity") as update:
-        for ids, size in islice(windows, limit):
-            losses, _ = subject.score(ids)
+        for window in islice(windows, limit):
+            losses, _ = subject.score(window.ids)
+            counted = torch.tensor(window.is_target or [True] * len(losses))
+            losses = losses * counted
             by_position[: len(losses)] += losses
-            counts[: len(losses)] += 1
-            sums.append((losses.sum().item(), len(losses)))
-            text_bytes += size
+            counts[: len(losses)] += counted
+            sums.append((losses.sum().item(), int(counted.sum())))
+            text_bytes += window.text_bytes
+            data.update(window.content)
             update(completed=len(sums), total=limit, note=f"{int(counts.sum()):,} tokens")
     if not sums:
         raise InputError("There is nothing to score: the input holds no text or tokens. Check the files.")
@@ -91,10 +123,13 @@ def perplexity(
         stderr = float((nats - loss * tokens).std(ddof=1) * math.sqrt(len(sums)) / tokens.sum())
         metrics |= {f"{name}_stderr": stderr * factor for name, factor in factors.items()}
 
-    reached = int(tokens.max())
+    reached = int(counts.nonzero().max()) + 1
     width = math.ceil(reached / POSITION_BINS)
     bins = [slice(start, min(start + width, reached)) for start in range(0, reached, width)]
     curve = [
-        {"from": at.start, "to": at.stop, "loss": (by_position[at].sum() / counts[at].sum()).item()} for at in bins
+        {"from": at.start, "to": at.stop, "loss": (by_position[at].sum() / counts[at].sum()).item()}
+        for at in bins
+        if counts[at].any()
     ]
-    return metrics, {"examples": len(sums), "tokens": int(tokens.sum()), "bytes": text_bytes, "loss_by_position": curve}
+    details = {"examples": len(sums), "tokens": int(tokens.sum()), "bytes": text_bytes, "data": data.hexdigest()[:16]}
+    return metrics, details | {"loss_by_position": curve}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.data.progress import without_library_bars
+from tokenmill.data.records import Record
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.eval import perplexity
 from tokenmill.eval.request import Request
@@ -32,7 +33,7 @@ def quantize_and_measure(
     source = source.with_context(min(source.context, CONTEXT))
     windows: list[perplexity.Window] = []
     if tokens or text or tokenizer_of(source.folder):
-        texts = perplexity.documents(text) if text else standard_library()
+        texts = perplexity.pieces(text) if text else map(Record, standard_library())
         every = perplexity.token_windows(source, tokens) if tokens else perplexity.text_windows(source, texts)
         windows = list(islice(every, MEASURED_TOKENS // source.context))
     before = perplexity.perplexity(source, windows, None) if windows or text or tokens else None

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import matplotlib
 
+from tokenmill.data.display import for_sharing, inert
 from tokenmill.data.files import write_text
+from tokenmill.eval.curves import save_png
 from tokenmill.eval.figures import STYLE, figures
-from tokenmill.eval.runs import Run, differing_keys
-from tokenmill.release.scores import as_text, rows_of
+from tokenmill.eval.runs import Run, differing_keys, labels_of
+from tokenmill.release.scores import as_text
 
 SHOWN_SAMPLES = 10
 PAGE = """<!doctype html>
@@ -39,11 +41,21 @@ th, td {{ padding: 3px 22px 3px 0; border-bottom: 1px solid #e4e4e4 }}
 """
 
 
+def is_report(path: Path) -> bool:
+    """Every release's begins alike, and has this rule in its style."""
+    with path.open("rb") as file:
+        start = file.read(2**16)
+    return (
+        start.startswith(PAGE[:100].encode()) and b"\n.figures { display: grid; grid-template-columns: repeat(" in start
+    )
+
+
 def write_report(runs: Sequence[Run], output: Path, png_folder: Path | None = None) -> None:
     names = [run.name for run in runs]
     parts = [_summary(runs), f'<div class="figures">{"".join(_images(runs, png_folder))}</div>']
-    by_run = [rows_of(run.evaluations) for run in runs]
-    steps = [{key: scores["step"] for scores in run.evaluations for key in rows_of([scores])} for run in runs]
+    labels = labels_of(runs)
+    by_run = [labels.rows_of(run.evaluations) for run in runs]
+    steps = [{key: scores["step"] for scores in run.evaluations for key in labels.rows_of([scores])} for run in runs]
     scores = [
         [
             *key,
@@ -55,7 +67,7 @@ def write_report(runs: Sequence[Run], output: Path, png_folder: Path | None = No
         for key in dict.fromkeys(key for rows in by_run for key in rows)
     ]
     parts.append(_table("Scores", ["Task", "Metric", *names], scores))
-    differences = [[key, *(_shown(run.recipe.get(key)) for run in runs)] for key in differing_keys(runs)]
+    differences = [[key, *(for_sharing(_shown(run.recipe.get(key))) for run in runs)] for key in differing_keys(runs)]
     parts.append(_table("Recipe keys that differ", ["Key", *names], differences))
     parts.append(
         _table("Restarts and skipped steps", ["Run", "Step", "What"], [row for run in runs for row in _events(run)])
@@ -78,16 +90,18 @@ def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
             if png_folder:
                 png_folder.mkdir(parents=True, exist_ok=True)
                 words = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:60]
-                figure.savefig(png_folder / f"{number:02}-{words}.png", dpi=160)
+                save_png(figure, png_folder / f"{number:02}-{words}.png", dpi=160)
     return images
 
 
 def _summary(runs: Sequence[Run]) -> str:
-    rows = []
+    rows, validation_sets = [], list(dict.fromkeys(run.validation_set for run in runs if run.validation_set))
     for run in runs:
         progress = run.progress
         last = {key: value for record in run.records for key, value in record.items() if value is not None}
         losses = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "valid_loss")]
+        if losses[1] and run.validation_set and len(validation_sets) > 1:  # whose losses do not compare
+            losses[1] += f" (set {validation_sets.index(run.validation_set) + 1})"
         counts = [f"{progress['step']:,}", f"{progress['tokens']:,}", f"{progress.get('seconds', 0) / 60:,.1f}"]
         events = [str(sum("resumed_from" in record for record in run.records)), str(progress.get("skipped_steps", 0))]
         rows.append(
@@ -122,7 +136,7 @@ def _events(run: Run) -> Iterable[list[str]]:
         if record.get("skipped"):
             yield [run.name, f"{record['step']:,}", "skipped"]
     if "error" in run.progress:
-        yield [run.name, f"{run.progress['step']:,}", f"failed: {run.progress['error']}"]
+        yield [run.name, f"{run.progress['step']:,}", f"failed: {for_sharing(run.progress['error'])}"]
 
 
 def _shown(value: object) -> str:
@@ -132,7 +146,7 @@ def _shown(value: object) -> str:
 def _table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """All text enters the page here, as text. Without rows there is no table."""
     lines = [
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        "".join(f"<{tag}>{escape(inert(cell))}</{tag}>" for cell in row)
         for tag, row in [("th", heads), *(("td", row) for row in rows)]
     ]
     heading = f"<h2>{escape(title)}</h2>" if title else ""

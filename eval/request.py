@@ -42,8 +42,8 @@ class Request:
     batch_size: int | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
 
-    text: str | None = None
-    tokens: str | None = None
+    text: str | list[str] | None = None
+    tokens: str | list[str] | None = None
     reference: str | None = None
     short_context: int = 4096
     prompts: str | None = None
@@ -55,8 +55,6 @@ class Request:
             values = getattr(self, name)
             if any(value is not None and value < 1 for value in (values if name == "lengths" else [values])):
                 raise InputError(f"{name} must be at least 1, not {values}.")
-        if self.text and self.tokens:
-            raise InputError("--text and --tokens both name what to score. Give one at a time.")
         if suites := [name for name in self.tasks if name in SUITES and name not in SUITES[name]]:
             raise InputError(f"{suites[0]} is a suite. Ask for it with --suite {suites[0]}.")
         needs = {
@@ -68,11 +66,16 @@ class Request:
             if task in self.all_tasks and not given:
                 raise InputError(f"The task {task} needs {options}.")
 
+    def paths(self, key: str) -> list[str]:
+        """Of one of the `PATH_KEYS`."""
+        given = getattr(self, key) or []
+        return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+
     @property
     def all_tasks(self) -> list[str]:
         """Those named, the suite's, and those that an option implies."""
         implied = {
-            "perplexity": (self.text or self.tokens) and not self.reference,
+            "perplexity": self.tokens or (self.text and not self.reference),
             "longppl": self.reference,
             "generations": self.prompts or self.metrics,
         }

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill import InputError
 from tokenmill.data.files import HUB, matches
 from tokenmill.eval.averages import averages
-from tokenmill.eval.request import PATH_KEYS, Request
+from tokenmill.eval.request import PATH_KEYS, SUITES, Request
 from tokenmill.eval.task_data import require_data
 from tokenmill.release.card import Training
 from tokenmill.release.locate import run_of
@@ -40,9 +40,9 @@ def check(request: Request) -> None:
     if not request.all_tasks:
         raise InputError("There is nothing to evaluate. Give --tasks, --suite, --text, --tokens or --prompts.")
     for key in PATH_KEYS:
-        path = getattr(request, key)
-        if path and key != "tokens" and not path.startswith(HUB):
-            matches(path if os.path.exists(path) else path.partition("?")[0])
+        for path in request.paths(key):
+            if key != "tokens" and not path.startswith(HUB):
+                matches(path if os.path.exists(path) else path.partition("?")[0])
     require_data(request)
 
 
@@ -50,10 +50,13 @@ def evaluate(model: str, request: Request) -> Scores:
     """Every task is prepared before the first is scored. A model within a run leaves a copy of its scores there."""
     check(request)
     from tokenmill.eval.subject import Subject
+    from tokenmill.release.identity import weights_digest
+    from tokenmill.release.load import tokenizer_of
 
     subject = Subject.of(model, request.context, request.precision)
     with contextlib.redirect_stdout(sys.stderr):  # the libraries print their progress
         scorers = _prepare(request, subject)
+    weights, tokenizer = weights_digest(subject.folder), tokenizer_of(subject.folder)
     devices = _devices()[: len(scorers)]
     if len(devices) == 1:
         outcomes = _score(scorers, subject)
@@ -64,6 +67,8 @@ def evaluate(model: str, request: Request) -> Scores:
     scores = {
         "version": VERSION,
         "model": str(subject.folder.absolute()) if os.path.exists(model) else model,
+        "weights": weights,
+        "tokenizer": tokenizer.fingerprint if tokenizer else "",
         "step": Training.of(subject.folder, "").step,
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "versions": _versions(),
@@ -71,7 +76,8 @@ def evaluate(model: str, request: Request) -> Scores:
         "device": ", ".join(devices),
         "settings": asdict(request) | {"num_fewshot": 0},
         "results": results,
-        "averages": averages(request, results, details),
+        "averages": (means := averages(request, results, details)),
+        "averaged": {name: list(SUITES[name.split()[0]]) for name in means},
         "details": details,
     }
     if (run := run_of(subject.folder)) and scores["step"]:
@@ -135,22 +141,38 @@ def _with_nulls(task: str, metrics: dict[str, Any]) -> dict[str, Any]:
     return metrics | dict.fromkeys(broken)
 
 
+def _by_input(task: str, scorers: dict[str, Scorer]) -> dict[str, Scorer]:
+    """From scorers by path to scorers by task. Several are named after as little of their paths as tells them apart."""
+    parts = {path: Path(path).parts for path in scorers}
+    depth = next((n for n in range(1, 64) if len({each[-n:] for each in parts.values()}) == len(parts)), 64)
+
+    def with_input(subject: "Subject", path: str) -> Outcome:
+        metrics, details = scorers[path](subject)
+        return metrics, details | {"input": path if "://" in path else os.path.abspath(path)}
+
+    names = {path: f"{task} on {Path(*parts[path][-depth:])}" if len(scorers) > 1 else task for path in scorers}
+    return {name: partial(with_input, path=path) for path, name in names.items()}
+
+
 def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
+    from tokenmill.data.text import END_OF_TEXT
     from tokenmill.eval import longppl, passkey, perplexity
     from tokenmill.eval.subject import Subject
 
     scorers: dict[str, Scorer] = {}
-    tasks, text = request.all_tasks, request.text or ""
+    tasks, texts = request.all_tasks, request.paths("text")
     if "perplexity" in tasks:
-        windows = (
-            perplexity.token_windows(subject, request.tokens)
-            if request.tokens
-            else perplexity.text_windows(subject, perplexity.documents(text))
-        )
-        scorers["perplexity"] = partial(perplexity.perplexity, windows=windows, limit=request.limit)
+        separator = subject.tokenizer.settings.get("eos_token", END_OF_TEXT) if texts else END_OF_TEXT
+        windows = {path: perplexity.text_windows(subject, perplexity.pieces(path, separator)) for path in texts}
+        windows |= {path: perplexity.token_windows(subject, path) for path in request.paths("tokens")}
+        by_path: dict[str, Scorer] = {
+            path: partial(perplexity.perplexity, windows=each, limit=request.limit) for path, each in windows.items()
+        }
+        scorers |= _by_input("perplexity", by_path)
     if request.reference:
         reference = Subject.of(request.reference, precision=request.precision)
-        scorers["longppl"] = partial(longppl.score, reference=reference, request=request)
+        by_path = {path: partial(longppl.score, reference=reference, text=path, request=request) for path in texts}
+        scorers |= _by_input("longppl", by_path)
     if "passkey" in tasks:
         scorers["passkey"] = partial(passkey.passkey, lengths=request.lengths, trials=request.limit)
     if "generations" in tasks:

@@ -9,10 +9,13 @@ from typing import Any
 import yaml
 
 from tokenmill import InputError
-from tokenmill.data.files import flatten
+from tokenmill.data.display import inert
+from tokenmill.data.files import digest_of, flatten
+from tokenmill.data.order import NAME as ORDER
+from tokenmill.data.order import Order
 from tokenmill.eval.curves import read_metrics
 from tokenmill.release.locate import METRICS, RECIPE, progress_in, run_of
-from tokenmill.release.scores import Scores, kept_in_run
+from tokenmill.release.scores import Labels, Scores, kept_in_run
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Run:
     recipe: dict[str, Any]  # by dotted key
     records: list[dict[str, Any]]
     evaluations: list[Scores]
+    validation_set: str | None  # a digest of its sources and its size; unknown in format 1
 
     def latest(self, task: str, detail: str) -> Any:
         """That detail of the last evaluation with the task."""
@@ -37,14 +41,27 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [
         Run(
-            str(folder.relative_to(shared)).encode(errors="replace").decode(),
+            inert(str(folder.relative_to(shared))),
             progress_in(folder) or {},
             flatten(yaml.safe_load((folder / RECIPE).read_bytes())),
             read_metrics(folder / METRICS),
             kept_in_run(folder),
+            _validation_set(folder),
         )
         for folder in folders
     ]
+
+
+def _validation_set(folder: Path) -> str | None:
+    order = Order.load(folder) if (folder / ORDER).is_file() else None
+    if order is None or order.validation is None:
+        return None
+    sources = sorted(key for key in order.seen if key.startswith("valid/"))
+    return digest_of(sources, order.validation.tokens, order.validation.weights, order.block) if sources else None
+
+
+def labels_of(runs: Sequence[Run]) -> Labels:
+    return Labels(scores for run in runs for scores in run.evaluations)
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:

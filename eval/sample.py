@@ -45,7 +45,7 @@ class _Streamer:
 
 def generate(subject: Subject, prompt: str, sampling: Sampling, show: Callable[[str], object] = len) -> str:
     """The continuation, which `show` also gets piece by piece."""
-    ids = subject.tokenizer.backend.encode(prompt).ids or [subject.first_id]
+    ids = [*subject.tokenizer.prompt_start, *subject.encode(prompt).ids] or [subject.first_id]
     subject.require_length(len(ids) + sampling.max_new_tokens, "The prompt with --max-new-tokens")
     model, streamer = subject.model, _Streamer(subject, ids, show)
     options: dict[str, Any] = {"do_sample": sampling.temperature > 0, "repetition_penalty": sampling.repetition_penalty}

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Encoding
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling.masks import CACHE
 from tokenmill.modeling.rotary import LENGTH_DEPENDENT_TYPES
+from tokenmill.release.assets import TOKEN_IDS, generation_of
 from tokenmill.release.load import (
     DTYPES,
     length_limit,
@@ -56,7 +58,11 @@ class Subject:
     @property
     def model(self) -> Any:
         if not self.loaded:
-            self.loaded.append(load_model(self.folder, DTYPES[self.precision], self.device))
+            model = load_model(self.folder, DTYPES[self.precision], self.device)
+            # Of the folder's generation settings only the ids count, so that equal weights get equal scores.
+            ids = {name: value for name, value in generation_of(self.folder).items() if name in TOKEN_IDS}
+            model.generation_config = GenerationConfig(**ids)
+            self.loaded.append(model)
         return self.loaded[0]
 
     @cached_property
@@ -67,6 +73,10 @@ class Subject:
     def transformers_tokenizer(self) -> Any:
         require_tokenizer(self.folder)
         return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+
+    def encode(self, text: str) -> Encoding:
+        """As training data is: nothing is added, and a special token's spelling stays text."""
+        return self.tokenizer.text_backend.encode(text, add_special_tokens=False)
 
     @property
     def vocab_size(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill import InputError
 from tokenmill.data.files import atomic_write
-from tokenmill.data.text import open_text
+from tokenmill.data.text_files import open_text
 from tokenmill.eval.request import SUITES, Request
 
 ESSAYS, SENTENCES, SQUAD, HOTPOT = (

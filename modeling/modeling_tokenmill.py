@@ -171,6 +171,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         # A trainer puts faster forms here.
         self.score_logits: Score = score_logits
         self.head_pass: HeadPass = head_pass
+        self.ignores_head_hooks = False  # for a trainer whose engine has hooks on every module
         self.post_init()
 
     @can_return_tuple
@@ -204,7 +205,7 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
             shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
 
         logits = loss = None
-        if return_logits:
+        if return_logits or (shift_labels is not None and not self._has_plain_head()):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(body.last_hidden_state[:, kept])
             logits = cap * torch.tanh(logits / cap) if cap else logits
@@ -229,11 +230,17 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
             loss = loss / ((targets != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch)
         return CausalLMOutputWithPast(
             loss=loss,
-            logits=logits,
+            logits=logits if return_logits else None,
             hidden_states=body.hidden_states,
             attentions=body.attentions,
             **{CACHE: body.get(CACHE)},
         )
+
+    def _has_plain_head(self) -> bool:
+        """The fused loss reads the head's weight, and would pass by an adapter, a quantizer or a hook."""
+        head = self.lm_head
+        has_hooks = bool(head._forward_hooks or head._forward_pre_hooks) and not self.ignores_head_hooks
+        return type(head) is Head and "forward" not in vars(head) and not has_hooks
 
     def flops_per_token(self, seq_len: int, neighbors: int = 0) -> int:
         """Training FLOPs: 6 per weight of a matrix product, the head included, plus what mixers and retrieval add."""

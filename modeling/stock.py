@@ -91,12 +91,20 @@ def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
     raise ValueError(f"its model_type is {config.model_type}, not one of tokenmill, gpt2, {', '.join(LLAMA_FAMILY)}")
 
 
+def stored_name(model_type: str, stored: Collection[str], name: str) -> str:
+    """Of the tensor that holds our parameter `name`. A model saved without its head has no prefix."""
+    if model_type != "gpt2" or name == "lm_head.weight":
+        return name if name in stored else name.removeprefix("model.")
+    theirs = _in_gpt2(name)[2]
+    return theirs if theirs in stored else f"transformer.{theirs}"
+
+
 def weight_from(model_type: str, stored: Collection[str], read: Callable[[str], Tensor], name: str) -> Tensor:
     """Our parameter `name`, from the tensors that a model of `model_type` has `stored`."""
+    tensor = read(stored_name(model_type, stored, name))
     if model_type != "gpt2" or name == "lm_head.weight":
-        return read(name if name in stored else name.removeprefix("model."))
-    module, leaf, theirs = _in_gpt2(name)
-    tensor = read(theirs if theirs in stored else f"transformer.{theirs}")
+        return tensor
+    module, leaf, _ = _in_gpt2(name)
     if module.endswith("_proj") and leaf == "weight":
         tensor = tensor.T  # GPT-2 stores its matrices as [in, out]
     if GPT2_MODULES[module] == "attn.c_attn":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from tokenmill.data.display import for_sharing, inert
 from tokenmill.data.files import read_versioned, write_json, write_text
 from tokenmill.release.locate import FINAL, progress_in, run_of
 from tokenmill.release.scores import Scores, as_text, rows_of
@@ -57,7 +58,7 @@ def write_card(
     metadata |= {"tags": ["tokenmill"]} | ({"license": license_id} if license_id else {})
     # A score on the first few examples is no benchmark result, so the Hub's index gets only whole ones.
     if results := [_indexed(*key, value) for key, (value, _, limit) in rows.items() if not limit]:
-        metadata["model-index"] = [{"name": training.name, "results": results}]
+        metadata["model-index"] = [{"name": inert(training.name), "results": results}]
     origin = "pretrained with tokenmill. It has had no instruction or safety tuning there"
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
@@ -91,4 +92,4 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _as_text(text: str) -> str:
     """Names come from the user's paths, and must not turn into markup."""
-    return re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+    return re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(for_sharing(" ".join(text.split())), quote=False))

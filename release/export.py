@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from tokenmill import InputError, RunFailed
-from tokenmill.data.files import require_vacant
+from tokenmill.data.ownership import replacing, require_vacant
 from tokenmill.modeling import TokenmillForCausalLM, stock
 from tokenmill.release import compatibility
+from tokenmill.release.assets import Assets, difference
 from tokenmill.release.card import Training, write_card
-from tokenmill.release.folder import replacing, write_description, write_generation_config, write_weights
+from tokenmill.release.folder import write_config, write_description, write_weights
+from tokenmill.release.identity import are_of, kept_for, weights_digest
 from tokenmill.release.load import config_as_ours, load_as_ours, load_model, tokenizer_of, trained_length
-from tokenmill.release.locate import model_folder, run_of
-from tokenmill.release.scores import Scores, kept_in_run
+from tokenmill.release.locate import model_folder
+from tokenmill.release.scores import Scores
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +37,10 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
         from tokenmill.release import gguf_file
     folder = model_folder(model)
     training = Training.of(folder, Path(model).absolute().name)
-    if steps := {each["step"] for each in scores} - {training.step}:
+    digest = weights_digest(folder) if scores else ""
+    if foreign := [each for each in scores if not are_of(each, folder, digest)]:
         raise InputError(
-            f"--scores has those of step {steps.pop()}, but {model} is at step {training.step}. Score it anew."
+            f"--scores has those of {foreign[0]['model']}, whose weights are not {model}'s. Score it anew."
         )
     config, tokenizer = config_as_ours(folder), tokenizer_of(folder)
     if in_the_way := compatibility.obstacles(config, tokenizer)[to]:
@@ -56,32 +59,32 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
         return _check(_logits(load(), ids), expected)
 
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    assets = Assets.of(folder, tokenizer)
     if to == "gguf":
-        assert tokenizer is not None
-        with gguf_file.written(ours, tokenizer, training.name, output) as partial:
+        with gguf_file.written(ours, assets, training.name, output) as partial:
             return check(lambda: gguf_file.load(partial, config))
     with replacing(output) as partial:
         if to == "hub":
-            write_description(partial, ours.config, None, ours.dtype)
-        weights = dict(ours.named_parameters()) if to == "hub" else _write_stock_config(ours, partial)
+            write_description(partial, ours.config, assets, ours.dtype)
+            weights: dict[str, Tensor] = dict(ours.named_parameters())
+        else:
+            weights = _write_stock_config(ours, assets, partial)
         write_weights(partial, {name: w.shape for name, w in weights.items()}, ours.dtype, lambda n: weights[n].data)
-        if tokenizer:
-            tokenizer.save(partial)
-        run = run_of(folder)
-        kept = kept_in_run(run, training.step) if run and training.step else []
-        write_card(partial, training, [*kept, *scores], own_code=to == "hub", license_id=license_id)
+        all_scores = [*kept_for(folder, training.step), *scores]
+        write_card(partial, training, all_scores, own_code=to == "hub", license_id=license_id)
+        if lost := difference(folder, partial, tokenizer):
+            raise RunFailed(f"The export differs from the source in {lost}, so nothing was written.")
         return check(lambda: load_model(partial, device=CPU))
 
 
-def _write_stock_config(model: TokenmillForCausalLM, folder: Path) -> dict[str, Tensor]:
+def _write_stock_config(model: TokenmillForCausalLM, assets: Assets, folder: Path) -> dict[str, Tensor]:
     """Returns the weights that go with it."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     match = compatibility.nearest_stock(model.config)
     assert match.config is not None
     match.config.dtype, match.config.architectures = model.dtype, [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]]
-    match.config.save_pretrained(folder)
-    write_generation_config(folder, match.config)
+    write_config(folder, match.config, assets)
     return stock.weights_for(match.model_type, dict(model.named_parameters()), match.config.vocab_size)
 
 

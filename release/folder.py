@@ -1,64 +1,55 @@
 """Writing a folder that Transformers loads, with or without tokenmill installed."""
 
 import copy
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from tokenmill.data.files import sync_folder
-from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.data.files import write_json
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.release import weights
+from tokenmill.release.assets import Assets
 
 
-def write_description(folder: Path, config: TokenmillConfig, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
-    """All but the weights: configuration, model code and tokenizer."""
+def write_description(folder: Path, config: TokenmillConfig, assets: Assets, dtype: torch.dtype) -> None:
+    """All but the weights: configuration, model code, tokenizer and generation settings."""
     config = copy.deepcopy(config)
     config.dtype, config.architectures = dtype, [TokenmillForCausalLM.__name__]
-    config.save_pretrained(folder)
+    write_config(folder, config, assets)
     custom_object_save(TokenmillForCausalLM, folder)
-    write_generation_config(folder, config)
-    if tokenizer:
-        tokenizer.save(folder)
 
 
-def write_generation_config(folder: Path, config: PreTrainedConfig) -> None:
-    padding = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
-    ids = {"bos_token_id": config.bos_token_id, "eos_token_id": config.eos_token_id}
-    GenerationConfig(**ids, pad_token_id=padding[0] if isinstance(padding, list) else padding).save_pretrained(folder)
+def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None:
+    """Sets the configuration's stop tokens to those of the assets, since some readers look only there."""
+    assets.save(folder, config)
+    config.eos_token_id = assets.generation_for(config).get("eos_token_id")
+    config.save_pretrained(folder)
+    if not isinstance(config, TokenmillConfig):
+        _add_older_spellings(folder / "config.json")
+
+
+def _add_older_spellings(file: Path) -> None:
+    """Transformers 4, and the engines built on it, ignore `rope_parameters` and would take the base 10,000."""
+    stored = json.loads(file.read_bytes())
+    stored["torch_dtype"] = stored["dtype"]
+    if rope := stored.get("rope_parameters"):
+        scaling = {name: value for name, value in rope.items() if name != "rope_theta"}
+        stored["rope_theta"] = rope["rope_theta"]
+        stored["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
+        if rope["rope_type"] == "longrope":  # for which they look beside it
+            stored["original_max_position_embeddings"] = rope.get("original_max_position_embeddings")
+    write_json(file, stored)
 
 
 def write_weights(
     folder: Path, shapes: weights.Shapes, dtype: torch.dtype, read: Callable[[str], torch.Tensor]
-) -> None:
+) -> dict[str, str]:
+    """Gives each file's SHA-256."""
     files = weights.divide("model", shapes, dtype)
-    for name, file_shapes in files.items():
-        weights.write_file(folder / name, file_shapes, dtype, read)
+    digests = {name: weights.write_file(folder / name, own, dtype, read) for name, own in files.items()}
     weights.write_index(folder, "model", files, dtype)
-
-
-@contextmanager
-def replacing(output: Path) -> Iterator[Path]:
-    """Gives an empty folder that takes the place of `output` only when the block ends without an error."""
-    output = output.resolve()
-    partial, replaced = (output.with_name(f".{output.name}.{ending}") for ending in ("partial", "replaced"))
-    for leftover in (partial, replaced):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        sync_folder(partial)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    if output.exists():
-        output.rename(replaced)
-    partial.rename(output)
-    for hidden in replaced.glob(".*"):  # the user's, such as the .git of a cloned repository
-        hidden.rename(output / hidden.name)
-    shutil.rmtree(replaced, ignore_errors=True)
+    return digests

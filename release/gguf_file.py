@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tokenmill import needs_extra
+from tokenmill import InputError, needs_extra
 from tokenmill.data.progress import without_library_bars
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.release import compatibility
+from tokenmill.release.assets import Assets, stop_ids
 
 with needs_extra("gguf", "GGUF export"):
     import gguf
@@ -28,7 +29,7 @@ FILE_TYPES = {
 
 
 @contextlib.contextmanager
-def written(model: TokenmillForCausalLM, tokenizer: Tokenizer, name: str, output: Path) -> Iterator[Path]:
+def written(model: TokenmillForCausalLM, assets: Assets, name: str, output: Path) -> Iterator[Path]:
     """Gives the file under another name. It becomes `output` when the block ends without an error."""
     partial = output.with_name(f".{output.name}.partial.gguf")
     kind = compatibility.nearest_stock(model.config, compatibility.GGUF_TYPES).model_type
@@ -37,7 +38,9 @@ def written(model: TokenmillForCausalLM, tokenizer: Tokenizer, name: str, output
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[model.dtype])
     _add_shape(writer, model.config, kind, vocab_size)
-    _add_tokenizer(writer, tokenizer, vocab_size)
+    assert assets.tokenizer is not None
+    _add_tokenizer(writer, assets.tokenizer, vocab_size)
+    _add_generation(writer, assets.tokenizer, assets.generation_for(model.config))
     _add_tensors(writer, model, kind, vocab_size)
     try:
         writer.write_header_to_file()
@@ -93,10 +96,37 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.backend.to_str())["model"]["merges"]])
-    if (first := tokenizer.first_id) is not None:  # left out, llama.cpp would take id 11 for both
+    if (first := tokenizer.first_id) is not None:  # left out, llama.cpp would take id 11
         writer.add_bos_token_id(first)
-        writer.add_eos_token_id(first if (end := tokenizer.id_of("eos_token")) is None else end)
-    writer.add_add_bos_token(tokenizer.backend.encode("").ids == [first])
+    for role, add in (("pad_token", writer.add_pad_token_id), ("unk_token", writer.add_unk_token_id)):
+        if (id_ := tokenizer.id_of(role)) is not None:
+            add(id_)
+    writer.add_add_bos_token(bool(tokenizer.prompt_start))
+    writer.add_add_eos_token(len(tokenizer.backend.encode("").ids) > len(tokenizer.prompt_start))
+    if template := tokenizer.settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def _add_generation(writer: Any, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    own_end = tokenizer.first_id if tokenizer.id_of("eos_token") is None else tokenizer.id_of("eos_token")
+    stops = list(dict.fromkeys([*stop_ids(own_end), *stop_ids(settings.get("eos_token_id"))]))
+    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    if len(stops) > len(places):
+        raise InputError(
+            f"The model stops at {len(stops)} tokens, and a GGUF file can name {len(places)}. "
+            "Shorten eos_token_id in its generation_config.json and config.json."
+        )
+    for add, id_ in zip(places, stops, strict=False):
+        add(id_)
+    sampling = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name in sampling.keys() & settings.keys():
+        sampling[name](settings[name])
 
 
 def _add_tensors(writer: Any, model: TokenmillForCausalLM, kind: str, vocab_size: int) -> None:

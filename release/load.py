@@ -16,6 +16,7 @@ from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DERIVED_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # which older models store needlessly
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -71,11 +72,31 @@ def config_as_ours(folder: Path) -> TokenmillConfig:
     return config
 
 
+def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
+    """The folder's tensors, each of which must have a place in `model`. That may be empty."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds an adapter, which would be left out. Merge it first: merge_and_unload().")
+    kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
+    used = {name: stock.stored_name(kind, stored.files, name) for name, _ in model.named_parameters()}
+    for name in sorted(stored.files.keys() - set(used.values())):
+        if name == "lm_head.weight":
+            if not stored.read(name).equal(stored.read(used["model.embed_tokens.weight"])):
+                raise InputError(
+                    f"{folder} has a head of its own, but its config.json ties that to the embedding. "
+                    "Set tie_word_embeddings to false there."
+                )
+        elif not name.endswith(DERIVED_TENSORS):
+            raise InputError(
+                f"{folder} has the tensor {name}, for which its config.json has no place. Mend one of them."
+            )
+    return stored
+
+
 def load_as_ours(folder: Path) -> TokenmillForCausalLM:
     """The same function as a `TokenmillForCausalLM`, on the CPU and in the stored precision."""
     with torch.device("meta"):
         model = TokenmillForCausalLM(config_as_ours(folder))
-    kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
+    kind, stored = stored_config(folder).model_type, weights_of(folder, model)
     weights = {name: stock.weight_from(kind, stored.files, stored.read, name) for name, _ in model.named_parameters()}
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()

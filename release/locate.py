@@ -13,9 +13,11 @@ log = logging.getLogger(__name__)
 FINAL, CHECKPOINTS = "final", "checkpoints"
 PROGRESS, RECIPE, METRICS = "progress.json", "recipe.yaml", "metrics.jsonl"
 PROGRESS_VERSION = 1
+LICENSE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 DESCRIPTION_FILES = [
     *("config.json", "generation_config.json", "training.json", "tokenizer*.json", "tokenizer.model"),
-    *("special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja"),
+    *("special_tokens_map.json", "vocab.json", "merges.txt", "added_tokens.json", "*.jinja"),
+    *LICENSE_FILES,
 ]
 
 

@@ -9,13 +9,19 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokenmill import InputError
+from tokenmill.release.card import RECORD
 
 
-def check_access(repository: str) -> None:
-    """Call before exporting, so that a missing login costs nothing."""
+def check_access(repository: str, is_folder: bool) -> None:
+    """Call before exporting, so that a missing login or another's model there costs nothing."""
     with _hub_errors(f"Nothing can be uploaded to {repository}"):
         validate_repo_id(repository)
-        HfApi().whoami()
+        api = HfApi()
+        user = api.whoami()["name"]
+        name = repository if "/" in repository else f"{user}/{repository}"
+        files = api.list_repo_files(name) if is_folder and api.repo_exists(name) else []
+    if RECORD not in files and ("config.json" in files or fnmatch.filter(files, "model*.safetensors*")):
+        raise InputError(f"{repository} holds a model that tokenmill did not upload. Name another repository.")
 
 
 def upload(export: Path, repository: str, private: bool) -> str:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from tokenmill import InputError, needs_extra
-from tokenmill.data.files import require_vacant
+from tokenmill.data.ownership import replacing, require_vacant
 from tokenmill.data.progress import progress_bar
+from tokenmill.release.assets import Assets
 from tokenmill.release.card import Training, write_card
-from tokenmill.release.folder import replacing
+from tokenmill.release.folder import write_config
 from tokenmill.release.load import (
     best_device,
     load_as_ours,
@@ -54,6 +56,7 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
     if config.model_type == "gpt2":
         log.info("GPT-2's own layers cannot be quantized, so the result is a tokenmill model of the same function.")
     model = load_as_ours(folder).to(best_device(), torch.float32) if config.model_type == "gpt2" else load_model(folder)
+    model.generation_config = GenerationConfig()  # so that the calibration text is the model's own distribution
     head = model.get_output_embeddings()
     others = [name for name, module in model.named_modules() if module is head or STATE_GATES.search(name)]
     linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and name not in others}
@@ -92,10 +95,8 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
     with replacing(output) as partial:
         model.save_pretrained(partial)
         model.config.dtype = stored_dtype  # what it computes in, which is not what it is stored in
-        model.config.save_pretrained(partial)
+        write_config(partial, model.config, Assets.of(folder, tokenizer_of(folder)))
         compressor.update_config(str(partial))
-        if tokenizer := tokenizer_of(folder):
-            tokenizer.save(partial)
         facts = training.facts | {"Quantized": f"{how}; loading needs the package compressed-tensors"}
         write_card(partial, replace(training, facts=facts), [], own_code=model.config.model_type == "tokenmill")
 

@@ -1,36 +1,61 @@
 """The files that `tokenmill eval` writes, and the copies that a run keeps of them."""
 
-import hashlib
-import json
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill import InputError
-from tokenmill.data.files import read_versioned, write_json
+from tokenmill.data.files import digest_of, read_versioned, write_json
+from tokenmill.data.ownership import free_name
 from tokenmill.release.locate import checkpoint_name
 
-VERSION = 1
-EVALUATIONS = "evaluations"
+VERSION = 2
+EVALUATIONS, SUPERSEDED = "evaluations", "superseded"
 INPUTS = {"perplexity": ("text", "tokens"), "longppl": ("text",), "generations": ("prompts",)}  # of the user's own
+READ_WHOLE_CONTEXTS = ("perplexity", "longppl", "wikitext", "passkey")
+PER_TOKEN = ("loss", "perplexity", "longppl")  # which compare only under one tokenizer
 
 Scores = dict[str, Any]  # docs/evaluation.md describes the fields
 
 
+class Score(NamedTuple):
+    value: float
+    stderr: float | None
+    limit: int | None
+
+
 def read_scores(path: Path) -> Scores:
     scores = read_versioned(path, VERSION)
-    if not isinstance(scores.get("results"), dict):
+    if not all(isinstance(scores.get(name), dict) for name in ("results", "settings", "details")):
         raise InputError(f"{path} holds no results. Give a file that `tokenmill eval` wrote.")
     return scores
 
 
+def is_scores_file(path: Path) -> bool:
+    try:
+        return path.stat().st_size < 2**28 and "tokenmill" in read_scores(path).get("versions", ())
+    except InputError:
+        return False
+
+
 def keep_in_run(scores: Scores, run: Path) -> Path:
-    """The same tasks and settings at the same step replace their earlier file."""
-    asked = hashlib.sha256(json.dumps(scores["settings"], sort_keys=True).encode()).hexdigest()[:8]
+    """Scores of the same weights, data and settings replace their earlier file."""
+    data = [details.get("data") for details in scores["details"].values()]
+    asked = digest_of(scores["settings"], scores["weights"], data)[:8]
     path = run / EVALUATIONS / f"{checkpoint_name(scores['step'])}-{asked}.json"
     path.parent.mkdir(exist_ok=True)
     write_json(path, scores)
     return path
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """A run that takes steps again makes other weights of them, so their scores are no longer its own."""
+    aside = run / EVALUATIONS / SUPERSEDED
+    for path in (run / EVALUATIONS).glob("step-*-*.json"):
+        if (number := path.name.split("-")[1]).isdigit() and int(number) > step:
+            aside.mkdir(exist_ok=True)
+            path.rename(aside / free_name(path.name, lambda name: (aside / name).exists()))
 
 
 def kept_in_run(run: Path, step: int | None = None) -> list[Scores]:
@@ -40,25 +65,87 @@ def kept_in_run(run: Path, step: int | None = None) -> list[Scores]:
     return [scores for scores in found if step in (None, scores["step"])]
 
 
-def rows_of(
-    files: Iterable[Scores], with_input: bool = True
-) -> dict[tuple[str, str], tuple[float, float | None, int | None]]:
-    """Value, standard error and the limit on examples, by task and metric. Of two files, the later counts."""
+def own_rows(scores: Scores) -> dict[tuple[str, str], Score]:
+    """By task and metric, as one evaluation names them."""
     rows = {}
-    for scores in files:
-        for task, metrics in (scores["results"] | scores.get("averages", {})).items():
-            given = next(filter(None, map(scores["settings"].get, INPUTS.get(task, ()))), None)
-            if given and with_input:
-                task = f"{task} on {Path(given).name}"
-            lengths = scores["settings"].get("lengths")
-            if lengths and with_input and "cells" in scores.get("details", {}).get(task, {}):  # RULER's means
-                task = f"{task} at {', '.join(map(str, lengths))}"
-            for metric, value in metrics.items():
-                name, comma, answer_filter = metric.partition(",")  # as in exact_match,strict-match
-                if not name.endswith("_stderr") and isinstance(value, int | float):
-                    stderr = metrics.get(f"{name}_stderr{comma}{answer_filter}")
-                    rows[task, metric] = value, stderr, scores["settings"]["limit"]
+    for task, metrics in (scores["results"] | scores.get("averages", {})).items():
+        for metric, value in metrics.items():
+            name, comma, answer_filter = metric.partition(",")  # as in exact_match,strict-match
+            if not name.endswith("_stderr") and isinstance(value, int | float):
+                stderr = metrics.get(f"{name}_stderr{comma}{answer_filter}")
+                rows[task, metric] = Score(value, stderr, scores["settings"]["limit"])
     return rows
+
+
+class Labels:
+    """Names for the scores of several evaluations. Two get the same name only if they measure the same thing."""
+
+    def __init__(self, files: Iterable[Scores]) -> None:
+        self.variants = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
+        for scores in files:
+            for task, metric in own_rows(scores):
+                self.variants[_title(scores, task), metric].append(_conditions(scores, task, metric))
+
+    def of(self, scores: Scores, task: str, metric: str) -> str:
+        title, own = _title(scores, task), _conditions(scores, task, metric)
+        others = [each for each in self.variants[title, metric] if any(each[k] != own[k] for k in own if k != "folder")]
+        shown = []
+        for name, value in own.items():  # as few conditions as tell it from all the others
+            if any(each[name] != value for each in others):
+                shown += [f"{name} {value}"] if value else []
+                others = [each for each in others if each[name] == value]
+        return f"{title} ({', '.join(shown)})" if shown else title
+
+    def rows_of(self, files: Iterable[Scores]) -> dict[tuple[str, str], Score]:
+        """By label and metric. Of two files, the later counts."""
+        return {
+            (self.of(scores, task, metric), metric): score
+            for scores in files
+            for (task, metric), score in own_rows(scores).items()
+        }
+
+
+def rows_of(files: Sequence[Scores]) -> dict[tuple[str, str], Score]:
+    return Labels(files).rows_of(files)
+
+
+def kind_of(task: str) -> str:
+    """Among several inputs, a task is named as in `perplexity on a.txt`."""
+    return task.partition(" on ")[0]
+
+
+def _input_of(scores: Scores, task: str) -> Path | None:
+    in_settings = (scores["settings"].get(key) for key in INPUTS.get(task, ()))
+    given = scores["details"].get(task, {}).get("input") or next(filter(None, in_settings), None)
+    return Path(given) if given else None
+
+
+def _title(scores: Scores, task: str) -> str:
+    if given := _input_of(scores, task):
+        return f"{kind_of(task)} on {given.name}"
+    lengths = scores["settings"].get("lengths")
+    if lengths and "cells" in scores["details"].get(task, {}):  # RULER's means
+        return f"{task} at {', '.join(map(str, lengths))}"
+    return task
+
+
+def _conditions(scores: Scores, task: str, metric: str) -> dict[str, Any]:
+    """Beside the weights, all that a score depends on, with what tells a reader most first."""
+    settings, kind, given = scores["settings"], kind_of(task), _input_of(scores, task)
+    tasks = [task] if task in scores["details"] else scores.get("averaged", {}).get(task, list(scores["details"]))
+    details = [scores["details"][each] for each in tasks]
+    reads_context = kind in READ_WHOLE_CONTEXTS or any(each.get("prompts_cut") for each in details)
+    return {
+        "first": settings["limit"],
+        "context": details[0].get("context", scores["context_length"]) if reads_context else None,
+        "in": settings.get("precision"),
+        "lengths": settings.get("lengths") if kind == "passkey" else None,
+        "new tokens": settings.get("max_new_tokens") if kind == "generations" else None,
+        "short context": settings.get("short_context") if kind == "longppl" else None,
+        "tokenizer": scores.get("tokenizer", "")[:6] if metric in PER_TOKEN else None,
+        "folder": given.parent.name if given else None,
+        "data": digest_of([each.get("data", str(given)) for each in details])[:6],
+    }
 
 
 def as_text(value: float, stderr: float | None, limit: int | None = None) -> str:

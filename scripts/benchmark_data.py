@@ -20,7 +20,8 @@ from tokenmill.data.convert import convert
 from tokenmill.data.corpus import gather
 from tokenmill.data.formats import llmc, megatron, scan
 from tokenmill.data.order import KnownSource, Order
-from tokenmill.data.pack import PackOptions, pack
+from tokenmill.data.pack import pack
+from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.planner import Demand, plan_order
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec

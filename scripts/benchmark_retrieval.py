@@ -32,7 +32,6 @@ from tokenmill.train.recipe import Retrieval
 from tokenmill.train.recipe_files import recipe_from
 
 CHUNK, SEQ_LEN, QUERY_SAMPLES = 64, 512, 64
-LARGE_SHARE = 0.044  # of its lists that `auto` probes in the smallest corpus for which it is approximate
 
 
 def write_corpus(prefix: Path, documents: list[str], tokenizer: Tokenizer, tokens: int) -> None:
@@ -48,8 +47,9 @@ def write_corpus(prefix: Path, documents: list[str], tokenizer: Tokenizer, token
 
 @exit_on_errors()
 def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
+    from tokenmill.data.retrieval.build import RECALL_QUERIES
     from tokenmill.data.retrieval.factory import approximate_factory
-    from tokenmill.data.retrieval.index import Index
+    from tokenmill.data.retrieval.index import Index, exact_nearest
     from tokenmill.train import retro
 
     retrieval = {"store": f"{data}-store", "embedder": embedder, "index": "Flat", "chunk_length": CHUNK}
@@ -69,6 +69,11 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
     approximate.add(vectors)
     row = {"chunks": chunks, **{phase.lower(): rate for phase, rate in rates.items()}, "peak_mib": peak}
     row |= {"approximate_indexing": chunks / (time.perf_counter() - began), "queries": len(queries)}
+    # Tuned as a build tunes it, on the database's own chunks. The recall below is that of other queries.
+    sample = np.unique(np.arange(RECALL_QUERIES) * chunks // RECALL_QUERIES)
+    excluded = store.database.own_documents(sample)[:, None]
+    exact = exact_nearest(vectors[sample], [vectors], store.stored_neighbors, excluded)
+    approximate.widen_for(vectors[sample], exact, excluded)
     found = {}
     for name, index in (("exact", searcher.index), ("approximate", approximate)):
         began = time.perf_counter()
@@ -79,10 +84,7 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
         return float((found["exact"][:, :count, None] == found["approximate"][:, None, :count]).any(2).mean())
 
     recalls = {"recall": recall(store.stored_neighbors), "recall_of_2": recall(2)}
-    row |= recalls | {"factory": factory, "nprobe": approximate.lists.nprobe}
-    approximate.lists.nprobe = row["few"] = max(1, round(LARGE_SHARE * approximate.lists.nlist))
-    found["approximate"], _ = approximate.nearest(queries, store.stored_neighbors, own)
-    return row | {"recall_with_few": recall(store.stored_neighbors)}
+    return row | recalls | {"factory": factory, "nprobe": approximate.lists.nprobe}
 
 
 def describe(row: dict[str, Any]) -> str:
@@ -93,7 +95,6 @@ def describe(row: dict[str, Any]) -> str:
         "  Flat: {exact_lookups:,.0f} lookups/s\n"
         "  {factory}, nprobe={nprobe}: indexing {approximate_indexing:,.0f} chunks/s, {approximate_lookups:,.0f} "
         "lookups/s, recall {recall:.1%} of the nearest 10 and {recall_of_2:.1%} of the nearest 2, {queries} queries"
-        "\n  probing {few} lists, the share of a large corpus: recall {recall_with_few:.1%} of the nearest 10"
     ).format(**row)
 
 

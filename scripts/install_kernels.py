@@ -6,6 +6,7 @@ Both are optional. PYTHON names the interpreter to install into (default: this o
 """
 
 import argparse
+import itertools
 import os
 import re
 import shlex
@@ -76,7 +77,9 @@ class Installer:
     def empty_place(self, path: Path) -> None:
         try:
             self.cache.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
+            if path.exists():  # it may be the user's own build
+                aside = (path.with_name(f"{path.name}.other-{number}") for number in itertools.count(1))
+                path.rename(next(each for each in aside if not each.exists()))
         except OSError as error:
             raise Refusal(f"{self.cache} cannot hold wheels ({error.strerror}). Name a folder in WHEEL_DIR.") from None
 

@@ -15,7 +15,8 @@ import numpy as np
 import tokenizers
 
 from tokenmill.data.corpus import gather
-from tokenmill.data.files import require_vacant, write_text
+from tokenmill.data.files import write_text
+from tokenmill.data.ownership import require_vacant
 from tokenmill.data.pack import PackOptions, pack
 from tokenmill.data.progress import stdout
 from tokenmill.data.text import TextOptions

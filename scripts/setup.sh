@@ -41,3 +41,9 @@ fi
   [ -n "$found" ] || exit 1
   echo "pip also checks the packages beside the kept torch, in $found. Only lines about what tokenmill uses matter." >&2
 }
+
+# The tests read exports with Transformers 4 too. It gets a folder of its own, which only they put on the path.
+if [ ! -d "$venv/transformers-4" ]; then
+  "$venv/bin/python" -m pip install --no-deps --no-compile --target "$venv/transformers-4" \
+    'transformers==4.57.*' 'tokenizers==0.22.*' 'huggingface_hub<1'
+fi

@@ -19,7 +19,8 @@ import torch
 from matplotlib.figure import Figure
 from spaced_task import HELD_OUT, MOST_INDENT, VOCABULARY, Keys, accuracy, layer_scores, rows_of, rows_per_pass
 
-from tokenmill.data.files import require_vacant, write_json
+from tokenmill.data.files import write_json
+from tokenmill.data.ownership import require_vacant
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.train.hardware import find_device, keep_freed_memory
 from tokenmill.train.logs import exit_on_errors

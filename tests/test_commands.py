@@ -47,8 +47,8 @@ def test_the_doctor_measures_every_rank(tmp_path, command):
 
 def test_the_gpu_check_runs_at_toy_size():
     output = subprocess.check_output([sys.executable, ROOT / "scripts" / "gpu_check.py"], text=True)
-    fewest = 26 if all(map(importlib.util.find_spec, ("deepspeed", "torchao"))) else 21
-    assert output.count("  ok ") >= fewest and "Trainer, eager" in output and "FAILED" not in output
+    fewest = 25 if all(map(importlib.util.find_spec, ("deepspeed", "torchao"))) else 20
+    assert output.count("  ok ") >= fewest and "the fastest peer: Trainer" in output and "FAILED" not in output
 
 
 @pytest.fixture

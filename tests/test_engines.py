@@ -80,6 +80,10 @@ HALF = {
     "budget": {"steps": 2},
     "checkpoint": {"every_steps": 1},
 }
+MASKED = {"budget__steps": 4, "data__split": "99,1"}
+MASKED_LAYOUTS = {engine: {"engine": engine} for engine in ENGINES} | {
+    axis: {"parallel": {axis: 2}} for axis in ("tensor", "pipeline")
+}
 HALF_LAYOUTS = {engine: {"engine": engine} for engine in ENGINES} | {
     "zero2-offload": {"engine": "zero2", "offload": "optimizer"},
     "zero3-offload": {"engine": "zero3", "offload": "all"},
@@ -99,6 +103,8 @@ def runs(tmp_path_factory, shard):
     run(case("muon", **MUON))
     run(case("wide", **WIDE))
     run(case("half", **HALF))
+    masked = _with_loss_mask(root, shard)
+    run(toy(root / "masked", masked, **MASKED, batch__micro=8))
     run(case("start", optimizer__lr=0, budget__steps=1))
     with pytest.MonkeyPatch.context() as patch:
         spoil_steps(patch, [5])
@@ -133,6 +139,7 @@ def runs(tmp_path_factory, shard):
     cases += [case("unshared", checkpoint__pause_at_step=3), case("unshared", by_rank=[{}, {"blind": True}])]
     spoilt = write_llmc(root / "spoilt.bin", np.where(np.arange(10**6) == 2150, 99, 1))  # in the last rank's rows
     cases += [toy(root / "bad-id", spoilt, engine="zero2", data__shuffle="none", budget__steps=30)]
+    cases += [toy(root / f"masked-{name}", masked, **MASKED, **layout) for name, layout in MASKED_LAYOUTS.items()]
     cases += _own_copies(root, shard)
     run_on_ranks(2, cases, root)
 
@@ -151,6 +158,15 @@ def runs(tmp_path_factory, shard):
     run_on_ranks(4, [*wider, case("wider", **TIED), *exact, *muon], root)
     run(case("muon-moved", **MUON))
     return root
+
+
+def _with_loss_mask(root, shard):
+    """Some micro-batches have no target at all."""
+    tokens = np.fromfile(shard, "<u2", offset=1024)
+    tokens.tofile(root / "masked.ds")
+    np.array([len(tokens)], "<u8").tofile(root / "masked.ds.index")
+    (np.arange(len(tokens)) % 100 < 35).astype("u1").tofile(root / "masked.ds.loss")
+    return root / "masked.ds"
 
 
 def _own_copies(root, shard):
@@ -318,6 +334,12 @@ def test_in_bf16_gradients_add_up_in_fp32_over_micro_batches_and_ranks(runs, lay
     for name, gradient in expected.items():
         tolerance = 1e-2 if ".decay." in name else 1e-6  # only under ddp are a decay's terms themselves in fp32
         assert (actual[name] - gradient).norm() < tolerance * gradient.norm(), name
+
+
+@pytest.mark.parametrize("layout", MASKED_LAYOUTS)
+def test_a_loss_mask_applies_alike_under_every_engine(runs, layout):
+    assert_follows(runs / f"masked-{layout}", runs / "masked")
+    assert metrics(runs / f"masked-{layout}", "valid_tokens") == [4 * 35 - 1]
 
 
 def test_zero2_overlaps_its_reductions_without_waiting_for_the_device(runs):

@@ -240,13 +240,13 @@ def test_random_neighbours_are_passages_of_the_database(built):
 
 
 def test_threads_read_what_one_does(built):
-    from tokenmill.data.formats.shard import release_maps
+    from tokenmill.data.formats.shard import release_files
 
     recipe, store = built
     stream = opened(recipe)[0][0][0]
 
     def read(start):
-        release_maps()
+        release_files()
         return store.neighbors(stream, SEQ_LEN, start, 2).tolist()
 
     starts = list(range(0, len(stream), SEQ_LEN)) * 10
@@ -448,3 +448,25 @@ def test_the_benchmark_measures_a_build_and_recall(tmp_path, tokenizer_folder, d
     script["write_corpus"](tmp_path / "data", documents, load_tokenizer(tokenizer_folder), 200 * 64)
     row = script["measure"](tmp_path / "data", tokenizer_folder, str(write_encoder(tmp_path / "encoder", documents)))
     assert 0.8 < row["recall"] <= 1 and row["chunks"] >= 200 and "chunks/s" in script["describe"](row)
+
+
+@pytest.mark.parametrize("factory", ["IVF64,SQ8", "HNSW4"])
+def test_an_approximate_index_is_searched_widely_enough_for_nine_in_ten_neighbours(tmp_path, factory):
+    from tokenmill.data.retrieval.index import Index, exact_nearest
+
+    vectors = np.random.default_rng(0).normal(size=(4200, 24)).astype(np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    stored, others = vectors[:4000], vectors[4000:]
+    index = Index.empty(factory, None, 24)
+    index.fit([stored], len(stored))
+    index.add(stored)
+    sample = np.arange(0, 4000, 10)
+    own = np.stack((sample, sample + 10), axis=1)[:, None]
+    exact = exact_nearest(stored[sample], np.split(stored, 4), 10, own)
+    assert not ((exact >= own[..., 0]) & (exact < own[..., 1])).any()
+    index.widen_for(stored[sample], exact, own)
+    with (tmp_path / "index").open("wb") as file:
+        index.write(file)
+    found, _ = Index.load(tmp_path / "index", None).nearest(others, 10)
+    nearest = np.argsort(-others @ stored.T)[:, :10]
+    assert 0.89 < (nearest[:, :, None] == found[:, None]).any(-1).mean() < 1

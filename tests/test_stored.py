@@ -1,17 +1,20 @@
 """What earlier releases stored still opens, and goes on as it did for them."""
 
 import json
+import math
 import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, checkpoint_at, metrics, run
+from support import ROOT, checkpoint_at, metrics, run, saved_steps
 from transformers import AutoModelForCausalLM
 
 from tokenmill.data.order import Order
-from tokenmill.data.pack import PackOptions
+from tokenmill.data.pack_job import PackOptions, request_digest
+from tokenmill.data.planner import Demand
+from tokenmill.data.planner import request_digest as order_digest
 from tokenmill.data.text import TextInput, TextOptions
 from tokenmill.train import hardware
 
@@ -27,7 +30,7 @@ def unpacked(tmp_path, monkeypatch):
     return unpack
 
 
-@pytest.mark.parametrize("name", ["version-1-dense", "version-1-hybrid-retro"])
+@pytest.mark.parametrize("name", ["version-1-dense", "version-1-hybrid-retro", "version-2"])
 def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command, monkeypatch):
     device = replace(hardware.find_device(), has_bf16=True)  # where a new run would not take fp32
     monkeypatch.setattr(hardware, "find_device", lambda: device)
@@ -52,9 +55,35 @@ def test_a_stored_index_still_answers(unpacked):
     assert np.array_equal(Searcher(store).search(chunks, 1).tokens[:, 0, :4], chunks)
 
 
-def test_what_a_packed_folder_knows_its_request_by_is_spelt_as_it_was():
-    assert repr((TextInput("a", TextOptions()), PackOptions())) == (
-        "(TextInput(location='a', options=TextOptions(column='text', subset=None, split=None, revision=None), "
-        "is_dataset=False), PackOptions(weights={}, eos=None, max_tokens=None, valid_fraction=0.0, "
-        "shard_tokens=100000000))"
-    )
+def test_a_run_of_format_1_keeps_its_reading_framing_and_validation(unpacked, command):
+    """It has a linked shard, padded rows, isolated documents, a BOS, a held-out set by stage and a long warm-up."""
+    expected, folder = unpacked("version-1-conventions"), Path("run")
+    for pause in (4, None):  # the second launch goes on from a checkpoint of today's format
+        run(expected["recipe"] | {"checkpoint": {"every_steps": 1, "keep": 1, "pause_at_step": pause}})
+    for key, values in expected["metrics"].items():
+        assert metrics(folder, key) == pytest.approx(values, rel=1e-4), key
+    assert saved_steps(folder) == [1, 2, 6]
+    assert command("report", folder, "--output", "report.html")[0] == 0, "which replaces that release's report"
+    assert f"{expected['score']:.4f}" in Path("report.html").read_text()
+    assert command("export", checkpoint_at(folder, 2), "--to", "hub", "--output", "hub")[0] == 0
+    assert f"{expected['score']:.4f}" in Path("hub/README.md").read_text()
+
+
+def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
+    expected = unpacked("version-1-conventions")
+    manifest = json.loads((record := Path("unfinished/packing.json")).read_text())
+    corpus = {"text": [TextInput(str(file.absolute()), TextOptions()) for file in sorted(Path("text").iterdir())]}
+    options = PackOptions(max_tokens=300, shard_tokens=50)
+    manifest["request"] = request_digest(corpus, options, manifest["tokenizer_fingerprint"], 0)  # it holds their paths
+    record.write_text(json.dumps(manifest))
+    arguments = ["text", "--tokenizer", "tokenizer", "--max-tokens", 300, "--shard-tokens", 50, "--output", "unfinished"]
+    assert [command("pack", *arguments)[0] for _ in range(2)] == [0, 0]
+    shards = sorted(Path("unfinished/text").glob("*.bin"))
+    assert np.concatenate([np.fromfile(shard, "<u2") for shard in shards]).tolist() == expected["packed"]
+
+
+def test_requests_have_the_digests_that_format_1_gave_them():
+    corpus = {"a": [TextInput("/x y", TextOptions("b", split="c")), TextInput("o/n", TextOptions(), True)], "b": []}
+    assert request_digest(corpus, PackOptions({"a": 0.5}, "</s>", 7, 0.1), "f", 2) == "@PACK@"
+    plain = Demand(8, 16, None, 900, {"k-0": 1.0}, {"k-0": math.inf})
+    assert order_digest([plain, replace(plain, ramp=((2, 50.0),))], {3: 1}) == "@ORDER@"

@@ -3,33 +3,33 @@
 Nothing in it tells which engine or how many processes wrote it, apart from the number of files.
 """
 
-import hashlib
 import json
 import logging
+import os
 import re
-import shutil
-from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 
-from tokenmill.data.files import read_versioned, write_json
+from tokenmill import InputError
+from tokenmill.data import ownership
+from tokenmill.data.files import read_versioned, sha256_of
 from tokenmill.data.order import Order
+from tokenmill.data.ownership import CHECKSUMS
 from tokenmill.release.card import Training
 from tokenmill.release.locate import RECIPE, checkpoints_of
 from tokenmill.release.weights import StoredTensors
 from tokenmill.train import recipe as keys
 from tokenmill.train.engines.base import WEIGHT
 from tokenmill.train.optimizer import MOMENTS
-from tokenmill.train.recipe_files import load_recipe
+from tokenmill.train.recipe_files import stored_recipe
 from tokenmill.train.state import State
 from tokenmill.train.world import World
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-CHECKSUMS, STATE = "checksums.json", "state"
+STATE = "state"
 # Where each kind of tensor lies: the folder within the checkpoint, and the stem of its files.
 PLACES = {WEIGHT: (".", "model")} | {moment: (STATE, moment) for moment in MOMENTS}
 
@@ -40,7 +40,7 @@ class Checkpoint:
 
     @cached_property
     def recipe(self) -> keys.Recipe:
-        return load_recipe(self.path / STATE / RECIPE)
+        return stored_recipe(self.path / STATE / RECIPE)
 
     @cached_property
     def order(self) -> Order:
@@ -56,15 +56,19 @@ class Checkpoint:
     def state(self) -> State:
         return State.load(self.path / STATE)
 
+    def has_original_elsewhere(self, run: Path) -> bool:
+        """Whether the run that saved it still stands in another folder, so that `run` is a copy of that."""
+        original = Path(str(self.recipe.output))
+        if original.resolve() == run.resolve():
+            return False
+        for path in reversed(checkpoints_of(original).values()):
+            with suppress(InputError):
+                return Checkpoint(path).state().run_id == self.state().run_id
+        return False
+
     def tensors(self, kind: str) -> StoredTensors:
         folder, stem = PLACES[kind]
         return StoredTensors(self.path / folder, stem)
-
-    def seal(self, known: dict[str, str]) -> None:
-        """Record every file's checksum. Those in `known` were hashed as they were written."""
-        files = sorted(str(file.relative_to(self.path)) for file in self.path.rglob("*") if file.is_file())
-        digests = {file: known.get(file) or _sha256(self.path / file) for file in files}
-        write_json(self.path / CHECKSUMS, {"version": VERSION, "sha256": digests})
 
     def damage(self, world: World) -> str | None:
         """What is wrong with it, if anything. The ranks share the reading."""
@@ -77,18 +81,13 @@ class Checkpoint:
             _, files = int(digests["version"]), sorted(digests["sha256"].items())[share]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
             return f"{CHECKSUMS} is missing or unreadable"
-        read_versioned(self.path / CHECKSUMS, VERSION)  # one from a later release is not damaged
+        read_versioned(self.path / CHECKSUMS, ownership.VERSION)  # one from a later release is not damaged
         for name, digest in files:
             if not (self.path / name).is_file():
                 return f"{name} is missing"
-            if _sha256(self.path / name) != digest:
+            if sha256_of(self.path / name) != digest:
                 return f"{name} does not match its checksum"
         return None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def newest_sound(run: Path, world: World) -> Checkpoint | None:
@@ -101,21 +100,5 @@ def newest_sound(run: Path, world: World) -> Checkpoint | None:
 
 
 def _set_aside(path: Path, damage: str | None) -> None:
-    places = (path.with_name(f"damaged-{path.name}" + f"-{n}" * (n > 1)) for n in range(1, 10**6))
-    aside = path.rename(next(place for place in places if not place.exists()))
+    aside = path.rename(ownership.free_name(str(path.with_name(f"damaged-{path.name}")), os.path.exists))
     log.warning(f"{path} is damaged: {damage}. It is set aside as {aside.name}, and the run goes back before it.")
-
-
-def expired(steps: Iterable[int], settings: keys.Checkpoint, borders: Collection[int] = ()) -> list[int]:
-    """The steps that are not among the last `keep`, no `borders`, and not kept for `keep_every_steps`.
-
-    That keeps the first from each multiple on, since a skipped step postpones its save.
-    """
-    steps, every = sorted(steps), settings.keep_every_steps
-    kept = {step for earlier, step in pairwise([0, *steps]) if every and step // every > earlier // every}
-    return [step for step in steps[: -settings.keep] if step not in (*kept, *borders)] if settings.keep else []
-
-
-def delete(path: Path) -> None:
-    """Renamed first, so that a kill leaves nothing that looks like a checkpoint."""
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted")))

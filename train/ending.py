@@ -8,10 +8,11 @@ from contextlib import suppress
 import torch
 
 from tokenmill import InputError, RunFailed
-from tokenmill.release.card import write_card
-from tokenmill.release.folder import replacing, write_description, write_weights
+from tokenmill.data import ownership
+from tokenmill.release.card import CARD, RECORD, write_card
+from tokenmill.release.folder import write_description, write_weights
+from tokenmill.release.identity import kept_for
 from tokenmill.release.locate import RECIPE, checkpoints_of
-from tokenmill.release.scores import kept_in_run
 from tokenmill.train import evaluations
 from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.engines import Engine
@@ -39,10 +40,11 @@ def rescue_final(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | 
 def release(job: Job, engine: Engine, recorder: Recorder, mirror: Mirror | None, read: Reader) -> None:
     runtime = job.runtime
     try:
-        with replacing(job.folder.final) as partial:
-            write_weights(partial, engine.shapes, runtime.dtype, read)
-            write_description(partial, runtime.config, job.tokenizer, runtime.dtype)
+        with ownership.replacing(job.folder.final) as partial:
+            digests = write_weights(partial, engine.shapes, runtime.dtype, read)
+            write_description(partial, runtime.config, job.assets, runtime.dtype)
             write_card(partial, training_of(job, job.state, recorder.latest), [])
+            ownership.seal(partial, digests)
     except (OSError, ArithmeticError) as error:
         raise RunFailed(f"{job.folder.final} was not written: {error}. Mend that, then run the same command.") from None
     if mirror:
@@ -56,9 +58,9 @@ def score_final(job: Job, recorder: Recorder, mirror: Mirror | None, interrupts:
         return
     recorder.amend(scores)
     try:
-        write_card(
-            job.folder.final, training_of(job, job.state, recorder.latest), kept_in_run(job.folder.path, job.state.step)
-        )
+        final = job.folder.final
+        write_card(final, training_of(job, job.state, recorder.latest), kept_for(final, job.state.step))
+        ownership.claim(final, CARD, RECORD)
     except (OSError, InputError) as error:
         log.warning(f"The scores did not reach the model card: {error}.")
     if mirror:

@@ -17,7 +17,7 @@ from tokenmill import InputError
 from tokenmill.eval import run
 from tokenmill.eval.request import Request
 from tokenmill.eval.task_data import KNOWN_TASKS
-from tokenmill.release.scores import as_text, rows_of
+from tokenmill.release.scores import as_text, own_rows
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.recipe import Evaluation
 
@@ -50,9 +50,7 @@ def evaluate(
     log.info(f"Evaluating {model.name}: {', '.join(settings.all_tasks)}")
     seconds = min(settings.timeout_minutes * 60, seconds_left if seconds_left is not None else float("inf"))
     try:
-        rows = rows_of(
-            [json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))], with_input=False
-        )
+        rows = own_rows(json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds)))
     except (OSError, ValueError, RuntimeError) as error:
         log.warning(f"The evaluation of {model.name} failed, and the run goes on: {error}")
         return {}

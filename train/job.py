@@ -10,15 +10,20 @@ from tokenmill import InputError
 from tokenmill.data.order import Order
 from tokenmill.data.sources import Catalog
 from tokenmill.data.tokenizer import Tokenizer
-from tokenmill.train import resume
+from tokenmill.release.assets import Assets
+from tokenmill.release.locate import model_folder
+from tokenmill.train import data_history, resume
 from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.feed import Feed
 from tokenmill.train.hardware import Device
 from tokenmill.train.model_setup import architecture_of, flops_by_stage, resolve_config
-from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe import Budget, Recipe
+from tokenmill.train.recipe_files import with_remembered
+from tokenmill.train.retention import Retention, kept_multiple
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.runtime import Runtime, resolve_runtime
-from tokenmill.train.stage_data import StageData, open_stages, resolve_order, resolve_tokenizer
+from tokenmill.train.schedule import note_long_warmups
+from tokenmill.train.stage_data import StageData, demand_of, open_stages, resolve_order, resolve_tokenizer
 from tokenmill.train.stages import borders, chosen_steps, needs_new_engine
 from tokenmill.train.state import State
 from tokenmill.train.world import World
@@ -30,12 +35,16 @@ log = logging.getLogger(__name__)
 class Job:
     recipe: Recipe  # with every model field filled in
     device: Device
-    tokenizer: Tokenizer | None
+    assets: Assets
     stages: list[StageData]
     order: Order
     runtime: Runtime
     state: State
     origin: Checkpoint | None  # where the tensors come from, unless the run starts afresh
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.assets.tokenizer
 
     @property
     def folder(self) -> RunFolder:
@@ -51,6 +60,17 @@ class Job:
     def borders(self) -> list[int]:
         """The steps after which the optimizer is built anew. Their checkpoints are kept."""
         return borders(self.recipe, self.order, needs_new_engine)
+
+    @property
+    def retention(self) -> Retention:
+        return Retention(self.recipe.checkpoint, self.borders, self.state.kept_by_launch)
+
+    def validation_tokens(self, stage: int) -> int:
+        if self.order.validation:
+            return self.order.validation.tokens
+        # A run of format 1 counts in the batches of each stage.
+        settings, own = self.recipe.validation, self.recipe.all_stages[stage]
+        return settings.tokens or (settings.batches or 1) * own.batch.global_ * own.data.seq_len
 
     @property
     def last_chosen_step(self) -> int:
@@ -85,11 +105,13 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
     """`own` is the run's own checkpoint, if it has one. Raises InputError for all that can be known to be wrong."""
     branching = own is None and recipe.resume_from is not None
     origin = own or (resume.branch_point(recipe.resume_from) if recipe.resume_from else None)
-    recipe = resume.with_remembered_skips(recipe, origin.recipe if origin else None)
+    recipe = with_remembered(recipe, origin.recipe if origin else None)
     started_from_weights = recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from)
     base = origin.path if origin and started_from_weights else recipe.init_from
 
     tokenizer = resolve_tokenizer(recipe, catalog, origin.path if origin else base)
+    surrounded = origin.path if origin else base
+    assets = Assets.of(model_folder(surrounded, weights=False), tokenizer) if surrounded else Assets(tokenizer)
     config = resolve_config(recipe, tokenizer, base)
     recipe = replace(recipe, model=architecture_of(config))
     stages = open_stages(recipe, catalog, tokenizer, config.real_vocab_size)
@@ -104,12 +126,23 @@ def prepare_job(recipe: Recipe, catalog: Catalog, device: Device, devices: int, 
                 "Retrofit it with init_from instead."
             )
     if branching:
-        state = replace(state, run_id=uuid.uuid4().hex, seconds=0.0, ended_at_minutes=None)
-    order = resolve_order(recipe, stages, origin.order if origin else None, state.step)
+        state = replace(state, seconds=0.0, ended_at_minutes=None, kept_by_launch=[])
+    if branching or (own and own.has_original_elsewhere(Path(str(recipe.output)))):
+        state = replace(state, run_id=uuid.uuid4().hex, tracker_runs={})
+    if own:
+        state.kept_by_launch.append([state.step, kept_multiple(own.recipe.checkpoint)])
+    order = origin.order if origin else data_history.first_order(recipe, stages)
+    stages, order = data_history.with_one_validation(recipe, stages, order)
+    order = data_history.with_contents(order, state.step, stages, branching)
+    order = resolve_order(recipe, stages, order, state.step)
+    if origin is None:
+        data_history.note_repeats(recipe, order)
     trained_in = origin.precision if origin else None
     runtime = resolve_runtime(recipe, config, order.tokens_after(order.steps), device, devices, trained_in)
-    job = Job(recipe, device, tokenizer, stages, order, runtime, state, origin)
+    job = Job(recipe, device, assets, stages, order, runtime, state, origin)
     _note_an_unfinished_decay(recipe, order)
+    _note_the_nearer_budget(recipe)
+    note_long_warmups(recipe, order)
     chosen_steps(recipe, order, state.step)  # raises if the run has not reached `only_stage`
     if branching and not job.steps_left:
         raise InputError(
@@ -130,3 +163,17 @@ def _note_an_unfinished_decay(recipe: Recipe, order: Order) -> None:
             f"The run ends by step {order.steps:,}, before its rate has decayed: schedule.decay_steps is "
             f"{horizon:,.0f}. Set that to null to anneal within the budget."
         )
+
+
+def _note_the_nearer_budget(recipe: Recipe) -> None:
+    for number, stage in enumerate(recipe.all_stages):
+        steps, tokens = stage.budget.steps, stage.budget.tokens
+        if steps and tokens:
+            by_tokens = demand_of(replace(stage, budget=Budget(tokens=tokens)), {}, {}).steps_left([])
+            key = f"stages.{number}.budget" if recipe.stages else "budget"
+            ending, other = ("steps", "tokens") if steps < by_tokens else ("tokens", "steps")
+            if steps != by_tokens:
+                log.warning(
+                    f"{key}.{ending} ends it after {min(steps, by_tokens):,} steps, before {key}.{other} would, after "
+                    f"{max(steps, by_tokens):,}. To go by the {other}, set {key}.{ending}=null."
+                )

@@ -41,6 +41,7 @@ def kernel_settings(runtime: Runtime) -> Iterator[None]:
 
 def speed_up(model: TokenmillForCausalLM, runtime: Runtime) -> TokenmillForCausalLM:
     """Call after freezing, and before sharding, so that an engine's hooks stay outside what is compiled."""
+    model.ignores_head_hooks = True
     if runtime.fp8:
         _convert_to_fp8(model, runtime)
     elif runtime.parallel.tensor == 1:  # these read weights directly, so no rank may hold only a part

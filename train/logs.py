@@ -1,19 +1,34 @@
 """Where messages go: the terminal, and a run's train.log. And how bad input ends a command."""
 
+import errno
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from tokenmill import InputError, RunFailed
+from tokenmill.data.display import inert, without_secrets
 from tokenmill.data.progress import Terminal, stderr
+
+# By the system's error: the exit status, and what to do.
+FIXES: dict[int | None, tuple[int, str]] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (1, "Free some space, then run the same command.")),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), (2, "Get the permission, or choose another path.")),
+    **dict.fromkeys(
+        (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP),
+        (2, "Choose another path."),
+    ),
+}
 
 
 class Messages(logging.Handler):
-    """Says each thing once, on the main rank. Lines wait for the file until the run has a folder."""
+    """Says each thing once, on the main rank. Lines wait for the file until the run has a folder.
+
+    Another rank says its errors at once, since the main one may hang. Its warnings wait for `share`.
+    """
 
     def __init__(self, terminal: Terminal) -> None:
         super().__init__()
@@ -23,16 +38,32 @@ class Messages(logging.Handler):
         self.warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_notice = record.levelno >= logging.WARNING
-        text = "Note: " * is_notice + record.getMessage()
-        if text in self.warned or int(os.environ.get("RANK", 0)):
-            return
-        if is_notice:
+        text, rank = record.getMessage(), int(os.environ.get("RANK", 0))
+        if record.levelno >= logging.ERROR:
+            self._say(f"Error on rank {rank}: {text}" if rank else f"Error: {text}", "red")
+        elif record.levelno < logging.WARNING:
+            if rank == 0:
+                self._say(text)
+        elif text not in self.warned:
             self.warned.add(text)
-        self.terminal.print(text, style="yellow" if is_notice else None)
-        self.unwritten.append(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
+            if rank == 0:
+                self._say(f"Note: {text}", "yellow")
+
+    def share(self, gather: Callable[[set[str]], list[set[str]]]) -> None:
+        """All ranks call this together. The main one says what only others have warned of."""
+        with self.lock:  # type: ignore[union-attr]
+            own = set(self.warned)
+        for rank, warnings in enumerate(gather(own)):
+            for text in sorted(warnings - self.warned):
+                self.warned.add(text)
+                if not int(os.environ.get("RANK", 0)):
+                    self._say(f"Note from rank {rank}: {text}", "yellow")
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self.terminal.print(text, style=style)
+        self.unwritten.append(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {inert(without_secrets(text))}\n")
         if self.file:
-            with suppress(OSError), self.file.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            with suppress(OSError), self.file.open("a", encoding="utf-8") as file:
                 file.writelines(self.unwritten)  # on a full disk, they wait for the next try
                 file.flush()
                 self.unwritten.clear()
@@ -70,7 +101,10 @@ def exit_on_errors() -> Iterator[None]:
     quieten_libraries()
     try:
         yield
-    except (InputError, RunFailed, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        fix = " Choose another path." if isinstance(error, OSError) else ""
-        stderr.print(f"Error: {error}{fix}", style="red")
+    except (InputError, RunFailed) as error:
+        stderr.print(f"Error: {error}", style="red")
         sys.exit(1 if isinstance(error, RunFailed) else 2)
+    except OSError as error:
+        status, fix = FIXES.get(error.errno, (1, "Check the disk, then run the same command."))
+        stderr.print(f"Error: {error}. {fix}", style="red")
+        sys.exit(status)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tokenmill import InputError
+from tokenmill.data.formats.shard import SourceChanged
 from tokenmill.train.deadline import Deadline
 from tokenmill.train.engines import Engine
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, total_norm
@@ -53,10 +54,12 @@ class Loop:
         self.feed = job.feed(engine.replicas)
         self.schedule = Schedule(job.recipe, job.order, job.state)
         self.guard = Guard(job.recipe, job.runtime.precision, job.state)
+        last = job.recipe.all_stages[-1]
+        validation_batches = math.ceil(job.validation_tokens(-1) / (last.batch.global_ * last.data.seq_len))
         self.deadline = Deadline(
             job.recipe.budget.minutes,
             job.order.steps,
-            job.recipe.validation.batches_of(job.stages[-1].stage) if job.stages[-1].valid else 0,
+            validation_batches if job.stages[-1].valid else 0,
             job.runtime.checkpoint_bytes * (1 / self.world.size + 1 / 3) / SAVE_BYTES_PER_SECOND,
         )
         self.scorer = Scorer(job, engine, self.feed, self.deadline)
@@ -76,7 +79,10 @@ class Loop:
                 finished, at_border = self.fit_schedule(), state.step in self.job.borders
 
                 if finished or ((at_border or self.every(self.recipe.validation.every_steps)) and not deadline.is_near):
-                    values |= self.scorer.validate(None if finished else self.schedule.window)
+                    if self.validation_data_is_unchanged():
+                        values |= self.scorer.validate(None if finished else self.schedule.window)
+                    else:
+                        finished, pause = False, REASONS[BAD_BATCH]
                 evaluates = not (finished or pause) and self.evaluation_is_due()
                 if finished or at_border or evaluates or self.is_logged(values):
                     self.recorder.record(values, deadline.last_step)
@@ -126,9 +132,19 @@ class Loop:
         """A batch that cannot be read is noted before its step begins, so that all ranks can still save."""
         try:
             self.upcoming = next(batches, [])
+        except SourceChanged as error:
+            self.data_error = str(error)
         except (InputError, OSError) as error:
             step = self.state.step + 1
             self.data_error = f"{error}\nStep {step} reads that; data.skip_batches.{step}=1 passes over its batch."
+
+    def validation_data_is_unchanged(self) -> bool:
+        try:
+            self.world.together(self.scorer.check_data)
+        except SourceChanged as error:
+            self.data_error = str(error)
+            return False
+        return True
 
     def raise_data_error(self) -> None:
         if self.data_error:

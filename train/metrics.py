@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accelerate import tracking
-
-from tokenmill import InputError
 from tokenmill.data.files import write_text
 from tokenmill.data.planner import ENDLESS
 from tokenmill.eval.curves import read_metrics
@@ -22,16 +19,11 @@ from tokenmill.train.feed import MicroBatch
 from tokenmill.train.job import Job
 from tokenmill.train.schema import to_plain
 from tokenmill.train.state import State
+from tokenmill.train.trackers import start_tracker, store_recipe
 
 log = logging.getLogger(__name__)
 
 NOTABLE_WAIT = 0.1  # of a step
-
-
-def check_trackers(names: list[str]) -> None:
-    for name in names:
-        if name not in (available := [str(tracker) for tracker in tracking.get_available_trackers()]):
-            raise InputError(f"log.trackers names {name}. Install it, or use what is here: {', '.join(available)}.")
 
 
 def progress_of(job: Job, status: str) -> dict[str, Any]:
@@ -104,16 +96,10 @@ class Recorder:
             kept = [record for record in read_metrics(self.path) if record["step"] <= job.state.step]
             self._rewrite(kept)
             self.latest = kept[-1] if kept else {}
-            self.trackers = [self._start_tracker(name) for name in job.recipe.log.trackers]
-
-    def _start_tracker(self, name: str) -> Any:
-        kind, folder = tracking.LOGGER_TYPE_TO_CLASS[name], self.job.folder.path
-        if name == "tensorboard":
-            tracker = kind(name, folder, purge_step=self.job.state.step + 1)
-        else:
-            tracker = kind(folder.name, folder) if kind.requires_logging_directory else kind(folder.name)
-        tracker.start()
-        return tracker
+            self.trackers = [start_tracker(name, job) for name in job.recipe.log.trackers]
+            for tracker in self.trackers:
+                with _forgiving(tracker.name):
+                    store_recipe(tracker, job)
 
     def count(self, tokens: int, seconds: float, data_seconds: float) -> None:
         self.timers.steps += 1

@@ -11,11 +11,13 @@ from pathlib import Path
 import fsspec
 
 from tokenmill import InputError
-from tokenmill.data.files import files_under
-from tokenmill.release.locate import CHECKPOINTS, METRICS, RECIPE, checkpoint_name, checkpoints_of, step_of
-from tokenmill.train.checkpoint import CHECKSUMS, STATE, expired
+from tokenmill.data import ownership
+from tokenmill.data.ownership import CHECKSUMS
+from tokenmill.release.locate import CHECKPOINTS, METRICS, checkpoint_name, checkpoints_of, step_of
+from tokenmill.train.checkpoint import Checkpoint
 from tokenmill.train.recipe import Recipe
-from tokenmill.train.recipe_files import changes, load_recipe
+from tokenmill.train.recipe_files import changes
+from tokenmill.train.retention import Retention
 from tokenmill.train.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Mirror:
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         self.recipe = recipe
         self.folder = folder
-        self.borders: list[int] = []  # of stages; their checkpoints are kept
+        self.retention: Retention | None = None
         self.url = str(recipe.checkpoint.mirror)
         if Path(self.url).resolve().is_relative_to(folder.path.resolve()):
             raise InputError(f"checkpoint.mirror lies within {folder.path}. Name a place on another disk.")
@@ -51,10 +53,23 @@ class Mirror:
         self.sending: Path | None = None
         self.run_id: str | None = None
 
+    def _names_in(self, folder: str) -> list[str]:
+        self.fs.invalidate_cache(folder)
+        return [Path(path).name for path in self.fs.ls(folder, detail=False)] if self.fs.exists(folder) else []
+
     def steps(self) -> list[int]:
         """Of the complete checkpoints."""
-        names = (Path(file).parent.name for file in self.fs.glob(f"{self.root}/{CHECKPOINTS}/step-*/{CHECKSUMS}"))
+        folder = f"{self.root}/{CHECKPOINTS}"
+        names = (name for name in self._names_in(folder) if self.fs.exists(f"{folder}/{name}/{CHECKSUMS}"))
         return sorted(step for step in map(step_of, names) if step is not None)
+
+    def _require_own(self, run_id: str | None) -> None:
+        """It must be vacant, or a mirror with no other run's checkpoints. Without `run_id`, any run's will do."""
+        if (owner := self.owner()) is None:
+            if any(not name.startswith(".") and name != "lost+found" for name in self._names_in(self.root)):
+                raise InputError(f"{self.url} already holds something else. Choose a new or empty checkpoint.mirror.")
+        elif run_id and owner != run_id and self.steps():
+            raise InputError(f"{self.url} is the mirror of another run. Give each run a checkpoint.mirror of its own.")
 
     def owner(self) -> str | None:
         path = f"{self.root}/{OWNER}"
@@ -63,12 +78,8 @@ class Mirror:
     def fetch_newer(self, after: int, below: float, run_id: str | None) -> int | None:
         """Bring the newest checkpoint between two steps into the run's folder, and return its step."""
         try:
-            steps, owner = self.steps(), self.owner()
-            if steps and run_id and owner != run_id:
-                raise InputError(
-                    f"{self.url} is the mirror of another run. Give each run a checkpoint.mirror of its own."
-                )
-            if (step := max((step for step in steps if after < step < below), default=None)) is not None:
+            self._require_own(run_id)
+            if (step := max((step for step in self.steps() if after < step < below), default=None)) is not None:
                 self._fetch(checkpoint_name(step))
             return step
         except InputError:
@@ -85,34 +96,39 @@ class Mirror:
         log.info(f"Fetching {name} from {self.url}.")
         source, partial = f"{self.root}/{CHECKPOINTS}/{name}", self.folder.checkpoints / f".{name}.fetching"
         shutil.rmtree(partial, ignore_errors=True)
-        for file in sorted(self.fs.find(source), key=lambda file: not file.endswith(RECIPE)):
-            (target := partial / Path(file).relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            self.fs.get_file(file, str(target))
-            if target == partial / STATE / RECIPE and not self.folder.progress():
-                self._refuse_another_experiment(target)
+        files = self.fs.find(source)
+        for is_tensors in (False, True):  # the small files first, since they say whose checkpoint it is
+            for file in (file for file in files if file.endswith(".safetensors") == is_tensors):
+                (target := partial / Path(file).relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                self.fs.get_file(file, str(target))
+            if not is_tensors and (reason := self._why_another_run(Checkpoint(partial))):
+                shutil.rmtree(partial)
+                with suppress(OSError):
+                    self.folder.checkpoints.rmdir()
+                raise InputError(f"{self.url} is the mirror of {reason}. Give each run a checkpoint.mirror of its own.")
         partial.rename(self.folder.checkpoints / name)
         if self.fs.exists(f"{self.root}/{METRICS}"):
             self.fs.get_file(f"{self.root}/{METRICS}", str(self.folder.path / METRICS))
 
-    def _refuse_another_experiment(self, stored: Path) -> None:
-        """A new output with new settings is a variant whose recipe still names the first run's mirror."""
+    def _why_another_run(self, stored: Checkpoint) -> str | None:
+        """A run may go on in a new output. But a variant or a copy, whose recipe still names this mirror, may not."""
         try:
-            changed = changes(load_recipe(stored), self.recipe)
-        except InputError:  # a damaged copy, which its checksums will show
-            return
-        differing = [key for key in changed if not INCIDENTAL.fullmatch(key)]
-        if "output" in changed and differing:
-            shutil.rmtree(stored.parents[1])
-            with suppress(OSError):
-                self.folder.checkpoints.rmdir()
-            raise InputError(
-                f"{self.url} is the mirror of {changed['output'][0]}, which differs in {differing[0]}. "
-                "Give each run a checkpoint.mirror of its own. To go on with that run, keep its output or its settings."
+            changed = changes(stored.recipe, self.recipe)
+            if "output" not in changed:
+                return None
+            if differing := [key for key in changed if not INCIDENTAL.fullmatch(key)]:
+                return f"{stored.recipe.output}, which differs in {differing[0]}"
+            return (
+                f"{stored.recipe.output}, which still exists"
+                if stored.has_original_elsewhere(self.folder.path)
+                else None
             )
+        except InputError:  # a damaged copy, which its checksums will show
+            return None
 
-    def catch_up(self, run_id: str) -> None:
+    def catch_up(self, run_id: str, retention: Retention) -> None:
         """Send what an earlier launch saved but did not live to copy."""
-        self.run_id = run_id
+        self.run_id, self.retention = run_id, retention
         for path in checkpoints_of(self.folder.path).values():
             self.send(path, unless_there=True)
 
@@ -132,27 +148,23 @@ class Mirror:
             if not path.exists() or (unless_there and self.fs.exists(f"{target}/{CHECKSUMS}")):
                 return  # a newer checkpoint has replaced it while it waited, or it is there already
             if self.owner() != self.run_id:
-                if self.steps():
-                    raise FileExistsError("it holds another run")
+                self._require_own(self.run_id)
                 self.fs.makedirs(self.root, exist_ok=True)
                 self.fs.pipe_file(
                     f"{self.root}/{OWNER}", json.dumps({"version": VERSION, "run_id": self.run_id}).encode()
                 )
-            self._remove(target)
+            files = ownership.claimed(path)
+            ownership.clear(self.fs, target, incoming=files)
             if (metrics := self.folder.path / METRICS).exists():
                 self.fs.pipe_file(f"{self.root}/{METRICS}", metrics.read_bytes())
-            for file in sorted(files_under(path), key=lambda file: file.name == CHECKSUMS):
-                destination = f"{target}/{file.relative_to(path)}"
+            for file in (*files, CHECKSUMS):
+                destination = f"{target}/{file}"
                 self.fs.makedirs(destination.rpartition("/")[0], exist_ok=True)
-                self.fs.put_file(str(file), destination)
-            for step in expired(self.steps(), self.recipe.checkpoint, self.borders):
-                self._remove(f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}")
+                self.fs.put_file(str(path / file), destination)
+            assert self.retention is not None
+            for step in self.retention.expired(self.steps()):
+                ownership.clear(self.fs, f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}", incoming={})
         except Exception as error:
             log.warning(f"{path.name} was not copied to the mirror {self.url}: {error!r}. The run goes on.")
         finally:
             self.sending = None
-
-    def _remove(self, target: str) -> None:
-        for path in (f"{target}/{CHECKSUMS}", target):
-            if self.fs.exists(path):
-                self.fs.rm(path, recursive=True)

@@ -11,9 +11,8 @@ from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.modeling.architecture import Architecture
-from tokenmill.release.load import stored_config
+from tokenmill.release.load import stored_config, weights_of
 from tokenmill.release.locate import model_folder
-from tokenmill.release.weights import StoredTensors
 from tokenmill.train.freezing import trained_names, with_only
 from tokenmill.train.recipe import Recipe
 
@@ -130,7 +129,7 @@ def starting_weights(recipe: Recipe, model: TokenmillForCausalLM) -> Callable[[s
     if recipe.init_from is None:
         return draw
     folder = model_folder(recipe.init_from)
-    config, stored = stored_config(folder), StoredTensors(folder, "model")
+    config, stored = stored_config(folder), weights_of(folder, model)
 
     def read(name: str) -> Tensor:
         if ".retrieval." in name and not getattr(config, "retrieval_layers", None):

@@ -42,7 +42,8 @@ def plan(
     devices = devices or max(recipe.parallel.tensor * recipe.parallel.pipeline, 0 if gpu else torch.cuda.device_count())
     if device.kind == "cpu" and (recipe.requires.cuda or devices > torch.get_num_threads()):
         device = ASSUMED_GPU
-    if recipe.precision == "auto" and (trained_in := resume.precision_so_far(recipe)):
+    origin = resume.likely_origin(recipe)
+    if recipe.precision == "auto" and origin and (trained_in := origin.precision):
         resume.check_precision(trained_in, recipe.precision, device)
         recipe = replace(recipe, precision=trained_in)  # type: ignore[arg-type]
     if absent := [spec.path for spec in all_specs(recipe) if spec.path.startswith(HUB) or not is_at_hand(spec.path)]:
@@ -50,7 +51,7 @@ def plan(
         tokenizer = _tokenizer_if_at_hand(recipe)
         runtime, batches, sources = _without_data(recipe, tokenizer, device, devices)
     else:
-        job = prepare_job(recipe, Catalog(), device, devices)
+        job = prepare_job(recipe, Catalog(as_in_format_1=resume.began_in_format_1(origin)), device, devices)
         runtime, sources, tokenizer = job.runtime, sources_of(job), job.tokenizer
         if recipe.retrieval and not os.path.exists(recipe.retrieval.store):
             log.warning(
@@ -129,5 +130,10 @@ def _without_data(
     for stage in recipe.all_stages:
         weights = [1.0 if spec.weight is None else spec.weight for spec in stage.data.train]
         for spec, weight in zip(stage.data.train, weights, strict=True):
-            sources[spec.name or spec.path] = {"tokens": None, "weight": weight / sum(weights), "epochs": None}
+            sources[spec.name or spec.path] = {
+                "tokens": None,
+                "weight": weight / sum(weights),
+                "epochs": None,
+                "target_share": None,
+            }
     return resolve_runtime(recipe, config, sum(_tokens_by_stage(recipe, batches)), device, devices), batches, sources

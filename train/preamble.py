@@ -34,6 +34,8 @@ def describe_job(job: Job) -> list[str]:
             f"{', '.join(map(str, runtime.config.retrieval_layers or ()))}, from {retrieval.store}"
         )
     lines += ["Sources:", *describe_sources(sources_of(job))]
+    if any(source.stream.is_masked for stage in job.stages for source in stage.train):
+        lines.append("The budget, the weights and the epochs count all tokens. The loss is the mean over the targets.")
     if not any(stage.valid for stage in job.stages):
         lines.append("There is no validation data; data.valid or data.split would give a validation loss.")
     if minutes and job.recipe.evaluation:
@@ -99,6 +101,7 @@ def sources_of(job: Job) -> dict[str, dict[str, Any]]:
         source.name: {
             "tokens": len(source.stream),
             "weight": source.weight,
+            "target_share": source.stream.target_share,
             "epochs": read.get(source.key, 0) / order.epoch_tokens(source.key) if order.steps < ENDLESS else None,
         }
         for stage in job.stages
@@ -112,5 +115,6 @@ def describe_sources(sources: dict[str, dict[str, Any]]) -> list[str]:
         f"  {name:<{width}}  weight {source['weight']:.3f}"
         + ("" if source["tokens"] is None else f"  {source['tokens']:>17,} tokens")
         + ("" if source["epochs"] is None else f"  {source['epochs']:.2f} epochs")
+        + ("" if source["target_share"] in (None, 1) else f"  {source['target_share']:.0%} targets")
         for name, source in sources.items()
     ]

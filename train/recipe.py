@@ -19,6 +19,7 @@ from tokenmill.train.schema import Limit
 Count = Annotated[int, Limit("at least 1", lambda value: value >= 1)]
 Index = Annotated[int, Limit("at least 0", lambda value: value >= 0)]
 Positive = Annotated[float, Limit("above 0", lambda value: value > 0)]
+Finite = Annotated[float, Limit("above 0 and finite", lambda value: 0 < value < math.inf)]
 Amount = Annotated[float, Limit("at least 0 and finite", lambda value: 0 <= value < math.inf)]
 Share = Annotated[float, Limit("between 0 and 1", lambda value: 0 <= value <= 1)]
 Beta = Annotated[float, Limit("at least 0 and below 1", lambda value: 0 <= value < 1)]
@@ -36,7 +37,8 @@ class Data:
     separator: Index | None = None  #: The id that ends a document, in formats without an index; by default EOS.
     isolate_documents: bool = False  #: Attention stops at document borders, and positions restart.
     mask_borders: bool = False  #: No loss on a document's first token, which would follow from the one before.
-    separator_first: bool = False  #: Under isolation, a separator belongs to the document after it.
+    #: Under isolation, a separator belongs to the document after it; by default unless that begins with a BOS.
+    separator_first: bool | None = None
     skip_batches: dict[Count, Count] = field(default_factory=dict)  #: `{STEP: N}` passes over N batches before STEP.
 
     def __post_init__(self) -> None:
@@ -126,7 +128,7 @@ class Optimizer:
     name: OptimizerName = "adamw"  #: `muon` is Muon for the blocks' matrices, and AdamW for the rest.
     lr: Amount = 6e-4  #: The peak rate.
     betas: tuple[Beta, Beta] = (0.9, 0.95)  #: AdamW's.
-    eps: Positive = 1e-8  #: AdamW's.
+    eps: Finite = 1e-8  #: AdamW's.
     weight_decay: Amount = 0.1  #: On matrices.
     decay_embeddings: bool = True  #: Decay the embedding tables too.
     decay_norms: bool = False  #: Also gains, biases and learned factors, except a recurrent mixer's decay rates.
@@ -141,7 +143,7 @@ class Schedule:
     name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  #: `wsd` is flat, and then cools down.
     warmup_steps: Amount | None = None  #: By default 5% of the horizon, and at most 2,000.
     min_lr_ratio: Share = 0.1  #: The last rate as a share of the peak.
-    decay_steps: Positive | None = None  #: The horizon, warm-up included; by default the budget.
+    decay_steps: Finite | None = None  #: The horizon, warm-up included; by default the budget.
     cooldown: Share = 0.2  #: For `wsd`, the share of the horizon that decays.
     cooldown_shape: Literal["linear", "cosine"] = "linear"  #: For `wsd`, the curve of that decay.
     restart_after_step: Count | None = None  #: Warm up and decay afresh over the rest of the budget.
@@ -153,8 +155,8 @@ class Schedule:
 @dataclass(frozen=True)
 class Budget:
     steps: Count | None = None  #: Optimizer steps.
-    tokens: Count | None = None  #: Rounded down to whole steps.
-    minutes: Positive | None = None  #: A [deadline](runs.md#deadlines).
+    tokens: Count | None = None  #: Tokens read, whether they are targets or not. Rounded down to whole steps.
+    minutes: Finite | None = None  #: A [deadline](runs.md#deadlines).
 
 
 @dataclass(frozen=True)
@@ -239,11 +241,8 @@ class Log:
 @dataclass(frozen=True)
 class Validation:
     every_steps: Count | None = 1000  #: Validate at each multiple, and always at the end.
-    batches: Count = 100  #: Global batches, at most; no window is scored twice.
-    tokens: Count | None = None  #: Instead, exactly this many, if the data has them.
-
-    def batches_of(self, stage: Stage) -> int:
-        return math.ceil(self.tokens / stage.batch.global_ / stage.data.seq_len) if self.tokens else self.batches
+    tokens: Count | None = None  #: How many to score, if the data has them; by default 262,144.
+    batches: Count | None = None  #: Instead, as many as this many of the run's first global batches hold.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import runpy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ import yaml
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.data.files import flatten, write_text
+from tokenmill.data.display import without_secrets
+from tokenmill.data.files import atomic_write, flatten
 from tokenmill.eval.request import PATH_KEYS
+from tokenmill.release.locate import PROGRESS, RECIPE, run_of
 from tokenmill.train import schema
-from tokenmill.train.recipe import Recipe
+from tokenmill.train.recipe import Data, Recipe
 from tokenmill.train.recipe_rules import FOR_A_WHOLE_RUN
 from tokenmill.train.yaml_files import apply_override, merge, read_with_parents
 
@@ -30,10 +33,41 @@ def shipped_recipes() -> dict[str, Path]:
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`name` is a YAML file or a shipped recipe. Each override is KEY=VALUE, with dots in the key."""
-    values = read_with_parents(str(name), "recipe", shipped_recipes())
+    values = read_with_parents(str(name), "recipe", shipped_recipes(), adjust=_where_it_lies)
     for override in overrides:
         apply_override(values, override)
     return recipe_from(values)
+
+
+def stored_recipe(path: Path) -> Recipe:
+    """A checkpoint's, with the paths that it had when it was saved."""
+    return recipe_from(read_with_parents(str(path), "recipe", {}))
+
+
+def _where_it_lies(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """A run's own recipe means the folder that holds it, also after that was copied or moved."""
+    folder = Path(os.path.abspath(path)).parent
+    run = run_of(folder.parent) if folder.name == "state" else folder
+    if (
+        path.name != RECIPE
+        or run is None
+        or not (run / PROGRESS).is_file()
+        or not isinstance(values.get("output"), str)
+    ):
+        return values
+    was = values["output"]
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        if isinstance(value, str) and value.startswith(f"{was}/"):  # such as data that the run's folder holds
+            here = f"{run}{value.removeprefix(was)}"
+            return here if os.path.exists(here) else value
+        return value
+
+    return moved(values) | {"output": str(run)}
 
 
 def recipe_from(values: dict[str, Any]) -> Recipe:
@@ -66,8 +100,13 @@ def own_architecture(recipe: Recipe) -> Any:
     return fields
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
-    write_text(path, yaml.safe_dump(values_of(recipe), sort_keys=False, allow_unicode=True))
+def save_recipe(recipe: Recipe, path: Path, with_secrets: bool = False) -> None:
+    """A file with a URL's password in it is its owner's alone."""
+    public = without_secrets(values := values_of(recipe))
+    with atomic_write(path) as file:
+        if with_secrets and public != values:
+            os.fchmod(file.fileno(), 0o600)
+        yaml.safe_dump(values if with_secrets else public, file, encoding="utf-8", sort_keys=False, allow_unicode=True)
 
 
 def values_of(recipe: Recipe) -> dict[str, Any]:
@@ -82,15 +121,38 @@ def values_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def changes(before: Recipe, after: Recipe) -> dict[str, tuple[Any, Any]]:
-    """Old and new value by dotted key. A model field that `after` leaves out is no change."""
+    """Old and new value by dotted key. A model field or a remembered key that `after` leaves out is no change."""
     # A recipe that an earlier release stored lacks the newer model fields, which then had their defaults.
     before = replace(before, model=vars(_architecture()()) | before.model)
-    old, new = flatten(values_of(before)), flatten(values_of(after))
+    old, new = (flatten(without_secrets(values_of(each))) for each in (before, with_remembered(after, before)))
     keys = [key for key in old | new if key in new or not key.startswith("model.")]
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
 
 
+def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
+    """A run keeps its skipped batches. It keeps its framing and its size of validation unless the recipe sets them."""
+    if earlier is None:
+        return recipe
+
+    def remembering(data: Data, before: Data) -> Data:
+        framing = before.separator_first if data.separator_first is None else data.separator_first
+        return replace(data, separator_first=framing, skip_batches=earlier.data.skip_batches | recipe.data.skip_batches)
+
+    data_before = chain((stage.data for stage in earlier.all_stages), repeat(earlier.data))
+    stages = [replace(stage, data=remembering(stage.data, next(data_before))) for stage in recipe.stages or ()]
+    validation = recipe.validation
+    if validation.batches is None and validation.tokens is None:
+        validation = replace(validation, batches=earlier.validation.batches, tokens=earlier.validation.tokens)
+    elif validation.batches is None:
+        validation = replace(validation, batches=earlier.validation.batches)
+    return replace(recipe, data=remembering(recipe.data, earlier.data), stages=stages or None, validation=validation)
+
+
 def _absolute(path: Any) -> Any:
+    if isinstance(path, list):
+        return [_absolute(item) for item in path]
+    if isinstance(path, bool | float):
+        path = str(path).lower()
     if type(path) not in (str, int) or path == "" or "://" in str(path):
         return path
     return os.path.abspath(os.path.expanduser(str(path)))
@@ -98,7 +160,8 @@ def _absolute(path: Any) -> Any:
 
 def _absolute_if_local(name: Any) -> Any:
     """Or else it is a Hub id."""
-    return _absolute(name) if isinstance(name, str) and os.path.exists(os.path.expanduser(name)) else name
+    is_local = isinstance(name, str | int | float) and os.path.exists(os.path.expanduser(str(name)))
+    return _absolute(name) if is_local else name
 
 
 def _expand_paths(values: dict[str, Any]) -> None:
@@ -137,7 +200,8 @@ def _sources(given: Any) -> list[Any]:
     if isinstance(given, str) and not os.path.exists(given) and len(words := given.split()) > 1:
         items = words if schema.parse_number(words[0]) is not None else items
     weights = [schema.parse_number(str(item)) for item in items[0::2]]
-    if items and len(items) % 2 == 0 and None not in weights:
+    all_are_paths = all(os.path.exists(str(item)) for item in items)  # as in [2023, 2024]
+    if items and len(items) % 2 == 0 and None not in weights and not all_are_paths:
         items = [{"path": path, "weight": weight} for weight, path in zip(weights, items[1::2], strict=True)]
     items = [item if isinstance(item, dict) else {"path": item} for item in items]
     return [item | {"path": _absolute(item["path"])} if "path" in item else item for item in items]

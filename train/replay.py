@@ -6,6 +6,7 @@ from typing import Any
 from tokenmill import InputError
 from tokenmill.data.order import Order
 from tokenmill.data.sources import Catalog
+from tokenmill.train.data_history import with_contents
 from tokenmill.train.run_folder import RunFolder
 from tokenmill.train.stage_data import open_stages, resolve_tokenizer
 
@@ -13,11 +14,13 @@ from tokenmill.train.stage_data import open_stages, resolve_tokenizer
 def replay(run: Path, step: int) -> dict[str, Any]:
     if (recipe := RunFolder(run).recipe()) is None:
         raise InputError(f"{run} is no run's folder, and --step needs one. Give the `output` of a recipe.")
-    order, catalog = Order.load(run), Catalog()
+    order = Order.load(run)
+    catalog = Catalog(as_in_format_1=order.begun_as == 1)
     if not 1 <= step <= order.steps:
         raise InputError(f"{run} has the steps 1 to {order.steps:,}. Give --step one of those.")
     tokenizer = resolve_tokenizer(recipe, catalog, recipe.init_from)
     stages = open_stages(recipe, catalog, tokenizer, recipe.model["vocab_size"])
+    with_contents(order, step, stages, branching=True)  # refuses data that is no longer what the step read
     streams = {source.key: source.stream for stage in stages for source in stage.train}
     sources: dict[str, list[dict[str, Any]]] = {}
     for row, (key, start) in enumerate(order.windows(step)):
@@ -26,6 +29,8 @@ def replay(run: Path, step: int) -> dict[str, Any]:
         shard, offset, _ = next(streams[key].pieces(start, 1))
         tokens = streams[key].read(start, order.segment_of(step).seq_len + 1)
         sample = {"row": row, "file": str(shard.tokens.path), "offset": offset, "tokens": tokens.tolist()}
+        if streams[key].is_masked:
+            sample["is_target"] = streams[key].is_target(start, len(tokens)).tolist()
         sources.setdefault(order.sources[key].name, []).append(
             sample | ({"text": tokenizer.decode(tokens)} if tokenizer else {})
         )

@@ -3,13 +3,12 @@
 import logging
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from tokenmill import InputError
 from tokenmill.data.order import Order
 from tokenmill.release.locate import checkpoints_of
-from tokenmill.train.checkpoint import CHECKSUMS, Checkpoint, newest_sound
+from tokenmill.train.checkpoint import STATE, Checkpoint, newest_sound
 from tokenmill.train.hardware import Device
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.recipe import Recipe
@@ -45,6 +44,8 @@ def find_checkpoint(folder: RunFolder, mirror: Mirror | None, world: World) -> C
         found = newest_sound(folder.path, world)
         state = found.state() if found else None
         after, run_id = (state.step, state.run_id) if state else (0, None)
+        if found and found.has_original_elsewhere(folder.path):  # a copy that trains on is a run of its own
+            run_id = "a copy"
         fetched = world.on_main(lambda: mirror and mirror.fetch_newer(after, below, run_id))  # noqa: B023
         if not fetched:
             return found
@@ -55,7 +56,7 @@ def branch_point(resume_from: str) -> Checkpoint:
     path = Path(resume_from)
     path = path.parent if path.name == "final" else path
     path = next(reversed(checkpoints_of(path).values()), path)
-    if not (path / CHECKSUMS).exists():
+    if not (path / STATE).is_dir():
         raise InputError(f"{resume_from} is no checkpoint or run. Name one, or use init_from for weights alone.")
     return Checkpoint(path)
 
@@ -106,15 +107,6 @@ def _place(name: str) -> str:
     return os.path.abspath(os.path.expanduser(name))
 
 
-def with_remembered_skips(recipe: Recipe, earlier: Recipe | None) -> Recipe:
-    """Batches that were skipped once stay skipped, whatever the next command line says."""
-    if earlier is None:
-        return recipe
-    skips = earlier.data.skip_batches | recipe.data.skip_batches
-    stages = recipe.stages and [replace(s, data=replace(s.data, skip_batches=skips)) for s in recipe.stages]
-    return replace(recipe, data=replace(recipe.data, skip_batches=skips), stages=stages)
-
-
 def check_sources(order: Order, step: int, stages: list[StageData], branching: bool) -> None:
     """A source may move, come or go. One whose content changed would be read from its start again, so it is refused."""
     now = {source.key: source for stage in stages for source in stage.train}
@@ -163,14 +155,18 @@ def check_precision(trained_in: str, asked: str, device: Device) -> None:
         log.info(f"{keeps}; {fix} to what a new run would take here.")
 
 
-def precision_so_far(recipe: Recipe) -> str | None:
-    """For a plan: that of the checkpoint which a launch would go on from. Its tensors are not checked."""
+def likely_origin(recipe: Recipe) -> Checkpoint | None:
+    """For commands that do not train: the checkpoint which a launch would go on from. Its tensors are not checked."""
     own = list(checkpoints_of(Path(recipe.output)).values()) if recipe.output else []
     if own:
-        return Checkpoint(own[-1]).precision
+        return Checkpoint(own[-1])
     if recipe.resume_from and Path(recipe.resume_from).exists():
-        return branch_point(recipe.resume_from).precision
+        return branch_point(recipe.resume_from)
     return None
+
+
+def began_in_format_1(origin: Checkpoint | None) -> bool:
+    return origin is not None and origin.order.begun_as == 1
 
 
 def check_rate(recipe: Recipe, order: Order, state: State) -> None:

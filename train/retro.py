@@ -19,6 +19,7 @@ from tokenmill.eval import retrieval as scoring
 from tokenmill.eval.subject import Subject
 from tokenmill.release.load import best_device
 from tokenmill.release.locate import run_of
+from tokenmill.train import resume
 from tokenmill.train.hardware import find_device
 from tokenmill.train.recipe import Recipe, Retrieval
 from tokenmill.train.run_folder import RunFolder
@@ -54,7 +55,7 @@ def with_neighbors(recipe: Recipe, stages: list[StageData], tokenizer: Tokenizer
 
 def _compare_settings(recipe: Recipe, retrieval: Retrieval, separator: int | None, store: Store) -> None:
     built = store.manifest.settings
-    if (built.separator, built.separator_first) != (separator, recipe.data.separator_first):
+    if (built.separator, built.separator_first) != (separator, bool(recipe.data.separator_first)):
         raise InputError(
             f"The store {store.folder} has other document borders: data.separator={built.separator} and "
             f"data.separator_first={built.separator_first}. Match them, or build a new retrieval.store."
@@ -70,6 +71,10 @@ def note_store(stages: list[StageData], state: State) -> None:
         if state.store not in (None, digest := store.manifest.digest):
             log.warning(f"{store.folder} is not the store that this run has read so far. Its neighbours will differ.")
         state.store = digest
+
+
+def _catalog(recipe: Recipe) -> Catalog:
+    return Catalog(as_in_format_1=resume.began_in_format_1(resume.likely_origin(recipe)))
 
 
 def _open_data(recipe: Recipe, catalog: Catalog) -> tuple[Tokenizer, list[StageData]]:
@@ -95,12 +100,13 @@ def build(recipe: Recipe) -> dict[str, float]:
     if world.size > 1 and world.device.type == "cuda":  # torchrun leaves each rank one thread, and Faiss needs the CPU
         share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         use_threads(max(1, min(share, len(os.sched_getaffinity(0)))))
-    scans = world.on_main(lambda: scan_all(recipe))
-    tokenizer, stages = world.together(lambda: _open_data(recipe, Catalog(scans)))
+    is_old = _catalog(recipe).as_in_format_1
+    scans = world.on_main(lambda: scan_all(recipe, is_old))
+    tokenizer, stages = world.together(lambda: _open_data(recipe, Catalog(scans, is_old)))
     settings = Settings(
         tokenizer.fingerprint,
         stages[0].rows.separator,
-        recipe.data.separator_first,
+        bool(recipe.data.separator_first),
         retrieval.chunk_length,
         world.on_main(lambda: identity_of(retrieval.embedder)),
         retrieval.index,
@@ -115,7 +121,7 @@ def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
     retrieval = recipe.retrieval
     assert retrieval is not None
     store = Store.open(retrieval.store)
-    tokenizer, stages = _open_data(recipe, Catalog())
+    tokenizer, stages = _open_data(recipe, _catalog(recipe))
     store.check(uses_of(stages), tokenizer.fingerprint, retrieval.chunk_length, retrieval.neighbors)
     sources = {(source.stream.fingerprint, data.rows.seq_len): source for data in stages for source in data.train}
     window = sample
@@ -160,7 +166,7 @@ def score(
     """Token by token, and summed up, on the last stage's validation samples. `model` is by default the run's own."""
     if (model := model or recipe.output) is None:
         raise InputError("There is no model to score. Give --model, or the recipe's `output`.")
-    tokenizer, stages = _open_data(recipe, Catalog())
+    tokenizer, stages = _open_data(recipe, _catalog(recipe))
     data = with_neighbors(recipe, stages, tokenizer)[-1]
     if not data.valid:
         raise InputError("There is no validation data. Set data.valid or data.split, and build a store with it.")

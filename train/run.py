@@ -13,23 +13,25 @@ import transformers
 from tokenmill import InputError, RunFailed, __version__
 from tokenmill.data.sources import Catalog
 from tokenmill.release.locate import RECIPE
+from tokenmill.release.scores import set_aside_after
 from tokenmill.train import evaluations, hardware, resume
 from tokenmill.train.interrupts import Interrupts
 from tokenmill.train.job import Job, prepare_job
 from tokenmill.train.kernels import kernel_settings
 from tokenmill.train.logs import Messages
 from tokenmill.train.loop import Launch
-from tokenmill.train.metrics import Recorder, check_trackers, progress_of
+from tokenmill.train.metrics import Recorder, progress_of
 from tokenmill.train.mirror import Mirror
 from tokenmill.train.preamble import describe_job
 from tokenmill.train.recipe import Recipe
-from tokenmill.train.recipe_files import save_recipe
+from tokenmill.train.recipe_files import save_recipe, with_remembered
 from tokenmill.train.retro import note_store, with_neighbors
 from tokenmill.train.run_folder import LOG, RunFolder
 from tokenmill.train.runtime import MEMORY_FIXES
 from tokenmill.train.saver import warn_if_disk_is_short
 from tokenmill.train.session import Session
 from tokenmill.train.stage_data import scan_all
+from tokenmill.train.trackers import check_trackers
 from tokenmill.train.watch import Watch
 from tokenmill.train.world import World
 
@@ -71,15 +73,17 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
         try:
             stack.enter_context(kernel_settings(job.runtime))
             session = Session(job, world, mirror)
-            world.on_main(lambda: _open_folder(job, messages))
+            world.on_main(lambda: _open_folder(job))
+            messages.file = folder.path / LOG
+            messages.share(world.gather)
             recorder = stack.enter_context(closing(Recorder(job, world.is_main)))
             if mirror and world.is_main:
-                mirror.borders = job.borders
-                mirror.catch_up(job.state.run_id)
+                mirror.catch_up(job.state.run_id, job.retention)
                 stack.callback(mirror.wait)
             status = session.train(
                 Launch(recorder, interrupts, watch, lambda: time.monotonic() - began, job.state.seconds)
             )
+            messages.share(world.gather)
         except BaseException as error:
             problem = _explained(error, watch)
             if recorder:
@@ -99,33 +103,34 @@ def launch(recipe: Recipe, folder: RunFolder, messages: Messages, interrupts: In
 
 
 def _prepare(recipe: Recipe, folder: RunFolder, device: hardware.Device, world: World, mirror: Mirror | None) -> Job:
-    catalog = Catalog(world.on_main(lambda: scan_all(recipe)))
     own = resume.find_checkpoint(folder, mirror, world)
     if own is None and recipe.resume_from and (damage := resume.branch_point(recipe.resume_from).damage(world)):
         raise InputError(f"{recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint.")
-    recipe = resume.with_remembered_skips(recipe, world.on_main(folder.recipe))
+    recipe = with_remembered(recipe, world.on_main(folder.recipe))
+    is_old = resume.began_in_format_1(own or resume.likely_origin(recipe))
+    catalog = Catalog(world.on_main(lambda: scan_all(recipe, is_old)), is_old)
     job = world.together(lambda: prepare_job(recipe, catalog, device, world.size, own))
     job = replace(job, stages=world.together(lambda: with_neighbors(job.recipe, job.stages, job.tokenizer)))
     note_store(job.stages, job.state)
     if own is None and folder.final.exists():
         raise InputError(f"{folder.path} has a final model but no checkpoint. Choose a new output, with init_from.")
     # Ranks may read copies of the data, which must be the same data.
-    views = world.gather((job.order.request, [source.key for stage in job.stages for source in stage.valid]))
+    views = world.gather((job.order.request, {key: each.content.digest for key, each in job.order.seen.items()}))
     if odd := [rank for rank, view in enumerate(views) if view != views[0]]:
         raise InputError(f"Rank {odd[0]} sees other data or another recipe than rank 0. Copy them to its node again.")
     return job
 
 
-def _open_folder(job: Job, messages: Messages) -> None:
+def _open_folder(job: Job) -> None:
     """The first change to the folder: all checks have passed by now."""
     folder = job.folder
     if not job.origin and (earlier := folder.progress()) and earlier["step"]:
         log.warning(f"The last launch reached step {earlier['step']} but left no sound checkpoint; starting afresh.")
+    folder.clear_leftovers()  # first, since on a full disk that may make room
     folder.write_progress(progress_of(job, "running"))
-    save_recipe(job.recipe, folder.path / RECIPE)
+    save_recipe(job.recipe, folder.path / RECIPE, with_secrets=True)
     job.order.save(folder.path)
-    messages.file = folder.path / LOG
-    folder.clear_leftovers()
+    set_aside_after(folder.path, job.state.step if job.origin and job.origin.path.is_relative_to(folder.path) else 0)
     warn_if_disk_is_short(job)
     if job.recipe.evaluation:
         evaluations.warn_if_it_will_fail(job.recipe.evaluation)

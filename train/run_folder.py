@@ -1,6 +1,7 @@
 """A run's folder: whose it is, who is writing to it, and how the run stands."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import InputError
-from tokenmill.data.files import files_under, locked, require_vacant, write_json
+from tokenmill.data import ownership
+from tokenmill.data.display import inert, without_secrets
+from tokenmill.data.files import files_under, locked, write_json
 from tokenmill.release.locate import CHECKPOINTS, FINAL, PROGRESS, PROGRESS_VERSION, RECIPE, progress_in
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import changes, load_recipe
@@ -40,6 +43,7 @@ class RunFolder:
 
     def write_failure(self, progress: dict[str, Any], rank: int) -> None:
         """Any rank may: on GPUs, the main one can be killed while it waits for the one that failed."""
+        progress = progress | {"error": inert(without_secrets(progress["error"]))}
         with suppress(OSError, InputError):
             if (self.progress() or {}).get("status") != "failed":  # the first to fail knows the cause
                 write_json(own := self.path / f".failure-{rank}", {"version": PROGRESS_VERSION, **progress})
@@ -63,7 +67,7 @@ class RunFolder:
             # A job's logs come first too, and its script may have made empty folders.
             others = (entry for entry in self.path.glob("[!.]*") if entry.name not in (STOP, SLURM))
             if self.path.is_file() or any(not entry.is_dir() or files_under(entry) for entry in others):
-                require_vacant(self.path)
+                ownership.require_vacant(self.path)
         elif (self.path / "config.json").exists():
             raise InputError(f"{self.path} is a checkpoint. Set `output` to its run, or branch off with resume_from.")
 
@@ -80,9 +84,22 @@ class RunFolder:
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
 
+    def delete_checkpoint(self, path: Path) -> None:
+        """Renamed first, so that a kill leaves nothing that looks like a checkpoint."""
+        self._finish_deleting(path.rename(path.with_name(f".{path.name}.deleted")))
+
+    def _finish_deleting(self, path: Path) -> None:
+        if not ownership.delete(path):
+            name = str(self.checkpoints / f"left-in-{path.stem[1:]}")
+            left = path.rename(ownership.free_name(name, os.path.exists))
+            log.warning(f"{path.stem[1:]} has expired. The files of yours that it held are now in {left}.")
+
     def clear_leftovers(self) -> None:
-        for partial in sorted(self.checkpoints.glob(".step-*")):
-            if partial.suffix == ".partial":
-                log.warning(f"The last launch ended while saving {partial.stem[1:]}; that part is discarded.")
-            shutil.rmtree(partial)
+        for path in sorted(self.checkpoints.glob(".step-*")):
+            if path.suffix == ".deleted":
+                self._finish_deleting(path)
+            elif path.suffix in (".partial", ".fetching"):
+                if path.suffix == ".partial":
+                    log.warning(f"The last launch ended while saving {path.stem[1:]}; that part is discarded.")
+                shutil.rmtree(path)
         (self.path / STOP).unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenmill.data import ownership
 from tokenmill.data.files import sync_folder
 from tokenmill.release import weights
 from tokenmill.release.folder import write_description
@@ -107,21 +108,21 @@ class Saver:
         job = self.job
         for kind, (folder, stem) in checkpoint.PLACES.items():
             weights.write_index(partial / folder, stem, self.files[kind], torch.float32)
-        write_description(partial, job.runtime.config, job.tokenizer, torch.float32)
+        write_description(partial, job.runtime.config, job.assets, torch.float32)
         training_of(job, state, {}).save(partial)
         RunFolder(partial).write_progress(progress)
         state.save(partial / checkpoint.STATE)
         job.order.save(partial / checkpoint.STATE)
         save_recipe(job.recipe, partial / checkpoint.STATE / RECIPE)
-        checkpoint.Checkpoint(partial).seal(known)
+        ownership.seal(partial, known)
         sync_folder(partial)
         partial.rename(path)  # only now does it count
 
     def _prune(self) -> None:
         existing = checkpoints_of(self.job.folder.path)
-        for step in checkpoint.expired(existing, self.job.recipe.checkpoint, self.job.borders):
+        for step in self.job.retention.expired(existing):
             if not (self.mirror and self.mirror.sending == existing[step]):
-                checkpoint.delete(existing[step])
+                self.job.folder.delete_checkpoint(existing[step])
 
 
 def _attempt(work: Callable[[], None]) -> str | None:

@@ -5,15 +5,19 @@ Under a fixed budget that is the usual closed form. When the end moves, by a dea
 bends towards the new end and never jumps.
 """
 
+import logging
 import math
+from itertools import pairwise
 
 from tokenmill.data.order import Order
 from tokenmill.train.recipe import Recipe, Stage
 from tokenmill.train.stages import borders, restarts_schedule, stage_at
 from tokenmill.train.state import State
 
+log = logging.getLogger(__name__)
+
 DEFAULT_WARMUP_SHARE, DEFAULT_WARMUP_STEPS = 0.05, 2000  # whichever is shorter
-LONGEST_WARMUP_SHARE_UNDER_DEADLINE = 0.2
+CUT_WARMUP_SHARE = 0.2  # of a run that a deadline ends, or that would end within its warm-up
 WINDOW_UNIT = 128  # the block of the GPU kernels
 
 
@@ -83,8 +87,8 @@ class Schedule:
             warmup = min(DEFAULT_WARMUP_SHARE * span, DEFAULT_WARMUP_STEPS * step_tokens)
         else:
             warmup = settings.warmup_steps * step_tokens
-        if deadline_binds:
-            warmup = min(warmup, LONGEST_WARMUP_SHARE_UNDER_DEADLINE * span)
+        if deadline_binds or (warmup > span and settings.decay_steps is None and self.order.begun_as > 1):
+            warmup = min(warmup, CUT_WARMUP_SHARE * span)
 
         before, after = self.order.tokens_after(state.step - 1) - origin, state.tokens - origin
         decay_start = 0.0 if state.warmed == 1 else warmup
@@ -102,6 +106,22 @@ class Schedule:
         if step in self._starts():
             return float(stage_at(self.recipe, self.order, step + 1).schedule.warmup_steps == 0), 0.0
         return self.state.warmed, self.state.decayed
+
+
+def note_long_warmups(recipe: Recipe, order: Order) -> None:
+    restart = recipe.schedule.restart_after_step or 0
+    starts = sorted({0, min(restart, order.steps), *borders(recipe, order, restarts_schedule), order.steps})
+    for start, end in pairwise(starts):
+        stage = stage_at(recipe, order, start + 1)
+        steps = (order.tokens_after(end) - order.tokens_after(start)) / (stage.batch.global_ * stage.data.seq_len)
+        if (warmup := stage.schedule.warmup_steps or 0) > steps and end != restart:
+            if stage.schedule.decay_steps is None and order.begun_as > 1:
+                outcome = f"it is cut to {CUT_WARMUP_SHARE * steps:g}"
+            else:
+                outcome = f"the learning rate reaches only {steps / warmup:.1%} of its peak"
+            log.warning(
+                f"schedule.warmup_steps is {warmup:g}, more than the {steps:g} steps that there are, so {outcome}."
+            )
 
 
 def _covered(done: float, before: float, after: float, start: float, end: float) -> float:

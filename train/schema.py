@@ -13,6 +13,9 @@ from typing import Annotated, Any, Literal
 from tokenmill import InputError
 
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+INFINITIES = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf}
+LARGEST_INTEGER = 2**64 - 1
 NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
 
 
@@ -28,11 +31,15 @@ class _Mismatch(Exception):
     """A value is not of this type, though it may be of another in the same union."""
 
 
+class _TooLarge(Exception):
+    pass
+
+
 def parse_number(text: str) -> int | float | None:
     """Reads 3e-4, 2_000, 2,000,000 and 2B. Gives None for anything else."""
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # with a single comma, it might be a decimal one
         text = text.replace(",", "")
-    match = re.fullmatch(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?) ?([kmbt]?)", text.strip().lower())
+    match = re.fullmatch(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e-\d{1,3}|e\+?\d{1,2})?) ?([kmbt]?)", text.strip().lower())
     if match is None:
         return None
     number = Decimal(match[1].replace("_", "")) * SUFFIXES[match[2]]
@@ -65,6 +72,8 @@ def convert(kind: Any, value: Any, where: str = "") -> Any:
         value = re.sub(r"(?i)(?<=\d) ?m$", "", value.strip())  # 30m is half an hour here, not 30 million
     try:
         return _convert(kind, value, where)
+    except _TooLarge:
+        raise InputError(f"{where} is {value}, which is too large to count. Lower it.") from None
     except _Mismatch:
         raise InputError(
             f"{where} must be {_describe(kind)}, not {'null' if value is None else repr(value)}."
@@ -76,6 +85,8 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
     if kind is Any:
         if isinstance(value, str) and (number := parse_number(value)) is not None:
             return number
+        if isinstance(value, str) and value.lower() in TRUTHS:
+            return TRUTHS[value.lower()]
         return value
     if dataclasses.is_dataclass(kind):
         return _build(typing.cast(type, kind), {} if value is None else value, where)
@@ -108,13 +119,17 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
 
 def _scalar(kind: type, value: Any) -> Any:
     if kind in (int, float) and not isinstance(value, bool):
-        number = parse_number(value) if isinstance(value, str) else value
+        number = INFINITIES.get(value.lower(), parse_number(value)) if isinstance(value, str) else value
         if isinstance(number, int | float) and not math.isnan(number) and (kind is float or number % 1 == 0):
+            if kind is int and abs(number) > LARGEST_INTEGER:
+                raise _TooLarge
             return kind(number)
     elif kind is str and type(value) in (int, float):  # a folder named 2024
         return str(value)
-    elif kind is bool and str(value).lower() in ("true", "false"):
-        return str(value).lower() == "true"
+    elif kind is str and type(value) is bool:
+        return str(value).lower()
+    elif kind is bool and str(value).lower() in TRUTHS:
+        return TRUTHS[str(value).lower()]
     elif type(value) is kind and value != "":
         return value
     raise _Mismatch

@@ -23,14 +23,20 @@ class Scorer:
         self.job, self.engine, self.feed, self.deadline = job, engine, feed, deadline
         self.byte_lengths = torch.from_numpy(job.tokenizer.byte_lengths()).to(feed.device) if job.tokenizer else None
 
+    def check_data(self) -> None:
+        """Raises SourceChanged before any rank has begun to validate, which would leave the others waiting."""
+        for source in self.job.stages[self.job.order.segment_of(self.job.state.step).stage].valid:
+            for shard in source.stream.shards:
+                shard.tokens.require_unchanged()
+
     def validate(self, window: int | None) -> dict[str, float]:
-        stage, settings = self.job.order.segment_of(self.job.state.step).stage, self.job.recipe.validation
+        stage = self.job.order.segment_of(self.job.state.step).stage
         if not (data := self.job.stages[stage]).valid:
             return {}
         batch_tokens = data.stage.batch.global_ * data.rows.seq_len
-        tokens = settings.tokens or settings.batches * batch_tokens
+        tokens = self.job.validation_tokens(stage)
         if self.deadline.validation_batches < self.deadline.asked_batches:
-            log.warning("To leave the minutes to training, validation takes fewer batches than validation.batches.")
+            log.warning("To leave the minutes to training, validation takes fewer tokens than the recipe asks for.")
             tokens = min(tokens, self.deadline.validation_batches * batch_tokens)
         return validate(self.engine, self.feed, stage, tokens, self.byte_lengths, window)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenmill.data.files import read_versioned, write_json
 
-VERSION = 1
+VERSION = 2
 NAME = "state.json"
 
 
@@ -20,6 +20,9 @@ class State:
     updates: int = 0  # steps that changed the weights: Adam's own count
     updates_missed: dict[str, int] = field(default_factory=dict)  # by tensor: those before its moments began
     store: str | None = None  # the digest of the retrieval store that it reads
+    # For each earlier launch: its last step, and the multiple at which it saved checkpoints to keep, or 0 for none.
+    kept_by_launch: list[list[int]] = field(default_factory=list)
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # by tracker: the id that its service gave this run
 
     warmed: float = 0.0  # the shares of the warm-up and of the decay that lie behind
     decayed: float = 0.0

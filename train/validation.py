@@ -13,17 +13,30 @@ from tokenmill.train.feed import STEPS_AHEAD, Feed, MicroBatch
 from tokenmill.train.stage_data import StageData
 
 
-def choose_windows(data: StageData, rows: int) -> list[list[int]]:
-    """Each source's windows: all if they fit in `rows`, else its share, evenly spaced or, unshuffled, the first."""
-    seq_len = data.rows.seq_len
-    available = [math.ceil((len(source.stream) - 1) / seq_len) for source in data.valid]
-    shares = available if sum(available) <= rows else Blend([source.weight for source in data.valid]).counts(rows)
+def choose_windows(data: StageData, count: int, length: int | None = None) -> list[list[int]]:
+    """Each source's windows: all if they fit in `count`, else its share, evenly spaced or, unshuffled, the first."""
+    length = length or data.rows.seq_len
+    available = [math.ceil((len(source.stream) - 1) / length) for source in data.valid]
+    shares = available if sum(available) <= count else Blend([source.weight for source in data.valid]).counts(count)
     windows = []
     for share, total in zip(shares, available, strict=True):
-        count = min(max(share, 1), total)
+        taken = min(max(share, 1), total)
         in_order = data.stage.data.shuffle == "none"
-        windows.append([(i if in_order else i * total // count) * seq_len for i in range(count)])
+        windows.append([(i if in_order else i * total // taken) * length for i in range(taken)])
     return windows
+
+
+def _sequences_for(data: StageData, tokens: int, block: int) -> tuple[list[list[int]], int]:
+    """The starts of each source's sequences, and how many targets the very last one has too many.
+
+    They are chosen in blocks of the run's longest length, so that every stage scores the same tokens.
+    """
+    seq_len, blocks = data.rows.seq_len, choose_windows(data, math.ceil(tokens / block), block)
+    starts = [[start + at for start in own for at in range(0, block, seq_len)] for own in blocks]
+    surplus, excess = divmod(max(0, sum(map(len, blocks)) * block - tokens) % block, seq_len)
+    del starts[-1][len(starts[-1]) - surplus :]
+    within = [[at for at in own if at < len(source.stream) - 1] for source, own in zip(data.valid, starts, strict=True)]
+    return within, excess if within[-1] == starts[-1] else 0
 
 
 def validate(
@@ -31,8 +44,7 @@ def validate(
 ) -> dict[str, float]:
     data = feed.stages[stage]
     totals = torch.zeros(len(data.valid), 3, dtype=torch.float64, device=feed.device)  # loss, targets, bytes
-    windows = choose_windows(data, math.ceil(tokens / data.rows.seq_len))
-    excess = max(0, sum(map(len, windows)) * data.rows.seq_len - tokens) % data.rows.seq_len
+    windows, excess = _sequences_for(data, tokens, feed.order.block if feed.order.validation else data.rows.seq_len)
     engine.model.eval()
     # Compiling a second form of each block would cost more than it gains here, but FlexAttention is fused only then.
     with torch.no_grad(), torch.compiler.set_stance("default" if feed.attention == "flex_attention" else "force_eager"):

@@ -19,13 +19,14 @@ from tokenmill.train.hardware import Device
 
 Result = TypeVar("Result")
 
+LONGEST_TIMEOUT_MINUTES = 365 * 24 * 60  # which stands for any longer one
 PATIENCE = timedelta(hours=24)  # converting data or writing final/ may take long; a dead peer is still noticed at once
 
 
 class World:
     def __init__(self, device: Device, timeout_minutes: float = 10) -> None:
         on_cpu, asked = device.kind == "cpu", int(os.environ.get("WORLD_SIZE", 1))
-        timeout = timedelta(minutes=timeout_minutes)
+        timeout = timedelta(minutes=min(timeout_minutes, LONGEST_TIMEOUT_MINUTES))
         if asked > 1:  # each gloo group takes a socket for every rank, so 512 ranks pass the usual 1,024 open files
             with suppress(ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -108,11 +109,11 @@ class World:
         return values
 
     def together(self, work: Callable[[], Result], only_main: bool = False) -> Result:
-        """Run `work` on all ranks, or share the main rank's result. Our own errors on any rank are raised on each."""
+        """Run `work` on all ranks, or share the main rank's result. A refusal or an I/O error is raised on each."""
         result, problem = None, None
         try:
             result = work() if self.is_main or not only_main else None
-        except (InputError, RunFailed) as error:
+        except (InputError, RunFailed, OSError) as error:
             problem = error
         outcomes = self.gather((result if only_main else None, problem))
         if problem := next((problem for _, problem in outcomes if problem), None):

@@ -4,7 +4,8 @@ import copy
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-06-01 as a date. Left as text, they are read by the key's type.
-_Loader.yaml_implicit_resolvers = {
-    first: [
-        (tag, re.compile(r"[-+]?(0|[1-9][0-9_]*)$") if tag.endswith(":int") else pattern)
-        for tag, pattern in resolvers
-        if not tag.endswith(":timestamp")
-    ]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
+def _as_typed(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    """YAML 1.1 reads 0.10 as 0.1, 010 as 8, `no` as false and 2024-06-01 as a date, though each may be a path.
+
+    A value that would not be written back as it was typed stays text, and is then read by its key's type.
+    """
+    with suppress(ValueError):
+        value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+        if isinstance(value, int | float) and str(value).lower() == node.value:
+            return value
+    return node.value
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_typed)
 
 
 def _parse(text: str | bytes, origin: object) -> Any:
@@ -55,7 +61,11 @@ def _parse(text: str | bytes, origin: object) -> Any:
 
 
 def read_with_parents(
-    name: str, kind: str, shipped: Mapping[str, Path], children: tuple[Path, ...] = ()
+    name: str,
+    kind: str,
+    shipped: Mapping[str, Path],
+    children: tuple[Path, ...] = (),
+    adjust: Callable[[Path, dict[str, Any]], dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
     """`name` is a file, from the folder of the one that extends it, or else a `shipped` one of this `kind`."""
     path = (children[-1].parent if children else Path.cwd()) / os.path.expanduser(name)
@@ -70,9 +80,11 @@ def read_with_parents(
     values = _parse(path.read_bytes(), path) or {}
     if not isinstance(values, dict):
         raise InputError(f"{path} is no {kind}: it must hold keys and values, as in `key: value`.")
+    if adjust:
+        values = adjust(path, values)
     if (parent := values.pop("extends", None)) is None:
         return values
-    return merge(read_with_parents(str(parent), kind, shipped, (*children, path)), values)
+    return merge(read_with_parents(str(parent), kind, shipped, (*children, path), adjust), values)
 
 
 def merge(base: Any, changes: Any) -> Any:

@@ -1,13 +1,15 @@
 """Token files, told apart by their content. A new format is a module here, and its name in FORMATS."""
 
-import glob
 import importlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, download, files_under, is_glob, matches, names_several_splits
+from tokenmill.data.files import HUB, download, each_once, expand, files_under, is_glob, matches, names_several_splits
 from tokenmill.data.formats import arrays, llmc, tables
 from tokenmill.data.formats.shard import Shard
 
@@ -19,30 +21,48 @@ TOKEN_SUFFIXES = tuple(dict.fromkeys(suffix for module in MODULES for suffix in 
 COMPANIONS = (".index", ".metadata", ".loss", ".csv.gz", ".json", ".md")
 
 
-def scan(path: str, dtype: str | None = None) -> list[Shard]:
-    """The shards of a file, Megatron prefix, folder, glob or Hub path, in natural order. Only headers are read."""
+def scan(path: str, dtype: str | None = None, as_in_format_1: bool = False) -> list[Shard]:
+    """The shards of a file, Megatron prefix, folder, glob or Hub path, in natural order. Only headers are read.
+
+    A run of format 1 goes on with what it began with: every path that matches, and no masks.
+    """
     files = token_files(download(path) if path.startswith(HUB) else path)
-    shards = [read_shard(files[0], dtype)]
+    if not as_in_format_1:
+        files = each_once(files)
+        _refuse_several_splits(files, path)
+    read = partial(read_shard, dtype=dtype, with_masks=not as_in_format_1)
+    shards = [read(files[0])]
     if shards[0].format in tables.FORMATS.values():
-        return shards + [read_shard(file, dtype) for file in files[1:]]  # conversions draw one bar at a time
+        return shards + list(map(read, files[1:]))  # conversions draw one bar at a time
     with ThreadPoolExecutor(16) as pool:  # on a network disk, each header is a round trip
-        return shards + list(pool.map(lambda file: read_shard(file, dtype), files[1:]))
+        return shards + list(pool.map(read, files[1:]))
 
 
-def read_shard(path: Path, dtype: str | None = None) -> Shard:
+def read_shard(path: Path, dtype: str | None = None, with_masks: bool = True) -> Shard:
     try:
         with path.open("rb") as file:
             head = file.read(llmc.HEADER.size)
         for module in MODULES:
-            if shard := module.read(path, head):
-                return shard
+            if shard := tables.read(path, head, with_masks) if module is tables else module.read(path, head):
+                return shard if with_masks else replace(shard, loss_mask=None)
         return arrays.read_headerless(path, head, dtype)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error}. Check the file and its permissions.") from None
 
 
 def is_at_hand(path: str) -> bool:
-    return Path(path).exists() or _is_prefix(path) or (is_glob(path) and any(glob.iglob(path, recursive=True)))
+    return Path(path).exists() or _is_prefix(path) or (is_glob(path) and any(expand(path)))
+
+
+def _refuse_several_splits(files: list[Path], path: str) -> None:
+    folder = Path(os.path.commonpath([file.parent for file in files]))
+    names = [file.relative_to(folder) for file in files]
+    # In train-no-test-00.bin and its like, the words tell no file from another.
+    if names_several_splits(names) and not all(names_several_splits([name]) for name in names):
+        raise InputError(
+            f"{path} holds both training and held-out files, and would be read as one. "
+            f"Name those that you mean, as in '{folder}/*train*'."
+        )
 
 
 def _is_prefix(path: str) -> bool:
@@ -70,10 +90,4 @@ def _files_of_folder(folder: Path) -> list[Path]:
     if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
         return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
     files = [file for file in files_under(folder) if file.suffix in (*TOKEN_SUFFIXES, ".idx")]
-    files = [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]
-    if names_several_splits(file.relative_to(folder) for file in files):
-        raise InputError(
-            f"{folder} holds both training and held-out files, and would be read as one. "
-            f"Name those that you mean, as in '{folder}/*train*'."
-        )
-    return files
+    return [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]

@@ -1,12 +1,9 @@
-"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index."""
+"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index, and a loss mask in a .ds.loss."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.data.formats.shard import Shard, StoredArray, damaged, require_size
-
-log = logging.getLogger(__name__)
 
 SUFFIXES = (".ds",)
 
@@ -36,6 +33,8 @@ def read(path: Path, head: bytes) -> Shard | None:
     if metadata.exists():  # without it, a 32-bit file cut to exactly half would pass for a 16-bit one
         width = 4 if metadata.read_bytes().split(b"\n")[0].strip().endswith(b"|4") else 2
     require_size(path, count * width, index.name)
-    if Path(f"{path}.loss").exists():
-        log.warning(f"{path}.loss is not applied: every token of {path.name} counts in the loss.")
-    return DatatroveShard("datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends)
+    mask = None
+    if (mask_file := Path(f"{path}.loss")).exists():
+        require_size(mask_file, count, index.name)
+        mask = StoredArray.at(mask_file, "|u1", 0, count)
+    return DatatroveShard("datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends, loss_mask=mask)

@@ -2,8 +2,10 @@
 
 import functools
 import mmap
+import os
+import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,61 @@ Integers = NDArray[Any]
 CHUNK = 2**22  # items in memory at a time, when a whole file is read
 
 
-@functools.lru_cache(maxsize=256)  # each map holds a file descriptor, and a corpus may have thousands of files
-def _mapped(path: Path, modified: int) -> mmap.mmap:
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    mapped.madvise(mmap.MADV_RANDOM)  # or the system would read far around each sample; `prefetch` asks for what counts
-    return mapped
+class SourceChanged(InputError):
+    """A file is no longer what the run found at its start."""
 
 
-def release_maps() -> None:
-    """Touched pages count as this process's memory while their map lives, and their page tables grow without end."""
-    _mapped.cache_clear()
+@dataclass(frozen=True)
+class Stamp:
+    """What the file system knows of a file's content."""
+
+    size: int
+    modified: int
+    inode: int
+    touched: int  # also by a new owner, mode or link
+
+    @classmethod
+    def of(cls, file: Path | int) -> "Stamp":
+        status = os.stat(file)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+    def matches(self, other: "Stamp") -> bool:
+        # Neither alone means another file: some mounts number their files anew, and chmod touches one.
+        is_replaced = self.inode != other.inode and self.touched != other.touched
+        return (self.size, self.modified) == (other.size, other.modified) and not is_replaced
+
+
+class _OpenFile:
+    """Closed when the last thread lets go of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.advise("RANDOM")  # or the system would read far around each sample; `prefetch` asks for what counts
+
+    def advise(self, advice: str, start: int = 0, count: int = 0) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, start, count, getattr(os, f"POSIX_FADV_{advice}"))
+
+    @functools.cached_property
+    def map(self) -> mmap.mmap:
+        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        return mapped
+
+
+@functools.lru_cache(maxsize=256)  # a corpus may have thousands of files
+def _opened(path: Path, stamp: Stamp) -> _OpenFile:
+    """The stamp tells a file from an earlier one of the same name, which may still be open."""
+    try:
+        return _OpenFile(path)
+    except FileNotFoundError:
+        raise SourceChanged(f"{path} is gone. Put it back, then run the same command.") from None
+
+
+def release_files() -> None:
+    """So that a file is looked up anew, and since a map's pages count as this process's memory while it lives."""
+    _opened.cache_clear()
 
 
 @dataclass(frozen=True)
@@ -38,11 +84,11 @@ class StoredArray:
     dtype: str
     offset: int
     length: int
-    modified: int  # tells a file from an earlier one of the same name, whose map may still be open
+    stamp: Stamp
 
     @classmethod
     def at(cls, path: Path, dtype: str, offset: int, length: int) -> "StoredArray":
-        return cls(path, dtype, offset, length, path.stat().st_mtime_ns)
+        return cls(path, dtype, offset, length, Stamp.of(path))
 
     @property
     def width(self) -> int:
@@ -52,23 +98,40 @@ class StoredArray:
     def end(self) -> int:
         return self.offset + self.length * self.width
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.path.exists() and self.stamp.matches(Stamp.of(self.path))
+
+    def require_unchanged(self, descriptor: int | None = None) -> None:
+        """The open file, or else whatever now lies at its path."""
+        if not (self.is_unchanged if descriptor is None else self.stamp.matches(Stamp.of(descriptor))):
+            raise SourceChanged(f"{self.path} changed while it was in use. Restore it, then run the same command.")
+
     def read(self, start: int, count: int) -> Integers:
-        """A read-only view of the map."""
-        return np.frombuffer(_mapped(self.path, self.modified), self.dtype, count, self.offset + start * self.width)
+        """Not through a map, which ends the process if its file is cut short."""
+        file = _opened(self.path, self.stamp)
+        data = os.pread(file.descriptor, count * self.width, self.offset + start * self.width)
+        self.require_unchanged(file.descriptor)  # afterwards, so that no write can come in between
+        return np.frombuffer(data, self.dtype, count)
+
+    def view(self) -> Integers:
+        """The whole array, mapped."""
+        file = _opened(self.path, self.stamp)
+        self.require_unchanged(file.descriptor)
+        return np.frombuffer(file.map, self.dtype, self.length, self.offset)
 
     def prefetch(self, start: int, count: int) -> None:
         """Have the system begin to read a range, without waiting for it."""
-        page, within = divmod(self.offset + start * self.width, mmap.PAGESIZE)
-        _mapped(self.path, self.modified).madvise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, within + count * self.width)
+        _opened(self.path, self.stamp).advise("WILLNEED", self.offset + start * self.width, count * self.width)
 
     def __getitem__(self, index: int) -> int:
         return int(self.read(index, 1)[0])
 
     def chunks(self) -> Iterator[Integers]:
-        """All items in order. Plain reads, since mapped pages would count as this process's memory."""
+        """All items in order."""
         for start in range(0, self.length, CHUNK):
-            count = min(CHUNK, self.length - start)
-            yield np.fromfile(self.path, self.dtype, count, offset=self.offset + start * self.width)
+            self.prefetch(start, 2 * CHUNK)
+            yield self.read(start, min(CHUNK, self.length - start))
 
 
 @dataclass(frozen=True)
@@ -77,6 +140,7 @@ class Shard:
 
     format: str
     tokens: StoredArray
+    loss_mask: StoredArray | None = field(default=None, kw_only=True)  # a byte for each token; 0 is no target
 
     @property
     def documents(self) -> int | None:

@@ -1,7 +1,6 @@
 """Parquet and Arrow files with an `input_ids` column. They cannot be mapped as tokens, so each is converted once."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 from collections.abc import Iterator
@@ -12,16 +11,18 @@ import numpy as np
 from filelock import FileLock
 
 from tokenmill import InputError
+from tokenmill.data.files import atomic_write, digest_of
 from tokenmill.data.formats import megatron
-from tokenmill.data.formats.shard import Shard, damaged
+from tokenmill.data.formats.shard import Integers, Shard, Stamp, StoredArray, damaged
 from tokenmill.data.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".parquet", ".arrow")
-COLUMN, MASK = "input_ids", "attention_mask"
-CACHE_VERSION = 1
-PADDED = ".padded"  # an empty file beside the conversion, so that every launch can warn
+COLUMN, PADDING, LABELS = "input_ids", "attention_mask", "labels"
+TARGET_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks")  # 0 where a token is no target
+NO_LABEL = -100
+CACHE_VERSION = 2
 FORMATS = {b"PAR1": "parquet", b"\xff\xff\xff\xff": "datasets"}
 
 
@@ -29,50 +30,82 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TOKENMILL_CACHE") or Path.home() / ".cache" / "tokenmill")
 
 
-def read(path: Path, head: bytes) -> Shard | None:
+def read(path: Path, head: bytes, with_masks: bool = True) -> Shard | None:
+    """With masks, padding is left out, and a token without a label is no target."""
     if (kind := FORMATS.get(head[:4])) is None:
         return None
-    status = path.stat()
-    key = hashlib.sha256(f"{path.resolve()}/{status.st_size}/{status.st_mtime_ns}".encode()).hexdigest()[:16]
+    stamp = Stamp.of(path)
+    key = digest_of(str(path.resolve()), stamp.size, stamp.modified, stamp.touched, with_masks)
     converted = cache_folder() / f"converted-v{CACHE_VERSION}" / f"{path.stem}-{key}.bin"
     if not converted.exists():
         converted.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(converted.with_suffix(".lock")):  # of the ranks that start together, one converts
             if not converted.exists():
                 log.info(f"Converting {path} once, into {converted.parent} (TOKENMILL_CACHE moves it).")
-                _convert(path, kind, converted.with_suffix(""))
-    if converted.with_suffix(PADDED).exists():
-        log.warning(
-            f"Rows in {path.parent} are padded, by their {MASK}, and the padding is read as text. "
-            "Tokenize without padding, or run `tokenmill pack` on the text."
-        )
+                _convert(path, kind, converted, with_masks)
     shard = megatron.read(converted, b"")
     assert shard is not None
-    return dataclasses.replace(shard, format=kind)
+    mask_file = converted.with_suffix(".loss")
+    mask = StoredArray.at(mask_file, "|u1", 0, shard.tokens.length) if mask_file.stat().st_size else None
+    return dataclasses.replace(shard, format=kind, loss_mask=mask)
 
 
-def _convert(path: Path, kind: str, prefix: Path) -> None:
+def _convert(path: Path, kind: str, converted: Path, with_masks: bool) -> None:
     import pyarrow
 
-    with megatron.write(prefix, "<i4") as writer, progress_bar(f"Converting {path.name}") as update:
+    with (
+        megatron.write(converted.with_suffix(""), "<i4") as writer,
+        atomic_write(converted.with_suffix(".loss")) as mask_file,
+        progress_bar(f"Converting {path.name}") as update,
+    ):
+        all_are_targets = True
         try:
             for batch, done in _rows(path, kind):
-                if _is_padded(batch):
-                    Path(f"{prefix}{PADDED}").touch()
-                ids = (rows := batch[COLUMN]).flatten()
-                if ids.null_count or not pyarrow.types.is_integer(ids.type):
-                    raise InputError(f"{COLUMN} in {path} holds more than integers. Tokenize the text again.")
-                lengths = rows.value_lengths().fill_null(0).to_numpy()
-                writer.add(ids.to_numpy(), np.cumsum(lengths[lengths > 0]))
+                ids, ends, is_target = _tokens_of(batch if with_masks else batch.select([COLUMN]), path)
+                writer.add(ids, ends)
+                mask_file.write(is_target.tobytes())
+                all_are_targets &= bool(is_target.all())
                 update(completed=done, total=1)
         except (pyarrow.ArrowException, EOFError) as error:
             raise damaged(path, str(error)) from None
+        if all_are_targets:
+            mask_file.truncate(0)
 
 
-def _is_padded(batch: Any) -> bool:
-    if MASK not in batch.schema.names or not hasattr(batch[MASK].type, "value_type"):
-        return False
-    return not batch[MASK].flatten().to_numpy(zero_copy_only=False).all()
+def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
+    """The rows' ids without their padding, where each row ends among those, and which are targets."""
+    import pyarrow
+
+    lengths = batch[COLUMN].value_lengths().fill_null(0).to_numpy()
+
+    def by_token(name: str) -> Integers | None:
+        if name not in batch.schema.names or not hasattr(batch[name].type, "value_type"):
+            return None
+        values = batch[name].flatten()
+        is_whole = pyarrow.types.is_integer(values.type) or pyarrow.types.is_boolean(values.type)
+        if values.null_count or not (is_whole or name in TARGET_COLUMNS):
+            raise InputError(f"{name} in {path} holds more than integers. Tokenize the text again.")
+        if not np.array_equal(batch[name].value_lengths().fill_null(0).to_numpy(), lengths):
+            raise InputError(f"{name} in {path} is not as long as {COLUMN} in every row. Drop or mend that column.")
+        return values.to_numpy(zero_copy_only=False)
+
+    ids = by_token(COLUMN)
+    assert ids is not None
+    is_real, is_target = np.ones(len(ids), bool), np.ones(len(ids), bool)
+    if (attended := by_token(PADDING)) is not None:
+        is_real = attended != 0
+    if (labels := by_token(LABELS)) is not None:
+        is_target = labels != NO_LABEL
+        if (is_real & is_target & (labels != ids)).any():
+            raise InputError(
+                f"{LABELS} in {path} are not {COLUMN} with {NO_LABEL} for what is no target. "
+                "Give them unshifted, as Transformers takes them, or drop that column."
+            )
+    for name in TARGET_COLUMNS:
+        if (mask := by_token(name)) is not None:
+            is_target &= mask != 0
+    ends = np.append(0, is_real.cumsum())[lengths.cumsum()]
+    return ids[is_real], np.unique(ends[ends > 0]), is_target[is_real]
 
 
 def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
@@ -91,9 +124,8 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(file)
             check(table.schema_arrow)
-            batches = table.iter_batches(
-                1024, columns=[name for name in (COLUMN, MASK) if name in table.schema_arrow.names]
-            )
+            wanted = (COLUMN, PADDING, LABELS, *TARGET_COLUMNS)
+            batches = table.iter_batches(1024, columns=[name for name in wanted if name in table.schema_arrow.names])
         else:
             batches = pyarrow.ipc.open_stream(file)
             check(batches.schema)

@@ -18,7 +18,7 @@ from tokenmill.data.formats.shard import Integers
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.documents import OwnChunks
 from tokenmill.data.retrieval.embedder import Embedder
-from tokenmill.data.retrieval.index import Index
+from tokenmill.data.retrieval.index import TARGET_RECALL, Index, exact_nearest
 from tokenmill.data.retrieval.layout import NONE, Manifest, Samples, Settings, Vectors
 from tokenmill.data.retrieval.parts import Parts, progress
 from tokenmill.data.retrieval.prepare import earlier_build, prepare
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 BATCH = 2**11  # chunks
+RECALL_QUERIES = 512
 UNFINISHED = "unfinished"
 
 
@@ -116,9 +117,28 @@ class _Builder:
             for vectors in batches():
                 index.add(vectors)
                 advance(len(vectors))
+        if self.manifest.factory != "Flat":
+            self._check_recall(index, batches())
         with atomic_write(self.folder / layout.INDEX) as file:
             index.write(file)
         shutil.rmtree(parts.folder)
+
+    def _check_recall(self, index: Index, batches: Iterator[Vectors]) -> None:
+        """On evenly spaced chunks as queries. As in training, none may find its own document."""
+        size, count = self.database.size, self.settings.stored_neighbors
+        chunks = np.unique(np.arange(RECALL_QUERIES) * size // RECALL_QUERIES)
+        queries, excluded = self.embedder(self.database.tokens(chunks)), self.database.own_documents(chunks)[:, None]
+        exact = exact_nearest(queries, batches, count, excluded)
+        measure = index.recall if self.settings.search else index.widen_for
+        recall = measure(queries, exact, excluded)
+        finding = f"The index finds {recall:.0%} of the nearest {count}, for {len(chunks)} chunks against exact search."
+        if recall >= TARGET_RECALL:
+            log.info(finding)
+        else:
+            limit = (
+                "retrieval.search=null would search more of it" if self.settings.search else "its codes are too short"
+            )
+            log.warning(f"{finding} That is below {TARGET_RECALL:.0%}: {limit}.")
 
     def find_neighbors(self) -> None:
         index = self.team.together(lambda: Index.load(self.folder / layout.INDEX, self.settings.search))

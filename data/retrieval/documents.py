@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.data.formats.shard import Integers, Shard, release_maps
+from tokenmill.data.formats.shard import Integers, Shard, release_files
 from tokenmill.data.retrieval.layout import NONE, Settings
 from tokenmill.data.retrieval.store import Database
 from tokenmill.data.stream import TokenStream
@@ -59,7 +59,7 @@ def cut(stream: TokenStream, settings: Settings, vocab_size: int) -> Iterator[Cu
         documents = owners[firsts]
         if stop < len(stream) and len(firsts):  # the last chunk may go on in the next block
             chunks, documents, tokens, owners = chunks[:-1], documents[:-1], tokens[firsts[-1] :], owners[firsts[-1] :]
-        release_maps()
+        release_files()
         yield Cut(len(block), starts, chunks, documents)
 
 

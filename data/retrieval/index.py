@@ -21,6 +21,7 @@ with needs_extra("retro", "Retrieval"):
 FEWEST_TO_FIT = 2**16
 SPARE_CANDIDATES = 128  # asked for at first, beyond those that are wanted
 CANDIDATES_IN_MEMORY = 2**21
+TARGET_RECALL, RECALL_MARGIN = 0.9, 0.02  # the margin covers the error of a sample
 
 
 def use_threads(count: int) -> None:
@@ -31,8 +32,6 @@ class Index:
     def __init__(self, index: Any, search: str | None) -> None:
         self.index = index
         self.lists: Any = faiss.try_extract_index_ivf(index)  # None, unless it has inverted lists
-        if self.lists:  # Faiss's own default, one list, misses most neighbours
-            self.lists.nprobe = min(self.lists.nlist, math.ceil(2 * math.sqrt(self.lists.nlist)))
         faiss.ParameterSpace().set_index_parameters(index, search or "")  # type: ignore[arg-type]
         if self.lists and not 0 < self.lists.nprobe < 2**31:
             raise RuntimeError("nprobe must be at least 1")
@@ -74,6 +73,26 @@ class Index:
     def add(self, vectors: Vectors) -> None:
         self.index.add(vectors)
 
+    def widen_for(self, queries: Vectors, exact: Integers, excluded: Integers) -> float:
+        """Search more of the index until the queries find enough of their `exact` neighbours, and give that recall.
+
+        The index's file keeps the setting.
+        """
+        graph = getattr(self.index, "hnsw", None)
+        while (recall := self.recall(queries, exact, excluded)) < TARGET_RECALL + RECALL_MARGIN:
+            if self.lists and self.lists.nprobe < self.lists.nlist:
+                self.lists.nprobe = min(self.lists.nlist, math.ceil(1.5 * self.lists.nprobe))
+            elif graph and graph.efSearch < self.index.ntotal:
+                graph.efSearch *= 2
+            else:
+                break
+        return recall
+
+    def recall(self, queries: Vectors, exact: Integers, excluded: Integers) -> float:
+        found, _ = self.nearest(queries, exact.shape[1], excluded)
+        is_found = (exact[:, :, None] == found[:, None, :]).any(-1)
+        return float(is_found[exact != NONE].mean())
+
     def nearest(self, queries: Vectors, count: int, excluded: Integers | None = None) -> tuple[Integers, Vectors]:
         """The numbers and squared distances of each query's nearest chunks outside its `excluded` [ranges, 2].
 
@@ -112,6 +131,19 @@ class Index:
                 self.lists.nprobe = usual
         elif isinstance(self.index, faiss.IndexHNSW):
             yield self.index.storage
+
+
+def exact_nearest(queries: Vectors, batches: Iterable[Vectors], count: int, excluded: Integers) -> Integers:
+    """As `Index.nearest`, by comparing with every vector. At unit length, the largest product is nearest."""
+    best, chunks, passed = np.full((len(queries), count), -np.inf), np.full((len(queries), count), NONE), 0
+    for vectors in batches:
+        numbers = np.arange(passed, passed := passed + len(vectors))
+        is_excluded = ((numbers >= excluded[..., :1]) & (numbers < excluded[..., 1:])).any(1)
+        scores = np.hstack((best, np.where(is_excluded, -np.inf, queries @ vectors.T)))
+        candidates = np.hstack((chunks, np.where(is_excluded, NONE, numbers)))
+        top = np.argpartition(-scores, count - 1, axis=1)[:, :count]
+        best, chunks = np.take_along_axis(scores, top, 1), np.take_along_axis(candidates, top, 1)
+    return chunks
 
 
 def _first_allowed(found: Integers, far: Vectors, excluded: Integers, count: int) -> tuple[Integers, Vectors]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from tokenmill.data.files import read_versioned, write_json
 
 Vectors = NDArray[np.float32]
 
-VERSION = 1
+VERSION = 2
 NAME = "store.json"
 CHUNKS = "chunks.int32"  # [chunks, chunk_length] tokens, in the order of the documents
 CHUNK_DOCUMENTS = "chunk-documents.int64"  # [chunks]
@@ -63,6 +63,7 @@ class Manifest:
     documents: int
     factory: str  # the index, with `auto` settled
     finished: bool = False
+    digests: dict[str, str] = field(default_factory=dict)  # of each source's content, by its fingerprint
 
     @property
     def database(self) -> dict[str, int]:
@@ -85,7 +86,8 @@ class Manifest:
         try:
             content = read_versioned(folder / NAME, VERSION)
             settings, samples = Settings(**content["settings"]), [Samples(**each) for each in content["samples"]]
-            return cls(settings, samples, *(content[key] for key in ("chunks", "documents", "factory", "finished")))
+            counts = (content[key] for key in ("chunks", "documents", "factory", "finished"))
+            return cls(settings, samples, *counts, digests=content.get("digests", {}))  # type: ignore[misc]
         except InputError as error:
             raise InputError(f"{error} Or run `tokenmill retro build` with a new retrieval.store.") from None
         except (KeyError, TypeError) as error:

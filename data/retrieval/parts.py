@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tokenmill.data.files import atomic_write
-from tokenmill.data.formats.shard import release_maps
+from tokenmill.data.formats.shard import release_files
 from tokenmill.data.progress import progress_bar, stderr
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Parts:
                 with atomic_write(path) as file:
                     for batch in (items[at : at + self.batch] for at in range(0, len(items), self.batch)):
                         file.write(work(batch).tobytes())
-                        release_maps()
+                        release_files()
                         advance(len(batch))
 
     def read(self, item_bytes: int) -> Iterator[bytes]:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, require_vacant, sync_folder
+from tokenmill.data.files import atomic_write, sync_folder
+from tokenmill.data.ownership import require_vacant
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.documents import cut
 from tokenmill.data.retrieval.embedder import Embedder
@@ -13,7 +14,7 @@ from tokenmill.data.retrieval.factory import choose_factory, vectors_needed
 from tokenmill.data.retrieval.index import Index
 from tokenmill.data.retrieval.layout import Manifest, Settings
 from tokenmill.data.retrieval.parts import progress
-from tokenmill.data.retrieval.store import Use, samples_of
+from tokenmill.data.retrieval.store import Use, digests_of, has_other_content, samples_of
 from tokenmill.data.tokenizer import Tokenizer
 
 
@@ -24,12 +25,10 @@ def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> Mani
         return None
     stored = asdict(manifest.settings)
     differences = [f"{key} {stored[key]}, not {new}" for key, new in asdict(settings).items() if stored[key] != new]
-    if set(manifest.samples) != set(samples_of(uses)):
+    if set(manifest.samples) != set(samples_of(uses)) or has_other_content(manifest, uses):
         differences.append("other data, data.split or data.seq_len")
     if differences:
-        raise InputError(
-            f"{folder} holds a store with {'; '.join(differences)}. Choose another retrieval.store, or delete this one."
-        )
+        raise InputError(f"{folder} holds a store with {'; '.join(differences)}. Choose another retrieval.store.")
     return manifest
 
 
@@ -70,7 +69,7 @@ def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: To
                 f"retrieval.index {factory} needs at least {needed:,} vectors to be fitted, and the training data has "
                 f"{chunks:,} chunks. Use auto, or a smaller index."
             )
-        manifest = Manifest(settings, samples_of(uses), chunks, documents, factory)
+        manifest = Manifest(settings, samples_of(uses), chunks, documents, factory, digests=digests_of(uses))
         manifest.save(folder)
         tokenizer.save(folder / layout.TOKENIZER)
         embedder.save(folder / layout.EMBEDDER)

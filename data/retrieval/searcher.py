@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.data.formats.shard import Integers, release_maps
+from tokenmill.data.formats.shard import Integers, release_files
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.layout import Vectors
 from tokenmill.data.retrieval.store import Store
@@ -37,5 +37,5 @@ class Searcher:
         found = Found(
             self.store.database.with_continuations(nearest), self.store.database.documents(nearest), distances
         )
-        release_maps()
+        release_files()
         return found

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill import InputError
 from tokenmill.data.formats.shard import Integers, StoredArray
+from tokenmill.data.identity import Content
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.layout import NONE, Manifest, Samples
 from tokenmill.data.stream import TokenStream
@@ -22,15 +23,20 @@ def samples_of(uses: Sequence[Use]) -> list[Samples]:
     return list(dict.fromkeys(Samples(s.fingerprint, len(s), seq_len, trained) for s, seq_len, trained in uses))
 
 
+def digests_of(uses: Sequence[Use]) -> dict[str, str]:
+    streams = {stream.fingerprint: stream for stream, _, _ in uses}
+    return {fingerprint: Content.of(stream).digest for fingerprint, stream in streams.items()}
+
+
+def has_other_content(manifest: Manifest, uses: Sequence[Use]) -> bool:
+    return any(manifest.digests.get(fingerprint, digest) != digest for fingerprint, digest in digests_of(uses).items())
+
+
 def _stored(path: Path, dtype: str, length: int) -> StoredArray:
     expected = length * np.dtype(dtype).itemsize
     if (size := path.stat().st_size if path.is_file() else 0) != expected:
         raise layout.damaged(path, f"it has {size:,} of {expected:,} bytes")
     return StoredArray.at(path, dtype, 0, length)
-
-
-def _whole(array: StoredArray) -> Integers:
-    return array.read(0, array.length)
 
 
 class Database:
@@ -45,11 +51,11 @@ class Database:
         self.offsets = dict(zip(sources, np.cumsum([0, *sources.values()]).tolist(), strict=False))
 
     def tokens(self, chunks: Integers) -> Integers:
-        rows = _whole(self._tokens).reshape(self.size, -1).take(np.maximum(chunks, 0), axis=0)
+        rows = self._tokens.view().reshape(self.size, -1).take(np.maximum(chunks, 0), axis=0)
         return np.where(chunks[..., None] == NONE, NONE, rows).astype(np.int64)
 
     def documents(self, chunks: Integers) -> Integers:
-        return np.where(chunks == NONE, NONE, _whole(self._documents).take(np.maximum(chunks, 0)))
+        return np.where(chunks == NONE, NONE, self._documents.view().take(np.maximum(chunks, 0)))
 
     def with_continuations(self, chunks: Integers) -> Integers:
         """Each chunk's tokens, then those of the next chunk if that is of the same document."""
@@ -59,12 +65,17 @@ class Database:
 
     def documents_at(self, positions: Integers) -> Integers:
         """Positions count through the training sources, each from its entry in `offsets`."""
-        return np.searchsorted(_whole(self._starts), positions, "right") - 1
+        return np.searchsorted(self._starts.view(), positions, "right") - 1
+
+    def own_documents(self, chunks: Integers) -> Integers:
+        """For each chunk, the range of all chunks of its document."""
+        documents = self.documents(chunks)
+        return np.searchsorted(self._documents.view(), np.stack((documents, documents + 1), axis=1))
 
     def chunks_around(self, start: int, stop: int) -> tuple[int, int]:
         """The range of all chunks of the documents that have a token in a range of positions."""
         first, last = self.documents_at(np.array([start, stop - 1]))
-        low, high = np.searchsorted(_whole(self._documents), [first, last + 1])
+        low, high = np.searchsorted(self._documents.view(), [first, last + 1])
         return int(low), int(high)
 
 
@@ -107,6 +118,8 @@ class Store:
                 raise self._unfit(f"was built from other data: it lacks the {role} source of {source}")
             if seq_len not in lengths:
                 raise self._unfit(f"was built with data.seq_len {' and '.join(map(str, lengths))}, not {seq_len}")
+        if has_other_content(self.manifest, streams):
+            raise self._unfit("was built from other data: a source has been edited since")
         trained = {stream.fingerprint for stream, _, is_training in streams if is_training}
         if trained and self.manifest.database.keys() - trained:  # as when a weight is set to 0
             log.warning(f"Neighbours also come from sources in {self.folder} that this recipe does not train on.")

@@ -72,7 +72,7 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
     """A line goes on after a backslash, and a line with flags where the next one starts with a flag."""
     first, parts, is_open = 1, list[str](), False
     for number, line in enumerate(COLOUR.sub("", text).split("\n"), 1):
-        line = re.sub(r"^\d+: |^#.*|\s#\s.*", "", line.strip()).strip()  # srun's label, and comments
+        line = _without_comment(re.sub(r"^\d+: ", "", line.strip())).strip()  # after srun's label
         if not line:
             continue
         if not (is_open or (FLAG.match(line) and parts and FLAG.search(parts[-1]))):
@@ -81,6 +81,14 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
         is_open = line.endswith("\\")
         parts.append(line.removesuffix("\\"))
     yield first, " ".join(parts)
+
+
+def _without_comment(line: str) -> str:
+    """As in the shell, a comment begins with a # at the start of a word, outside quotes."""
+    for token in re.finditer(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#""", line):
+        if token[0] == "#":
+            return line[: token.start()]
+    return line
 
 
 def _words(line: str, where: str) -> list[str]:

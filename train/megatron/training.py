@@ -30,6 +30,7 @@ def map_data(t: Translation) -> None:
     t.put("data.mask_borders", t.switch("eod-mask-loss") or None, "eod-mask-loss")
     resets = mask, positions = "reset-attention-mask", "reset-position-ids"
     t.put("data.isolate_documents", t.switch(mask) or None, *resets)
+    t.put("data.separator_first", False if t.switch(mask) else None)  # in Megatron, a separator ends its document
     t.skip("only learned positions read it", positions)
     if t.get("model.position_embedding_type") == "learned" and t.switch(mask) != t.switch(positions):
         t.refuse(f"attention and learned positions restart together; give --{mask} and --{positions}", *resets)
@@ -57,7 +58,7 @@ def map_batch(t: Translation, replicas: int) -> None:
             "launch. Give the flag to fix it for any other."
         )
     if words := t.words("rampup-batch-size"):
-        if not re.fullmatch(r"\d+ \d+ \d+", " ".join(words)):
+        if not re.fullmatch(r"\d+(_\d+)*( \d+(_\d+)*){2}", " ".join(words)):
             raise InputError(f"--rampup-batch-size is {' '.join(words)!r}. Give the start, increment and samples.")
         start, increment, samples = map(int, words)
         if samples and start != t.get("batch.global"):

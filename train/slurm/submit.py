@@ -1,6 +1,5 @@
 """Handing the script to sbatch, after the checks that would otherwise come only after the wait in the queue."""
 
-import glob
 import logging
 import os
 import shutil
@@ -9,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import is_glob, write_text
+from tokenmill.data.files import expand, is_glob, write_text
 from tokenmill.train.recipe import Recipe
 from tokenmill.train.slurm.cluster import Cluster
 from tokenmill.train.slurm.script import absolute, batch_script, log_folder
@@ -47,6 +46,6 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
 def _warn_of_missing_data(recipe: Recipe) -> None:
     """No refusal: the nodes or the container may see disks that this machine does not."""
     for path in sorted({spec.path for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid}):
-        pattern = path if is_glob(path) else f"{glob.escape(path)}.idx"
-        if not ("://" in path or os.path.exists(path) or any(glob.iglob(pattern, recursive=True))):
+        is_there = os.path.exists(path) or os.path.exists(f"{path}.idx") or (is_glob(path) and any(expand(path)))
+        if not ("://" in path or is_there):
             log.warning(f"{path} is not to be seen from here. The job will fail unless its nodes see it.")

@@ -1,0 +1,102 @@
+"""All that a model folder holds around its weights and their configuration. It travels with them as one object."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from tokenmill import InputError
+from tokenmill.data.files import atomic_write, write_json
+from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.release.load import stored_config
+from tokenmill.release.locate import LICENSE_FILES
+
+GENERATION = "generation_config.json"
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Of words, numbers, spaces and scripts that tokenizers treat in different ways.
+PROBES = ("Hello world", " It's 12345.6  na\u00efve e\u0301\n\n\tdef f(x):\r\n \u4f60\u597d \U0001f642 ")
+
+
+@dataclass(frozen=True)
+class Assets:
+    tokenizer: Tokenizer | None = None  # with its chat template
+    generation: dict[str, Any] = field(default_factory=dict)  # stop tokens and sampling settings
+    licenses: dict[str, bytes] = field(default_factory=dict)  # by file name
+
+    @classmethod
+    def of(cls, folder: Path, tokenizer: Tokenizer | None) -> "Assets":
+        """`tokenizer` is the folder's, or one that takes its place."""
+        files = (file for pattern in LICENSE_FILES for file in folder.glob(pattern) if file.is_file())
+        return cls(tokenizer, generation_of(folder), {file.name: file.read_bytes() for file in files})
+
+    def generation_for(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """With the ids of a model of `config`. It stops at its own end of text, and wherever its source did."""
+        stops = list(dict.fromkeys([*stop_ids(self.generation.get("eos_token_id")), *stop_ids(config.eos_token_id)]))
+        ids = {name: getattr(config, name) for name in TOKEN_IDS if getattr(config, name) is not None} | self.generation
+        if stops:
+            ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+            ids.setdefault("pad_token_id", stops[0])
+        return ids
+
+    def save(self, folder: Path, config: PreTrainedConfig) -> None:
+        # Not by GenerationConfig, which refuses to save settings that it loads, such as a temperature without sampling.
+        write_json(folder / GENERATION, self.generation_for(config))
+        if self.tokenizer:
+            self.tokenizer.save(folder)
+        for name, content in self.licenses.items():
+            with atomic_write(folder / name) as file:
+                file.write(content)
+
+
+def stop_ids(value: int | list[int] | None) -> list[int]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def generation_of(folder: Path) -> dict[str, Any]:
+    """The settings that are not defaults. Without a file of their own, Transformers takes them from config.json."""
+    config = stored_config(folder)
+    if (folder / GENERATION).is_file():
+        try:
+            settings = dict(json.loads((folder / GENERATION).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{folder / GENERATION} cannot be read ({error}). Mend it.") from None
+    else:
+        stored, known = json.loads((folder / "config.json").read_bytes()), GenerationConfig().to_dict()
+        settings = {name: value for name, value in stored.items() if name in known and name != "use_cache"}
+    if stops := list(dict.fromkeys([*stop_ids(settings.get("eos_token_id")), *stop_ids(config.eos_token_id)])):
+        settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    is_about_the_file = {"transformers_version", "_from_model_config"}
+    return {name: value for name, value in settings.items() if value is not None and name not in is_about_the_file}
+
+
+def difference(source: Path, written: Path, tokenizer: Tokenizer | None) -> str | None:
+    """What Transformers makes of one folder and not of the other. `tokenizer` is the source's."""
+    before, after = generation_of(source), GenerationConfig.from_pretrained(written).to_dict()
+    if lost := [name for name, value in before.items() if after.get(name) != value]:
+        return f"its generation setting {lost[0]}"
+    if tokenizer is None:
+        return None
+    copy = _as_transformers_reads(written)
+    if not _defines_tokenizer(source):
+        is_same = all(copy(text).input_ids == tokenizer.backend.encode(text).ids for text in PROBES)
+        return None if is_same else "its token ids"
+    original = _as_transformers_reads(source)
+    texts = (*PROBES, "a".join(original.all_special_tokens))
+    if any(copy(text).input_ids != original(text).input_ids for text in texts):
+        return "its token ids"
+    names = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
+    return next((f"its {name}" for name in names if getattr(original, name) not in (None, getattr(copy, name))), None)
+
+
+def _defines_tokenizer(folder: Path) -> bool:
+    """A bare tokenizer.json does not, and one that needs the folder's code is never run."""
+    file = folder / "tokenizer_config.json"
+    return file.is_file() and "auto_map" not in json.loads(file.read_bytes())
+
+
+def _as_transformers_reads(folder: Path) -> Any:
+    return AutoTokenizer.from_pretrained(folder, config=stored_config(folder), trust_remote_code=False)
