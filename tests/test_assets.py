@@ -87,7 +87,9 @@ def test_a_gguf_file_has_them_too(continued, command, tmp_path):
     if not shutil.which("llama-tokenize"):
         pytest.skip("llama.cpp is not installed, so only the gguf package has read the file")
     done = subprocess.run(["llama-tokenize", "-m", file, "-p", "def", "--ids", "-v"], capture_output=True, text=True)
-    assert json.loads(done.stdout.splitlines()[-1]) == AutoTokenizer.from_pretrained(continued / "final")("def").input_ids
+    assert (
+        json.loads(done.stdout.splitlines()[-1]) == AutoTokenizer.from_pretrained(continued / "final")("def").input_ids
+    )
     ends = [line for line in done.stderr.splitlines() if "EOG token" in line]
     assert all(any(token in line for line in ends) for token in ("'<end>'", "'<|endoftext|>'"))
 
@@ -113,7 +115,9 @@ def test_a_tokenizer_is_what_transformers_makes_of_its_folder(tmp_path, tokenize
     config = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": added, "add_prefix_space": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     load_tokenizer(tmp_path).save(tmp_path / "saved")
-    ours, theirs = (AutoTokenizer.from_pretrained(folder)("def<new>").input_ids for folder in (tmp_path / "saved", tmp_path))
+    ours, theirs = (
+        AutoTokenizer.from_pretrained(folder)("def<new>").input_ids for folder in (tmp_path / "saved", tmp_path)
+    )
     assert ours == theirs
     assert ours[-1] == 500
 
@@ -172,7 +176,9 @@ def test_transformers_4_reads_a_stock_export_alike(tmp_path, source, command):
     models = []
     for number, rope in enumerate(ropes):
         rope = {"rope_type": "default", "rope_theta": 500_000.0} | rope
-        models.append(build_model(vocab_size=502, rope_parameters=rope, max_position_embeddings=64, qk_norm=number == 1))
+        models.append(
+            build_model(vocab_size=502, rope_parameters=rope, max_position_embeddings=64, qk_norm=number == 1)
+        )
         models[-1].save_pretrained(folder := tmp_path / f"ours-{number}")
         load_tokenizer(source).save(folder)
         assert command("export", folder, "--to", "stock", "--output", tmp_path / str(number))[0] == 0

@@ -30,7 +30,9 @@ def test_a_card_shows_only_the_scores_of_its_weights(tmp_path, packed, texts, co
     loss = f"{json.loads((tmp_path / 'a.json').read_text())['results']['perplexity']['loss']:.4f}"
     assert loss in card_of(command, a, tmp_path / "own")
     assert loss in card_of(command, tmp_path / "own", tmp_path / "again", "--scores", tmp_path / "a.json")
-    status, _, errors = command("export", b, "--to", "hub", "--output", tmp_path / "out", "--scores", tmp_path / "a.json")
+    status, _, errors = command(
+        "export", b, "--to", "hub", "--output", tmp_path / "out", "--scores", tmp_path / "a.json"
+    )
     assert status == 2
     assert "whose weights are not" in errors
     shutil.copytree(a / "evaluations", b / "evaluations")
@@ -63,7 +65,18 @@ def test_a_report_has_a_row_for_each_data_and_setting(tmp_path, trained, texts, 
 
 
 def test_no_repeated_option_is_dropped(own_run, texts, packed, command, tmp_path):
-    options = ["--text", texts[0], "--text", texts[1], "--tokens", packed, "--tasks", "passkey", "--tasks", "perplexity"]
+    options = [
+        "--text",
+        texts[0],
+        "--text",
+        texts[1],
+        "--tokens",
+        packed,
+        "--tasks",
+        "passkey",
+        "--tasks",
+        "perplexity",
+    ]
     assert command("eval", own_run, *options, "--limit", 1, "--output", tmp_path / "scores.json")[0] == 0
     results = json.loads((tmp_path / "scores.json").read_text())["results"]
     assert len(results) == 4

@@ -76,7 +76,17 @@ def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
     options = PackOptions(max_tokens=300, shard_tokens=50)
     manifest["request"] = request_digest(corpus, options, manifest["tokenizer_fingerprint"], 0)  # it holds their paths
     record.write_text(json.dumps(manifest))
-    arguments = ["text", "--tokenizer", "tokenizer", "--max-tokens", 300, "--shard-tokens", 50, "--output", "unfinished"]
+    arguments = [
+        "text",
+        "--tokenizer",
+        "tokenizer",
+        "--max-tokens",
+        300,
+        "--shard-tokens",
+        50,
+        "--output",
+        "unfinished",
+    ]
     assert [command("pack", *arguments)[0] for _ in range(2)] == [0, 0]
     shards = sorted(Path("unfinished/text").glob("*.bin"))
     assert np.concatenate([np.fromfile(shard, "<u2") for shard in shards]).tolist() == expected["packed"]
@@ -84,6 +94,6 @@ def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
 
 def test_requests_have_the_digests_that_format_1_gave_them():
     corpus = {"a": [TextInput("/x y", TextOptions("b", split="c")), TextInput("o/n", TextOptions(), True)], "b": []}
-    assert request_digest(corpus, PackOptions({"a": 0.5}, "</s>", 7, 0.1), "f", 2) == "@PACK@"
+    assert request_digest(corpus, PackOptions({"a": 0.5}, "</s>", 7, 0.1), "f", 2) == "91d730ea4f367aa8"
     plain = Demand(8, 16, None, 900, {"k-0": 1.0}, {"k-0": math.inf})
-    assert order_digest([plain, replace(plain, ramp=((2, 50.0),))], {3: 1}) == "@ORDER@"
+    assert order_digest([plain, replace(plain, ramp=((2, 50.0),))], {3: 1}) == "94d05f7635feb8df"

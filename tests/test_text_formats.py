@@ -125,7 +125,9 @@ LINE = st.text("ab <é", min_size=1, max_size=60).filter(str.strip)
 
 @given(
     texts=st.lists(st.lists(LINE, min_size=1, max_size=3).map("\n".join), min_size=2, max_size=4),
-    way=st.sampled_from([(None, "\n<sep>\n"), ("blank", "\n\n \n"), ("line", "\n"), ("===", "\n===\n"), ("===", "===")]),
+    way=st.sampled_from(
+        [(None, "\n<sep>\n"), ("blank", "\n\n \n"), ("line", "\n"), ("===", "\n===\n"), ("===", "===")]
+    ),
     end=st.sampled_from(["", "\n"]),
 )
 def test_splitting_gives_back_what_was_joined_however_long_the_lines(texts, way, end):
@@ -150,7 +152,9 @@ def test_megatrons_numbers_and_the_shells_comments(tmp_path):
 
     flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 2 --seq-length 16 --max-position-embeddings 16"
     flags += " --micro-batch-size 2 --global-batch-size 4 --train-samples 8000 --lr 1e-3 --vocab-size 64"
-    (tmp_path / "a.sh").write_text(f"pretrain_gpt.py {flags} --data-path 'a #1' --rampup-batch-size 2 2 6_000 #--fp16\n")
+    (tmp_path / "a.sh").write_text(
+        f"pretrain_gpt.py {flags} --data-path 'a #1' --rampup-batch-size 2 2 6_000 #--fp16\n"
+    )
     words = read_command(tmp_path / "a.sh")
     assert words[-6:] == ["--data-path", "a #1", "--rampup-batch-size", "2", "2", "6_000"]
     assert import_flags(words, ()).recipe.batch.ramp.tokens == 6000 * 16
