@@ -1,5 +1,6 @@
 """Finding the files that a path names, and writing files so that a kill leaves them whole or absent."""
 
+import errno
 import glob
 import hashlib
 import json
@@ -34,8 +35,7 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
 def expand(pattern: str) -> Iterator[Path]:
     """What a glob matches. The folders that it starts with are taken as they are named, brackets and all."""
     root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder) or folder == folder.parent)
-    names = glob.iglob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)
-    return (root / name for name in names)
+    return _globbed(str(Path(pattern).relative_to(root)), root)
 
 
 def matches(path: str) -> list[Path]:
@@ -51,8 +51,18 @@ def matches(path: str) -> list[Path]:
 
 def files_under(folder: Path) -> list[Path]:
     """Every file below `folder`, links followed, hidden ones left out. Through links, one file may come many times."""
-    found = glob.glob("**", root_dir=folder, recursive=True)
-    return natural_order(path for name in found if not (path := folder / name).is_dir())
+    return natural_order(path for path in _globbed("**", folder) if not path.is_dir())
+
+
+def _globbed(pattern: str, root: Path) -> Iterator[Path]:
+    """A link to a folder above it is followed until the system gives up. The path at which it does is no match."""
+    for name in glob.iglob(pattern, root_dir=root, recursive=True):
+        try:
+            (root / name).stat()
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                continue
+        yield root / name
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:

@@ -83,10 +83,11 @@ class Tokenizer:
         `encode_special_tokens` alone leaves that to the model, and a Unigram model then finds <s> among its pieces.
         """
         stored = json.loads(self.backend.to_str())
-        model, names = stored["model"], {*self.special_tokens, *(self.settings.get(role) for role in ROLES[:3])}
+        model = stored["model"]
+        names = {*self.special_tokens, *(self.settings[role] for role in ROLES[:3] if role in self.settings)}
         unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
         # A line break may serve as a separator, and stays what it is in a text.
-        hidden = {name: f"\0{name}\0" for name in names - {unknown, None} if re.fullmatch(r"<.+>|\[.+\]", name)}
+        hidden = {name: f"\0{name}\0" for name in names - {unknown} if re.fullmatch(r"<.+>|\[.+\]", name)}
         if model["type"] == "Unigram":
             model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         else:
@@ -198,7 +199,7 @@ def _settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
         value = stored.get(name)
         if isinstance(value, dict) and "content" in value:
             value = value["content"]
-        if value and not (name.endswith("_token") and backend.token_to_id(value) is None):
+        if value and not (name.endswith("_token") and backend.token_to_id(str(value)) is None):
             settings[name] = value
     templates = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (default := folder / "chat_template.jinja").exists():

@@ -99,8 +99,8 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     if (first := tokenizer.first_id) is not None:  # left out, llama.cpp would take id 11
         writer.add_bos_token_id(first)
     for role, add in (("pad_token", writer.add_pad_token_id), ("unk_token", writer.add_unk_token_id)):
-        if (id_ := tokenizer.id_of(role)) is not None:
-            add(id_)
+        if (special := tokenizer.id_of(role)) is not None:
+            add(special)
     writer.add_add_bos_token(bool(tokenizer.prompt_start))
     writer.add_add_eos_token(len(tokenizer.backend.encode("").ids) > len(tokenizer.prompt_start))
     if template := tokenizer.settings.get("chat_template"):

@@ -13,7 +13,8 @@ from pathlib import Path
 from tokenmill import InputError
 from tokenmill.data import manifest
 from tokenmill.data.corpus import Corpus, gather
-from tokenmill.data.pack import PackOptions, pack
+from tokenmill.data.pack import pack
+from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.text import TextOptions
 from tokenmill.data.tokenizer import load_tokenizer
 from tokenmill.train.launcher import torchrun_command

@@ -17,7 +17,8 @@ import torch
 from bld import METHODS
 
 from tokenmill.data.corpus import gather
-from tokenmill.data.pack import PackOptions, pack
+from tokenmill.data.pack import pack
+from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.stdlib_text import standard_library

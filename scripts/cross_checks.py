@@ -11,7 +11,8 @@ from transformers import BertConfig, BertModel, BertTokenizer
 
 from tokenmill import InputError
 from tokenmill.data.corpus import gather
-from tokenmill.data.pack import PackOptions, pack
+from tokenmill.data.pack import pack
+from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.text import TextOptions
 from tokenmill.data.tokenizer import train_tokenizer
 from tokenmill.eval.curves import read_metrics

@@ -17,10 +17,12 @@ import tokenizers
 from tokenmill.data.corpus import gather
 from tokenmill.data.files import write_text
 from tokenmill.data.ownership import require_vacant
-from tokenmill.data.pack import PackOptions, pack
+from tokenmill.data.pack import pack
+from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.progress import stdout
 from tokenmill.data.text import TextOptions
-from tokenmill.data.tokenizer import END_OF_TEXT, Tokenizer
+from tokenmill.data.text import END_OF_TEXT
+from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.train.logs import exit_on_errors, messages_to
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe

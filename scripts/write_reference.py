@@ -47,10 +47,10 @@ def meanings(cls: type) -> dict[str, str]:
 
 
 def request_meanings() -> dict[str, str]:
-    """A recipe's `evaluation` takes the options of `tokenmill eval`; one that repeats is a plural there."""
+    """A recipe's `evaluation` takes the options of `tokenmill eval`; one that repeats may be a plural there."""
     options = dict(commands())["tokenmill eval"].params
-    helps = {option.opts[0][2:].replace("-", "_") + "s" * option.multiple: option.help for option in options}
-    return {name: helps.get(name, "") for name in fields_of(Request)}
+    helps = {option.opts[0][2:].replace("-", "_"): option.help for option in options}
+    return {name: helps.get(name) or helps.get(name.removesuffix("s"), "") for name in fields_of(Request)}
 
 
 def key_rows(cls: Any, prefix: str = "") -> Iterator[Row]:

@@ -62,12 +62,13 @@ def continued(tmp_path_factory, source, text_file):
 
 @pytest.mark.parametrize("form", ["final", "checkpoints/step-00000002", "hub", "stock", "quantized"])
 def test_every_folder_has_the_sources_template_stop_tokens_and_settings(source, continued, command, tmp_path, form):
-    folder = continued / form
+    is_of_the_run = (continued / form).exists()
+    folder = continued / form if is_of_the_run else tmp_path / form
     if form == "quantized":
         pytest.importorskip("compressed_tensors")
-        assert command("quantize", continued, "--bits", 8, "--output", folder := tmp_path / form)[0] == 0
-    elif not folder.exists():
-        assert command("export", continued, "--to", form, "--output", folder := tmp_path / form)[0] == 0
+        assert command("quantize", continued, "--bits", 8, "--output", folder)[0] == 0
+    elif not is_of_the_run:
+        assert command("export", continued, "--to", form, "--output", folder)[0] == 0
     ours, theirs = AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(source)
     assert ours.chat_template == theirs.chat_template
     assert ours("def f(): <end>").input_ids == theirs("def f(): <end>").input_ids
@@ -80,13 +81,15 @@ def test_every_folder_has_the_sources_template_stop_tokens_and_settings(source, 
 
 def test_a_gguf_file_has_them_too(continued, command, tmp_path):
     gguf = pytest.importorskip("gguf")
-    assert command("export", continued, "--to", "gguf", "--output", file := tmp_path / "model.gguf")[0] == 0
+    file = tmp_path / "model.gguf"
+    assert command("export", continued, "--to", "gguf", "--output", file)[0] == 0
     fields = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
     assert (fields["tokenizer.chat_template"], fields["tokenizer.chat_template.tool_use"]) == (TEMPLATE, "tools")
     assert fields["general.sampling.temp"] == pytest.approx(0.6)
     if not shutil.which("llama-tokenize"):
         pytest.skip("llama.cpp is not installed, so only the gguf package has read the file")
     done = subprocess.run(["llama-tokenize", "-m", file, "-p", "def", "--ids", "-v"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
     assert (
         json.loads(done.stdout.splitlines()[-1]) == AutoTokenizer.from_pretrained(continued / "final")("def").input_ids
     )

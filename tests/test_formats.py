@@ -258,9 +258,9 @@ def test_inspect_shows_a_packed_folder_with_its_text(packed, documents, command,
 
 
 @pytest.mark.parametrize("last", [0, 1])
-def test_padded_rows_are_noted_at_every_read(tmp_path, command, last):
+def test_padding_is_left_out_at_every_read(tmp_path, command, last):
     rows = pyarrow.table({"input_ids": [[5, 6], [7, 0]], "attention_mask": [[1, 1], [1, last]]})
     pyarrow.parquet.write_table(rows, tmp_path / "rows.v2.parquet")
     for _ in range(2):
-        status, _, notes = command("data", "inspect", tmp_path / "rows.v2.parquet")
-        assert status == 0 and ("are padded" in notes) == (last == 0)
+        _, printed, _ = command("data", "inspect", tmp_path / "rows.v2.parquet", "--json")
+        assert json.loads(printed)["tokens"] == 3 + last

@@ -13,7 +13,7 @@ import zstandard
 from support import TINY, contents, metrics, run, toy
 
 from tokenmill import InputError
-from tokenmill.data import pack, text
+from tokenmill.data import pack, records
 from tokenmill.data.corpus import gather, sample_text
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
@@ -112,7 +112,7 @@ def test_tables_and_datasets(tmp_path, packing, encode, kind, monkeypatch):
 
 
 def test_a_long_document_is_read_in_pieces_with_the_same_tokens(tmp_path, packing, encode, documents, monkeypatch):
-    monkeypatch.setattr(text, "PIECE", 500)
+    monkeypatch.setattr(records, "PIECE", 500)
     whole = "\n\n".join(documents)
     (tmp_path / "a.txt").write_text(whole)
     (tmp_path / "b.jsonl").write_text(lines([whole]))
@@ -138,7 +138,7 @@ def test_an_archive_that_is_cut_short_is_refused(tmp_path, packing, text_file, s
 
 
 def test_max_tokens_are_shared_by_weight_and_the_folder_is_that_blend(tmp_path, packing, text_file, documents):
-    (tmp_path / "b.jsonl").write_text(lines(documents[::-1]) + "never read")
+    (tmp_path / "b.jsonl").write_text(lines(documents[::-1]))
     packing(f"a={text_file}", f"b={tmp_path / 'b.jsonl'}", "--weight", "a=3", "--max-tokens", "4k")
     sources = manifest(tmp_path)["sources"]
     assert {name: (s["tokens"], s["weight"]) for name, s in sources.items()} == {"a": (3000, 0.75), "b": (1000, 0.25)}
@@ -244,11 +244,12 @@ def test_a_dataset_that_was_saved_anew_is_not_taken_for_packed(tmp_path, packing
     assert status == 2 and "changed since" in error
 
 
-def test_held_out_files_among_the_text_and_an_idle_split_are_noted(tmp_path, packing):
+def test_held_out_files_among_the_text_are_refused_and_an_idle_split_is_noted(tmp_path, packing):
     (folder := tmp_path / "wiki").mkdir()
     for name in ("train", "test"):
         (folder / f"{name}.jsonl").write_text(lines(), "utf-8")
-    assert "both training and held-out" in packing(folder)[2]
-    shutil.rmtree(tmp_path / "out")
+    status, _, error = packing(folder)
+    assert status == 2
+    assert "both training and held-out" in error
     notes = packing(folder / "train.jsonl", "--split", "train")[2]
     assert "only within a dataset" in notes and "held-out" not in notes

@@ -87,7 +87,9 @@ def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
         "--output",
         "unfinished",
     ]
-    assert [command("pack", *arguments)[0] for _ in range(2)] == [0, 0]
+    for _ in range(2):
+        status, _, error = command("pack", *arguments)
+        assert status == 0, error
     shards = sorted(Path("unfinished/text").glob("*.bin"))
     assert np.concatenate([np.fromfile(shard, "<u2") for shard in shards]).tolist() == expected["packed"]
 
