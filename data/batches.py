@@ -74,7 +74,9 @@ class RowFormat:
             opens_next[row, :pairs] = (
                 starts_document[row, 1 : len(tokens)] & is_separator & (tokens[1:] != self.first_id)
             )
-            if lacks_first_id and self.first_id is not None:  # the separator stays a target, but as an input it stands for a document's start
+            if (
+                lacks_first_id and self.first_id is not None
+            ):  # the separator stays a target, but as an input it stands for a document's start
                 inputs[row, opens_next[row]] = self.first_id
         neighbors = self._neighbors(windows)
         release_files()

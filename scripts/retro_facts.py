@@ -20,8 +20,7 @@ from tokenmill.data.ownership import require_vacant
 from tokenmill.data.pack import pack
 from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.progress import stdout
-from tokenmill.data.text import TextOptions
-from tokenmill.data.text import END_OF_TEXT
+from tokenmill.data.text import END_OF_TEXT, TextOptions
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.train.logs import exit_on_errors, messages_to
 from tokenmill.train.pretrain import train

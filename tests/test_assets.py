@@ -88,7 +88,7 @@ def test_a_gguf_file_has_them_too(continued, command, tmp_path):
     assert fields["general.sampling.temp"] == pytest.approx(0.6)
     if not shutil.which("llama-tokenize"):
         pytest.skip("llama.cpp is not installed, so only the gguf package has read the file")
-    done = subprocess.run(["llama-tokenize", "-m", file, "-p", "def", "--ids", "-v"], capture_output=True, text=True)
+    done = subprocess.run(["llama-tokenize", "-m", file, "-p", "def", "--ids"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert (
         json.loads(done.stdout.splitlines()[-1]) == AutoTokenizer.from_pretrained(continued / "final")("def").input_ids

@@ -17,6 +17,7 @@ from tokenmill.data import pack, records
 from tokenmill.data.corpus import gather, sample_text
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
+from tokenmill.data.text import TextOptions
 from tokenmill.data.tokenizer import load_tokenizer, train_tokenizer
 
 TEXTS = ["def naïve(x):\n    return x", "Emoji 🙂, a line\u2028separator and <|endoftext|> inside", "42"]
@@ -223,7 +224,7 @@ def test_the_separator_is_asked_for_when_there_are_several(tmp_path, tokenizer_f
 def test_a_tokenizer_learns_from_a_bounded_sample_of_all_sources(tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.jsonl").write_text(lines([name * 100] * 1000))
-    corpus = gather([f"{name}={tmp_path / name}.jsonl" for name in "ab"], text.TextOptions())
+    corpus = gather([f"{name}={tmp_path / name}.jsonl" for name in "ab"], TextOptions())
     assert sorted("".join(sample_text(corpus, 2000))) == ["a"] * 1000 + ["b"] * 1000
 
 

@@ -211,7 +211,8 @@ def test_max_tokens_takes_an_even_sample(tmp_path, tokenizer_folder, share, file
     assert len(stream) == min(total, int(share * total))
     text = load_tokenizer(tokenizer_folder).decode(stream.read(0, total))
     counts = np.array([text.count(str(digit)) for digit in range(10)])
-    assert np.abs(counts / counts.mean() - 1).max() < {0.05: 0.6, 0.61: 0.15, 2: 0.01}[share]
+    deviation = np.sqrt(max(0, 1 - share) / (400 * share))  # of a tenth's count of documents, relative to its mean
+    assert np.abs(counts / counts.mean() - 1).max() < 4 * deviation + 0.01
 
 
 def tokens_read(folder, seq_len):

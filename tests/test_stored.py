@@ -74,7 +74,8 @@ def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
     manifest = json.loads((record := Path("unfinished/packing.json")).read_text())
     corpus = {"text": [TextInput(str(file.absolute()), TextOptions()) for file in sorted(Path("text").iterdir())]}
     options = PackOptions(max_tokens=300, shard_tokens=50)
-    manifest["request"] = request_digest(corpus, options, manifest["tokenizer_fingerprint"], 0)  # it holds their paths
+    # The request holds the paths of the text, which has moved.
+    manifest["request"] = request_digest(corpus, options, manifest["tokenizer_fingerprint"], manifest["separator"])
     record.write_text(json.dumps(manifest))
     arguments = [
         "text",
