@@ -32,8 +32,10 @@ class Decay(nn.Module):
         return -self.in_fp32("A_log").exp()[:, None] * steps
 
     def in_fp32(self, name: str) -> Tensor:
-        value = getattr(self, name).float()
-        return value + self.rounding_errors[name] if self.rounding_errors else value
+        value = getattr(self, name)
+        if value.dtype == torch.float32 or not self.rounding_errors:  # some engines leave it in fp32 themselves
+            return value.float()
+        return value.float() + self.rounding_errors[name]
 
     def draw(self, tensor: Tensor, name: str, generator: torch.Generator | None) -> Tensor:
         """A parameter's first value, drawn in fp32, since half precision can round a rate to 0."""

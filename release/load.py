@@ -77,7 +77,10 @@ def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} holds an adapter, which would be left out. Merge it first: merge_and_unload().")
     kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
-    used = {name: stock.stored_name(kind, stored.files, name) for name, _ in model.named_parameters()}
+    names = [name for name, _ in model.named_parameters()]
+    if kind != "tokenmill":  # a retrofit adds layers that no stock architecture has a name for
+        names = [name for name in names if ".retrieval." not in name]
+    used = {name: stock.stored_name(kind, stored.files, name) for name in names}
     for name in sorted(stored.files.keys() - set(used.values())):
         if name == "lm_head.weight":
             if not stored.read(name).equal(stored.read(used["model.embed_tokens.weight"])):

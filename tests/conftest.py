@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sysconfig
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from support import SHARED, VOCAB, run, toy, write_llmc
 if hasattr(os, "SCHED_BATCH"):
     with contextlib.suppress(OSError):  # a sandbox may forbid it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup the trainer would ignore the hang-ups that tests send
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -100,8 +100,8 @@ def test_an_answer_longer_than_the_context_is_scored_and_cut_prompts_are_counted
     assert found["averages"] == {}
 
 
-def test_the_training_separator_comes_first_whatever_the_tokenizer_had(tmp_path, text_file, tokenizer_folder, scores):
-    """The tokenizer starts each text with a token that training never shows."""
+def test_scoring_starts_a_text_as_the_tokenizer_and_training_did(tmp_path, text_file, tokenizer_folder, scores):
+    """The tokenizer starts each text with a token that is not the separator."""
     from tokenizers import processors
 
     from tokenmill.cli.text import pack
@@ -115,8 +115,8 @@ def test_the_training_separator_comes_first_whatever_the_tokenizer_had(tmp_path,
     final = run(toy(tmp_path / "run", tmp_path / "packed", model=TINY)) / "final"
 
     sentence = "def main(self): return"
-    ids = torch.tensor([[501, *tokenizer.backend.encode(sentence, add_special_tokens=False).ids]])
-    assert AutoTokenizer.from_pretrained(final)(sentence).input_ids == ids[0, 1:].tolist()
+    ids = torch.tensor([[500, *tokenizer.backend.encode(sentence, add_special_tokens=False).ids]])
+    assert AutoTokenizer.from_pretrained(final)(sentence).input_ids == ids[0].tolist()
     nats = AutoModelForCausalLM.from_pretrained(final)(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
     write_jsonl(tmp_path / "data" / "wikitext.jsonl", [{"page": sentence}])
     (tmp_path / "sentence.txt").write_text(sentence)

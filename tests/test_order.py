@@ -191,7 +191,7 @@ def test_a_cut_run_anneals_and_plan_and_inspect_tell_the_truth(tmp_path, shard, 
     assert progress(folder)["step"] == 9 and metrics(folder, "lr")[-1] < 1.5e-3
 
     planned = json.loads(command("plan", folder / "recipe.yaml", "--json")[1])
-    assert (planned["steps"], planned["sources"]["small"]) == (9, {"tokens": 640, "weight": 0.5, "epochs": 0.9})
+    assert (planned["steps"], planned["sources"]["small"]) == (9, {"tokens": 640, "weight": 0.5, "target_share": 1.0, "epochs": 0.9})
     shown = json.loads(command("data", "inspect", folder, "--step", 6, "--json")[1])["sources"]
     rows = sorted((row for rows in shown.values() for row in rows), key=lambda row: row["row"])
     assert [row["tokens"][:16] for row in rows] == seen[5].tolist() and len(shown["small"]) == 4

@@ -116,9 +116,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if "/tree/" in self.path:
-            names = ("model.safetensors", "model.safetensors.index.json", "notes.md")
+            names = ("model.safetensors", "model.safetensors.index.json", "training.json", "notes.md")
             return self.answer([{"type": "file", "path": name, "size": 1, "oid": "a"} for name in names])
-        self.answer({"name": "someone", "auth": {"accessToken": {"role": "write"}}})
+        self.answer({"id": "someone/tiny", "name": "someone", "auth": {"accessToken": {"role": "write"}}})
 
     def do_POST(self):
         body, base = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{self.server.server_port}"

@@ -28,6 +28,7 @@ from support import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenmill import InputError, RunFailed
+from tokenmill.data import ownership
 from tokenmill.data.batches import RowFormat
 from tokenmill.data.sources import Catalog
 from tokenmill.release import weights
@@ -57,9 +58,7 @@ def test_a_checkpoint_from_before_a_model_field_existed_resumes(tmp_path, shard)
     for name in ("window_pattern", "key_shift", "norm_gain"):
         del recipe["model"][name]
     (older / "state" / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    for name in ("training.json", "checksums.json"):
-        (older / name).unlink()
-    Checkpoint(older).seal({})
+    ownership.claim(older, "state/recipe.yaml")
     assert same_weights(run(toy(folder, shard)), run(toy(tmp_path / "unbroken", shard)))
     assert (folder / "train.log").read_text().count("Resuming at step 4") == 1
 
@@ -407,6 +406,7 @@ def test_a_new_output_resumes_from_a_mirror_unless_it_is_another_experiment(tmp_
         with pytest.raises(InputError, match=f"differs in {key.replace('__', '.')}"):
             run(toy(tmp_path / "variant", shard, **mirrored, **{key: value}))
         assert not (tmp_path / "variant").exists()
+    shutil.rmtree(tmp_path / "first")
     (tmp_path / "second" / "checkpoints" / ".step-00000006.fetching").mkdir(parents=True)  # a download was cut off
     moved = shutil.copy(shard, tmp_path / "moved.bin")
     assert same_weights(run(toy(tmp_path / "second", moved, **mirrored, engine="ddp", guard__max_skips=3)), unbroken)

@@ -310,8 +310,8 @@ def test_a_missing_newer_or_damaged_store_is_refused(built, tmp_path):
     os.truncate(folder / "chunks.int32", 100)
     with pytest.raises(InputError, match=r"chunks\.int32 is damaged.*tokenmill retro build"):
         Store.open(folder)
-    (folder / "store.json").write_text('{"version": 2}')
-    with pytest.raises(InputError, match=r"version 2.*tokenmill retro build"):
+    (folder / "store.json").write_text('{"version": 3}')
+    with pytest.raises(InputError, match=r"version 3.*tokenmill retro build"):
         Store.open(folder)
 
 

@@ -97,7 +97,7 @@ def test_the_first_windows_of_a_blend_come_from_all_its_sources(trained, tokeniz
     command("pack", f"a={texts[0]}", f"b={texts[1]}", "--tokenizer", tokenizer_folder, "--output", tmp_path / "blend")
     scored = Subject.of(trained)
     first, second, *_ = (
-        scored.tokenizer.backend.decode(ids) for ids, _ in token_windows(scored, str(tmp_path / "blend"))
+        scored.tokenizer.backend.decode(window.ids) for window in token_windows(scored, str(tmp_path / "blend"))
     )
     assert "def" in first and "return" in second
 

@@ -103,7 +103,8 @@ def test_a_file_extends_another_and_may_be_saved_on_windows(tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(tmp_path, recipe, command, overrides, message):
-    status, printed, errors = command("slurm", recipe, "--cluster", "nvidia", "--submit", *overrides)
+    cluster = [] if "--cluster" in overrides else ["--cluster", "nvidia"]
+    status, printed, errors = command("slurm", recipe, *cluster, "--submit", *overrides)
     assert (status, printed) == (2, "") and message in errors
     assert list(tmp_path.iterdir()) == [recipe]
 

@@ -127,19 +127,22 @@ def test_blocks_compile_once_whatever_changes_and_a_restart_finds_them_cached(tm
     if obstacle := hardware.missing_compiler(hardware.find_device()):
         pytest.skip(obstacle)
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     model = TINY | SPEEDRUN_STYLE | {"vocab_size": VOCAB, "num_hidden_layers": 1, "value_embedding_pattern": [0]}
     settings = {"model": model, "optimizer__name": "muon", "data__separator": 0, "data__isolate_documents": True}
     settings |= {"schedule__window_warmup_steps": 8, "batch__ramp": {"start": 2, "tokens": 300}, "sampled_softmax": 8}
-    for pause, hits in ((6, 0), (None, 2)):
+    cache_counts = []
+    for pause in (6, None):
         torch.compiler.reset()
         counters.clear()
         folder = run(toy(tmp_path / "run", shard, **settings, compile=True, checkpoint__pause_at_step=pause))
-        assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
-        assert (counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]) == (
-            hits,
-            2 - hits,
-        )
-    assert list((folder / "compile-cache").rglob("*.so"))
+        assert not counters["graph_break"]
+        # One for the block, and two of Muon's for each of its two shapes of round.
+        assert counters["stats"]["unique_graphs"] == 1 + 2 * 2
+        cache_counts.append((counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]))
+    assert cache_counts == [(0, 6), (6, 0)]
+    assert list(tmp_path.glob("tokenmill-*/**/*.so"))
+    assert not list(folder.rglob("*.so"))
     eager = run(toy(tmp_path / "eager", shard, **settings))
     assert metrics(folder, "loss") == pytest.approx(metrics(eager, "loss"), rel=1e-4)
 

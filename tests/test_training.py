@@ -58,7 +58,8 @@ def test_products_as_convolutions_change_neither_loss_nor_norm(tmp_path, shard, 
         assert not weights
         monkeypatch.setattr(products, "ONEDNN_IS_FASTER", is_on)
         folders.append(run(toy(tmp_path / str(is_on), shard, **shared, batch={"global": 8, "micro": 8})))
-    assert set(weights) == {(256, 256), (272, 256), (256, 272), (vocab_size, 256), (256, vocab_size)}
+    of_the_block = {(3 * 256, 256), (256, 256), (2 * 272, 256), (256, 272)}
+    assert set(weights) == of_the_block | {(vocab_size, 256), (256, vocab_size)}
     for key in ("loss", "grad_norm"):
         assert metrics(folders[1], key) == pytest.approx(metrics(folders[0], key), rel=1e-4)
 
@@ -179,6 +180,7 @@ def test_isolated_rows_give_the_loss_of_their_documents_alone(tmp_path, shard):
         "data__separator": 0,
         "data__isolate_documents": True,
         "data__mask_borders": True,
+        "data__separator_first": False,
     }
     folder = run(
         toy(tmp_path / "run", shard, **changes, optimizer__lr=0, model__initializer_range=0.3, budget__steps=1)

@@ -21,7 +21,7 @@ with needs_extra("retro", "Retrieval"):
 FEWEST_TO_FIT = 2**16
 SPARE_CANDIDATES = 128  # asked for at first, beyond those that are wanted
 CANDIDATES_IN_MEMORY = 2**21
-TARGET_RECALL, RECALL_MARGIN = 0.9, 0.02  # the margin covers the error of a sample
+TARGET_RECALL, RECALL_MARGIN = 0.9, 0.04  # the margin covers the error of a sample
 
 
 def use_threads(count: int) -> None:

@@ -68,7 +68,7 @@ class DDP(Engine):
         return nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)
 
 
-def _average(group: dist.ProcessGroup, bucket: Any) -> torch.futures.Future[Tensor]:
+def _average(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Within the all-reduce. Left to itself, DDP would first divide every gradient in a pass of its own."""
     work = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, group, async_op=True)
     return work.get_future().then(lambda done: done.value()[0])

@@ -37,4 +37,6 @@ def _quantize(values: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tens
 
 def _product(left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """FP8 units want both factors laid out along the summed dimension."""
+    if left.is_cpu:  # where torch has FP8 matmuls only on some processors
+        return ((left.float() * left_scale) @ (right.float() * right_scale)).to(dtype)
     return torch._scaled_mm(left.contiguous(), right.T.contiguous().T, left_scale, right_scale, out_dtype=dtype)
