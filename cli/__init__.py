@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tokenmill import __version__
+from tokenmill import InputError, __version__
 from tokenmill.cli import data, demo, evaluation, megatron, release, retro, slurm, text, training
 from tokenmill.cli.common import Command
-from tokenmill.data.progress import stderr, stdout
-from tokenmill.train.logs import exit_on_errors, messages_to
+from tokenmill.common.exits import exit_on_errors
+from tokenmill.common.logs import messages_to
+from tokenmill.common.plugins import load_plugins
+from tokenmill.common.terminal import stderr, stdout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -27,6 +29,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "import-megatron": megatron.import_megatron,
     "doctor": training.doctor,
 }
+WITH_A_RECIPE = ("plan", "train", "slurm", "retro", "import-megatron")
+
 for name, command in COMMANDS.items():
     app.command(name, cls=Command)(command)
 data.app.command(cls=Command)(evaluation.fetch)
@@ -42,9 +46,16 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
+    plugin: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Import a plug-in, for a command without a recipe.")
+    ] = None,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """From raw text or token shards to a Hub-ready language model."""
+    if plugin and context.invoked_subcommand in WITH_A_RECIPE:  # whose other ranks and later launches need it too
+        raise InputError(f"This command takes its plug-ins from the recipe. Add `plugins={plugin[0]}` to it instead.")
+    load_plugins(plugin or ())
 
 
 def main() -> None:

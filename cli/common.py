@@ -8,8 +8,8 @@ import typer
 from typer.core import TyperCommand
 
 from tokenmill import InputError
-from tokenmill.data.progress import stdout
-from tokenmill.train.schema import parse_number
+from tokenmill.common.schema import parse_number
+from tokenmill.common.terminal import stdout
 
 
 def count(text: str | int) -> int:
@@ -36,13 +36,6 @@ class Command(TyperCommand):
             if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 raise InputError(f"{option.opts[0]} is given {times} times, but takes one value. Give it once.")
         return super().parse_args(ctx, args)
-
-
-def with_allocator() -> None:
-    """The setting is the whole process's, so only a command may make it."""
-    from tokenmill.train.hardware import keep_freed_memory
-
-    keep_freed_memory()
 
 
 def print_json(content: Any) -> None:

@@ -8,10 +8,10 @@ import typer
 
 from tokenmill import InputError
 from tokenmill.cli.common import AsJson, Command, count_option, print_facts, print_json, printable
-from tokenmill.data.progress import stdout
+from tokenmill.common.run_layout import progress_in
+from tokenmill.common.schema import convert as convert_value
+from tokenmill.common.terminal import stdout
 from tokenmill.data.spec import Dtype, SourceSpec
-from tokenmill.release.locate import progress_in
-from tokenmill.train.schema import convert as convert_value
 
 app = typer.Typer(help="Look at token data, or rewrite it.", no_args_is_help=True)
 
@@ -63,7 +63,7 @@ def inspect(
 
 
 def _inspect_step(run: Path, step: int, as_json: bool) -> None:
-    from tokenmill.train.replay import replay
+    from tokenmill.tools.replay import replay
 
     batch = replay(run, step)
     if as_json:

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from tokenmill import api
 from tokenmill.cli import text
 from tokenmill.cli.common import printable
-from tokenmill.data.files import write_text
-from tokenmill.data.ownership import require_vacant
-from tokenmill.data.progress import stdout
+from tokenmill.common.files import write_text
+from tokenmill.common.ownership import require_vacant
+from tokenmill.common.terminal import stdout
+from tokenmill.common.yaml_files import setting
 from tokenmill.data.stdlib_text import standard_library
-from tokenmill.release.locate import METRICS
 
 VOCAB_SIZE = 2048
 PROMPT = "def read(self, size):"
@@ -23,11 +24,6 @@ def demo(
     minutes: Annotated[float, typer.Option(min=0.05, metavar="M", help="How long to train.")] = 3.0,
 ) -> None:
     """Tokenize, pack, train and sample, on text that needs no download."""
-    from tokenmill.eval import curves
-    from tokenmill.train.pretrain import train
-    from tokenmill.train.recipe_files import load_recipe
-    from tokenmill.train.yaml_files import setting
-
     # The text lies in a hidden folder of the run, so that the run's own files are where the docs say.
     inputs = output / ".inputs"
     source, tokenizer, packed = inputs / "stdlib.jsonl", inputs / "tokenizer", inputs / "packed"
@@ -44,16 +40,15 @@ def demo(
     text.pack([str(source)], str(tokenizer), packed, valid_fraction=0.03)
 
     _heading(f"3/4 Training for {minutes:g} minutes; Ctrl-C pauses, and the same command goes on")
-    recipe = load_recipe(
-        "demo", [setting("output", output), setting("data.train", [packed]), f"budget.minutes={minutes}"]
-    )
-    if train(recipe) == "paused":
+    overrides = [setting("output", output), setting("data.train", [packed]), f"budget.minutes={minutes}"]
+    if api.train(api.load_recipe("demo", overrides)) == "paused":
         return
 
     _heading("4/4 The loss, and a sample")
+    from tokenmill.eval import curves
     from tokenmill.eval.sample import continuation
 
-    records = curves.read_metrics(output / METRICS)
+    records = api.metrics(output)
     picture = curves.save_loss_curve(records, output / "loss.png")
     stdout.print(curves.loss_curve_as_text(records) + "\n")
     stdout.print(printable(continuation(output / "final", PROMPT, tokens=100)), style="cyan")

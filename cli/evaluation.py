@@ -2,17 +2,19 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 
-from tokenmill import InputError
-from tokenmill.cli.common import ModelName, count, count_option, one_line, printable, with_allocator
-from tokenmill.data.files import write_json
-from tokenmill.data.ownership import require_replaceable
-from tokenmill.data.progress import stdout
+from tokenmill import InputError, api
+from tokenmill.cli.common import ModelName, count, count_option, one_line, printable
+from tokenmill.common.allocator import keep_freed_memory
+from tokenmill.common.files import write_json
+from tokenmill.common.ownership import require_replaceable
+from tokenmill.common.terminal import stdout
 from tokenmill.eval.request import SUITES, Request
 
 Tasks = Annotated[list[str] | None, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")]
@@ -87,8 +89,8 @@ def evaluate(
     run.check(request)
     if output:
         require_replaceable(output, is_scores_file, "file of scores")
-    with_allocator()
-    scores = run.evaluate(model, request)
+    keep_freed_memory()
+    scores = api.evaluate(model, **asdict(request))
     table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
     examples = {task: f"{details['examples']:,}" for task, details in scores["details"].items()}
     for (task, name), (value, stderr, _) in own_rows(scores).items():
@@ -147,9 +149,11 @@ def generate(
         unshown.clear()
 
     sampling = sample.Sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed)
-    subject, searcher = Subject.of(model, precision=precision), None
-    if neighbors != 0 and (store or neighbors or show_passages or getattr(subject.config, "retrieval_layers", None)):
-        from tokenmill.train.retro import searcher_for
+    subject = Subject.of(model, precision=precision)
+    searcher = None
+    may_retrieve = store or neighbors or show_passages or getattr(subject.config, "retrieval_layers", None)
+    if may_retrieve and neighbors != 0:
+        from tokenmill.tools.retro import searcher_for
 
         searcher, usual = searcher_for(subject, store, is_wanted=bool(neighbors or show_passages))
     with ExitStack() as stack:
@@ -174,11 +178,4 @@ def report(
     png: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save each figure there.")] = None,
 ) -> None:
     """Plot a run, or several together, on one self-contained page."""
-    from tokenmill.eval.runs import read_runs
-
-    loaded = read_runs(runs)
-    from tokenmill.eval.report import is_report, write_report
-
-    require_replaceable(output, is_report, "report")
-    write_report(loaded, output, png)
-    stdout.print(f"The report: {output}")
+    stdout.print(f"The report: {api.report(runs, output, png)}")

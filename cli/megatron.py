@@ -7,10 +7,10 @@ import typer
 
 from tokenmill import InputError
 from tokenmill.cli.common import printable
-from tokenmill.data.progress import stdout
+from tokenmill.common.terminal import stdout
 
 if TYPE_CHECKING:
-    from tokenmill.train.megatron.importer import Imported
+    from tokenmill.tools.megatron.importer import Imported
 
 
 def import_megatron(
@@ -25,8 +25,8 @@ def import_megatron(
     train: Annotated[bool, typer.Option("--train", help="Then train, as one of the launcher's ranks.")] = False,
 ) -> None:
     """Turn the arguments of Megatron or Megatron-DeepSpeed into a recipe."""
-    from tokenmill.train.megatron import importer
-    from tokenmill.train.megatron.command import read_command
+    from tokenmill.tools.megatron import importer
+    from tokenmill.tools.megatron.command import read_command
 
     has_flags = any(word.startswith("--") for word in arguments)
     if not has_flags and len(arguments) > 1:

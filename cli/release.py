@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tokenmill import InputError
-from tokenmill.cli.common import AsJson, ModelName, count_option, print_facts, print_json, with_allocator
-from tokenmill.data.ownership import require_vacant
-from tokenmill.data.progress import stdout
-from tokenmill.release.scores import read_scores
+from tokenmill import api
+from tokenmill.cli.common import AsJson, ModelName, count_option, print_facts, print_json
+from tokenmill.common.allocator import keep_freed_memory
+from tokenmill.common.terminal import stdout
 
 
 class Form(StrEnum):
@@ -31,13 +30,11 @@ def export(
     ] = False,
 ) -> None:
     """Write a model in a form for others, and check that its logits are the same."""
-    further = [read_scores(path) for path in scores or ()]
-    from tokenmill.release import export as exporting
     from tokenmill.release import push as pushing
 
     if push:
         pushing.check_access(push, is_folder=to != Form.gguf)
-    error = exporting.export(model, to.value, output, further, license_id)
+    error = api.export(model, to.value, output, scores or (), license_id)
     stdout.print(f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: {output}")
     if push:
         stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
@@ -58,23 +55,15 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Write a smaller model that `from_pretrained` loads, and measure what that costs."""
-    if bits not in (8, 4):
-        raise InputError(f"--bits is {bits}. Use 8 or 4.")
-    require_vacant(output)
-    from tokenmill.eval.quantized import quantize_and_measure
-
-    with_allocator()
-    cost = quantize_and_measure(model, bits, output, text, tokens, group_size, calibration_tokens)
+    keep_freed_memory()
+    cost = api.quantize(model, bits, output, text, tokens, group_size, calibration_tokens)
     if as_json:
         return print_json(cost)
+    size = f"{cost['bytes'] / 1e6:,.1f} MB, {cost['bytes'] / cost['fp32_bytes']:.1%} of fp32"
     before, after = cost["perplexity_before"], cost["perplexity_after"]
-    print_facts(
-        {
-            "size": f"{cost['bytes'] / 1e6:,.1f} MB, {cost['bytes'] / cost['fp32_bytes']:.1%} of fp32",
-            "perplexity": f"{before:,.3f} -> {after:,.3f} ({after / before - 1:+z.2%}) on {cost['tokens']:,} tokens of "
-            f"{cost['measured_on']}"
-            if before
-            else "not measured, for want of a tokenizer; --tokens would do it",
-        }
-    )
+    perplexity = "not measured, for want of a tokenizer; --tokens would do it"
+    if before:
+        change = f"{before:,.3f} -> {after:,.3f} ({after / before - 1:+z.2%})"
+        perplexity = f"{change} on {cost['tokens']:,} tokens of {cost['measured_on']}"
+    print_facts({"size": size, "perplexity": perplexity})
     stdout.print(f"The model: {output}")

@@ -7,19 +7,20 @@ import typer
 from rich.table import Table
 
 from tokenmill import InputError
-from tokenmill.cli.common import AsJson, Command, count_option, one_line, print_facts, print_json, with_allocator
+from tokenmill.cli.common import AsJson, Command, count_option, one_line, print_facts, print_json
 from tokenmill.cli.training import Overrides, RecipeName
-from tokenmill.data.progress import stdout
+from tokenmill.common.allocator import keep_freed_memory
+from tokenmill.common.terminal import stdout
 
 if TYPE_CHECKING:
-    from tokenmill.train.recipe import Recipe, Retrieval
+    from tokenmill.train.config.recipe import Recipe, RetrievalConfig
 
 log = logging.getLogger(__name__)
 
 app = typer.Typer(no_args_is_help=True, help="Build a retrieval store, look into it, and score a model with it.")
 
 
-def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "Retrieval"]:
+def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "RetrievalConfig"]:
     from tokenmill.train.recipe_files import load_recipe
 
     recipe = load_recipe(name, overrides or ())
@@ -31,11 +32,11 @@ def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "Retrieval"
 @app.command(cls=Command)
 def build(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Store the neighbours of every sample, on all visible GPUs, or go on with a build that was stopped."""
-    from tokenmill.train import launcher
+    from tokenmill.train.distributed import launcher
 
     loaded, retrieval = _load(recipe, overrides)
     launcher.join(["retro", "build", recipe, *(overrides or ())])
-    from tokenmill.train import retro
+    from tokenmill.tools import retro
 
     retro.build(loaded)
     launcher.leave()
@@ -51,7 +52,7 @@ def inspect(
 ) -> None:
     """Show a training sample beside its neighbours."""
     loaded, _ = _load(recipe, overrides)
-    from tokenmill.train import retro
+    from tokenmill.tools import retro
 
     shown = retro.inspect(loaded, sample)
     if as_json:
@@ -80,9 +81,9 @@ def evaluate(
 ) -> None:
     """Score the validation data with true neighbours, random ones and none."""
     loaded, _ = _load(recipe, overrides)
-    from tokenmill.train import retro
+    from tokenmill.tools import retro
 
-    with_allocator()
+    keep_freed_memory()
     _, scores = retro.score(loaded, model, baseline, limit)
     if as_json:
         return print_json(scores)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tokenmill.cli.training import RecipeName
-from tokenmill.data.progress import stdout
+from tokenmill.common.terminal import stdout
 
 
 def slurm(
@@ -18,11 +18,11 @@ def slurm(
     submit: Annotated[bool, typer.Option("--submit", help="Hand the script to sbatch instead of printing it.")] = False,
 ) -> None:
     """Print or submit a Slurm job that trains a recipe, and requeues itself until the run is finished."""
+    from tokenmill.tools.slurm import script
+    from tokenmill.tools.slurm import submit as submitting
+    from tokenmill.tools.slurm.cluster import load_cluster
+    from tokenmill.train.checkpoint.run_folder import RunFolder
     from tokenmill.train.recipe_files import load_recipe
-    from tokenmill.train.run_folder import RunFolder
-    from tokenmill.train.slurm import script
-    from tokenmill.train.slurm import submit as submitting
-    from tokenmill.train.slurm.cluster import load_cluster
 
     for_cluster = [override for override in overrides or () if override.startswith("cluster.")]
     loaded = load_recipe(recipe, [override for override in overrides or () if override not in for_cluster])

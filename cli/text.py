@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tokenmill import InputError
+from tokenmill import api
 from tokenmill.cli.common import count_option
-from tokenmill.data.progress import stdout
-from tokenmill.train.schema import parse_number
+from tokenmill.common.terminal import stdout
 
 Texts = Annotated[
     list[str],
@@ -46,15 +45,20 @@ def tokenizer(
     encoding: Encoding = None,
 ) -> None:
     """Train a byte-level BPE tokenizer."""
-    from tokenmill.data.corpus import gather, sample_text
-    from tokenmill.data.ownership import require_vacant
-    from tokenmill.data.text import TextOptions
-    from tokenmill.data.tokenizer import train_tokenizer
-
-    require_vacant(output := Path(output))  # also called from Python, with text
-    corpus = gather(texts, TextOptions(column, subset, split, revision, format, split_on, encoding))
-    trained = train_tokenizer(sample_text(corpus, sample_characters, skip_broken), vocab_size)
-    trained.save(output)
+    trained = api.train_tokenizer(
+        texts,
+        vocab_size=vocab_size,
+        output=output,
+        sample_characters=sample_characters,
+        column=column,
+        subset=subset,
+        split=split,
+        revision=revision,
+        skip_broken=skip_broken,
+        format=format,
+        split_on=split_on,
+        encoding=encoding,
+    )
     shortfall = f" (the text has too few pairs for {vocab_size:,})" if trained.size < vocab_size else ""
     stdout.print(f"A tokenizer of {trained.size:,} entries{shortfall}: {output}")
 
@@ -78,29 +82,31 @@ def pack(
     encoding: Encoding = None,
 ) -> None:
     """Tokenize text into shards and a manifest. Run it again to go on after a kill."""
-    from tokenmill.data import pack as packing
-    from tokenmill.data.corpus import gather
-    from tokenmill.data.pack_job import PackOptions
-    from tokenmill.data.text import TextOptions
-    from tokenmill.data.tokenizer import load_tokenizer
-
-    weights = {}
-    for given in weight or ():
-        name, _, text = given.partition("=")
-        if (number := parse_number(text)) is None:
-            raise InputError(f"--weight {given} is not NAME=NUMBER. Write it as in --weight code=0.3.")
-        if name in weights:
-            raise InputError(f"--weight names {name} twice. Give each source one weight.")
-        weights[name] = float(number)
-    corpus = gather(texts, TextOptions(column, subset, split, revision, format, split_on, encoding))
-    options = PackOptions(weights, eos, max_tokens, valid_fraction, shard_tokens)
-    manifest = packing.pack(corpus, load_tokenizer(tokenizer), Path(output), options, skip_broken)
+    manifest = api.pack(
+        texts,
+        tokenizer=tokenizer,
+        output=output,
+        weight=weight,
+        eos=eos,
+        max_tokens=max_tokens,
+        valid_fraction=valid_fraction,
+        shard_tokens=shard_tokens,
+        column=column,
+        subset=subset,
+        split=split,
+        revision=revision,
+        skip_broken=skip_broken,
+        format=format,
+        split_on=split_on,
+        encoding=encoding,
+    )
     for name, source in manifest.sources.items():
-        parts = {
-            f"{source.tokens:,} tokens in {source.documents:,} documents, weight {source.weight:.3f}": True,
-            f"{source.valid_tokens:,} tokens in {source.valid_documents:,} documents held out": valid_fraction,
-            f"{source.empty_documents:,} empty dropped": source.empty_documents,
-            f"{source.broken_records:,} broken skipped": source.broken_records,
-        }
-        stdout.print(f"{name}: " + "; ".join(text for text, shown in parts.items() if shown))
+        parts = [f"{source.tokens:,} tokens in {source.documents:,} documents, weight {source.weight:.3f}"]
+        if valid_fraction:
+            parts.append(f"{source.valid_tokens:,} tokens in {source.valid_documents:,} documents held out")
+        if source.empty_documents:
+            parts.append(f"{source.empty_documents:,} empty dropped")
+        if source.broken_records:
+            parts.append(f"{source.broken_records:,} broken skipped")
+        stdout.print(f"{name}: {'; '.join(parts)}")
     stdout.print(f"Packed: {output}")

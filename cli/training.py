@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenmill import InputError
+from tokenmill import InputError, api
 from tokenmill.cli.common import AsJson, count_option, print_facts, print_json
-from tokenmill.data.progress import stdout
+from tokenmill.common.display import duration
+from tokenmill.common.terminal import stdout
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4.")]
@@ -17,39 +18,28 @@ def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
     devices: Annotated[int | None, count_option("Devices to plan for; by default those here.")] = None,
-    mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The share of the peak rate to assume.")] = None,
+    mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The MFU to assume, from 0 to 1.")] = None,
     as_json: AsJson = False,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU to plan for, such as H100 or MI250X.")] = None,
 ) -> None:
     """Show what a recipe will do and cost, without training."""
-    from tokenmill.train.recipe_files import load_recipe
-
-    loaded = load_recipe(recipe, overrides or ())
-    from tokenmill.train import plan as planning
-    from tokenmill.train.preamble import describe_sources
-
-    result = planning.plan(loaded, devices, mfu, gpu)
+    result = api.plan(api.load_recipe(recipe, overrides or ()), devices, mfu, gpu)
     if as_json:
         return print_json(result)
-    unit = "days" if result["days"] > 3 else "hours"
-    print_facts(
-        {key: result[key] or "until the deadline" for key in ("parameters", "steps", "tokens")}
-        | ({"FLOPs": f"{result['flops']:.2e}"} if result["flops"] else {})
-        | {
-            "devices": f"{result['devices']} x {result['device']}",
-            "engine": f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}",
-        }
-        | _stages_and_layout(result)
-        | {
-            unit: f"{result[unit]:.3g} at {result['assumed_mfu']:.0%} of the peak rate",
-            "memory": f"{result['memory_bytes'] / 2**30:.1f} GiB per device",
-            "checkpoint": f"{result['checkpoint_bytes'] / 1e9:.3g} GB",
-        }
-        | {
-            f"export {to}": f"no, for {', '.join(why)}" if why else "yes"
-            for to, why in result["export_obstacles"].items()
-        }
-    )
+    from tokenmill.train.setup.preamble import describe_sources
+
+    facts = {key: result[key] or "until the deadline" for key in ("parameters", "steps", "tokens")}
+    if result["flops"]:
+        facts["FLOPs"] = f"{result['flops']:.2e}"
+    facts["devices"] = f"{result['devices']} x {result['device']}"
+    facts["engine"] = f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}"
+    facts |= _stages_and_layout(result)
+    facts["time"] = f"{duration(3600 * result['hours'])} at {result['assumed_mfu']:.0%} of the peak throughput"
+    facts["memory"] = f"{result['memory_bytes'] / 2**30:.1f} GiB per device"
+    facts["checkpoint"] = f"{result['checkpoint_bytes'] / 1e9:.3g} GB"
+    for form, obstacles in result["export_obstacles"].items():
+        facts[f"export {form}"] = f"no, for {', '.join(obstacles)}" if obstacles else "yes"
+    print_facts(facts)
     stdout.print("\n".join(["sources", *describe_sources(result["sources"])]))
 
 
@@ -71,7 +61,8 @@ def _stages_and_layout(result: dict[str, Any]) -> dict[str, str]:
 
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train on all visible GPUs, or resume what is in the recipe's output."""
-    from tokenmill.train import launcher, pretrain
+    from tokenmill.train import pretrain
+    from tokenmill.train.distributed import launcher
 
     arguments = [recipe, *(overrides or ())]
     pretrain.check(arguments)
@@ -89,7 +80,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Show devices, versions and kernels, and how to get the missing ones."""
-    from tokenmill.train import launcher
+    from tokenmill.train.distributed import launcher
 
     folders = disk or [Path.cwd()]
     if missing := [folder for folder in folders if not folder.is_dir()]:
@@ -97,14 +88,15 @@ def doctor(
     if bench:
         flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
         launcher.join(["doctor", "--bench", *flags])
-    from tokenmill.train import doctor as examining
+    from tokenmill.tools import machine_bench
+    from tokenmill.tools.doctor import examine
 
-    findings = examining.examine()
-    rows = examining.bench(folders) if bench else []
+    findings = examine()
+    rows = machine_bench.bench(folders) if bench else []
     launcher.leave()
     if rows is None:
         return None
-    slow = examining.outliers(rows)
+    slow = machine_bench.outliers(rows)
     if as_json:
         return print_json(findings | ({"bench": rows, "outliers": slow} if bench else {}))
     print_facts(findings)

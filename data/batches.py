@@ -1,4 +1,4 @@
-"""Rows of inputs and targets, read from token streams, ahead of the step that needs them."""
+"""Sequences of inputs and targets, read from token streams, ahead of the step that needs them."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,21 +19,25 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Batch:
-    """Each array is [rows, seq_len]. Targets are already shifted; positions exist only under isolation."""
+    """Each array is [sequences, seq_len]. Targets are already shifted; positions exist only under isolation."""
 
     inputs: Integers
     targets: Integers
     positions: Integers | None
-    neighbors: Integers | None = None  # [rows, chunks, neighbours, tokens], with -1 for padding
+    neighbors: Integers | None = None  # [sequences, chunks, neighbours, tokens], with -1 for padding
 
-    def split(self, rows: int) -> list["Batch"]:
-        parts = (slice(start, start + rows) for start in range(0, len(self.inputs), rows))
-        arrays = (self.inputs, self.targets, self.positions, self.neighbors)
-        return [Batch(*(array if array is None else array[part] for array in arrays)) for part in parts]  # type: ignore[arg-type]
+    def split(self, size: int) -> list["Batch"]:
+        """Into micro-batches of `size` sequences."""
+        return [self._part(slice(start, start + size)) for start in range(0, len(self.inputs), size)]
+
+    def _part(self, part: slice) -> "Batch":
+        positions = None if self.positions is None else self.positions[part]
+        neighbors = None if self.neighbors is None else self.neighbors[part]
+        return Batch(self.inputs[part], self.targets[part], positions, neighbors)
 
 
 @dataclass(frozen=True)
-class RowFormat:
+class SequenceFormat:
     seq_len: int
     vocab_size: int
     separator: int | None = None
@@ -46,7 +50,7 @@ class RowFormat:
     without_first_id: frozenset[str] = frozenset()  # the fingerprints of the streams whose documents lack it
 
     def read(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Batch:
-        """One row per stream and first token. What lies past a stream's end, and a row for None, has no targets."""
+        """One sequence per stream and first token. What lies past a stream's end, and one for None, has no targets."""
         shape = (len(windows), self.seq_len)
         inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         starts_document = np.zeros((len(windows), self.seq_len + 1), bool)

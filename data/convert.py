@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write
+from tokenmill.common.files import atomic_write
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data.formats import llmc, megatron
 from tokenmill.data.formats.shard import Integers, Shard, release_files
-from tokenmill.data.progress import progress_bar
 from tokenmill.data.stream import TokenStream
 
 

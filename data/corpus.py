@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data.records import Record
 from tokenmill.data.text import TextInput, TextOptions, find_inputs, read_records
 

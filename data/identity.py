@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenmill.data.files import digest_of
+from tokenmill.common.files import digest_of
 from tokenmill.data.formats.shard import CHUNK, StoredArray, release_files
 from tokenmill.data.stream import TokenStream
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import read_versioned, write_json
+from tokenmill.common.files import read_versioned, write_json
 
 VERSION = 2
 NAME = "manifest.json"

@@ -7,14 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tokenmill.common.files import read_versioned, write_json
 from tokenmill.data.blend import Blend
-from tokenmill.data.files import read_versioned, write_json
 from tokenmill.data.identity import Content
 from tokenmill.data.shuffle import shuffled
 from tokenmill.data.spec import Shuffle
 
 VERSION = 2
 NAME = "data_order.json"
+STORED_BATCH_SIZE = "rows"  # what the file calls it
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Segment:
     stage: int
     start: int  # steps before it
     steps: int
-    rows: int
+    batch_size: int
     seq_len: int
     weights: dict[str, float]  # by source key
     cursors: dict[str, int]  # tokens that each source had given when this blend began
@@ -39,7 +40,7 @@ class Segment:
         return Blend(list(self.weights.values()))
 
     def cursors_after(self, steps: int) -> dict[str, int]:
-        counts = self.blend.counts(self.drawn + steps * self.rows)
+        counts = self.blend.counts(self.drawn + steps * self.batch_size)
         moved = {key: self.cursors[key] + n * self.seq_len for key, n in zip(self.weights, counts, strict=True)}
         return self.cursors | moved
 
@@ -106,7 +107,14 @@ class Order:
         return replace(self, segments=kept)
 
     def tokens_after(self, step: int) -> int:
-        return sum(min(s.steps, step - s.start) * s.rows * s.seq_len for s in self.segments if s.start < step)
+        return sum(min(s.steps, step - s.start) * s.batch_size * s.seq_len for s in self.segments if s.start < step)
+
+    def tokens_by_source(self, step: int) -> dict[str, int]:
+        """What each source has given up to a step, by its key."""
+        segments = self.up_to(step).segments
+        if not segments:
+            return {}
+        return segments[-1].cursors_after(segments[-1].steps)
 
     def epoch_tokens(self, key: str) -> int:
         """A last window that lacks only its final target counts as whole."""
@@ -115,13 +123,13 @@ class Order:
     def tokens_allowed(self, key: str, max_epochs: float) -> float:
         return math.inf if math.isinf(max_epochs) else int(self.epoch_tokens(key) * max_epochs)
 
-    def windows(self, step: int, rows: range | None = None) -> list[tuple[str, int]]:
-        """The source key and first token of each row of a step's global batch, or of some rows."""
+    def windows(self, step: int, sequences: range | None = None) -> list[tuple[str, int]]:
+        """The source key and first token of each sequence of a step's global batch, or of some of them."""
         segment = self.segment_of(step)
-        keys, before = list(segment.weights), segment.drawn + (step - 1 - segment.start) * segment.rows
+        keys, before = list(segment.weights), segment.drawn + (step - 1 - segment.start) * segment.batch_size
         windows = []
-        for row in range(segment.rows) if rows is None else rows:
-            source, count = segment.blend.locate(before + row)
+        for sequence in range(segment.batch_size) if sequences is None else sequences:
+            source, count = segment.blend.locate(before + sequence)
             key = keys[source]
             place, within = divmod(segment.cursors[key] + count * segment.seq_len, self.block)
             windows.append((key, self._block_at(key, place) * self.block + within))
@@ -141,20 +149,25 @@ class Order:
 
     def readings_after(self, step: int) -> dict[str, Reading]:
         """What a run that starts from the weights of `step` inherits."""
-        readings, segments = dict(self.inherited), self.up_to(step).segments
-        for key, tokens in segments[-1].cursors_after(segments[-1].steps).items() if segments else ():
+        readings = dict(self.inherited)
+        for key, tokens in self.tokens_by_source(step).items():
             earlier = readings.get(key, Reading(self._shuffle_key(key, 0), 0))
             passed = math.ceil(earlier.tokens / self.block) * self.block
             readings[key] = Reading(earlier.shuffle_key, passed + tokens)
         return readings
 
     def save(self, folder: Path) -> None:
-        write_json(folder / NAME, {"version": VERSION, **asdict(self)})
+        stored = asdict(self)
+        for segment in stored["segments"]:
+            segment[STORED_BATCH_SIZE] = segment.pop("batch_size")
+        write_json(folder / NAME, {"version": VERSION, **stored})
 
     @classmethod
     def load(cls, folder: Path) -> "Order":
         stored: dict[str, Any] = read_versioned(folder / NAME, VERSION)
         validation = stored.get("validation")
+        for segment in stored["segments"]:
+            segment["batch_size"] = segment.pop(STORED_BATCH_SIZE)
         return cls(
             seed=stored["seed"],
             shuffle=stored["shuffle"],

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import InputError
+from tokenmill.common.files import locked
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data import manifest as layout
 from tokenmill.data import sampling
 from tokenmill.data.batches import in_threads
 from tokenmill.data.corpus import Corpus, admit
-from tokenmill.data.files import locked
 from tokenmill.data.formats import megatron
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.manifest import Manifest, PackedSource
@@ -30,7 +31,6 @@ from tokenmill.data.pack_job import (
     request_digest,
     text_changed,
 )
-from tokenmill.data.progress import progress_bar
 from tokenmill.data.records import WHOLE_FILE, Record
 from tokenmill.data.text import TextInput, read_records
 from tokenmill.data.tokenizer import Tokenizer

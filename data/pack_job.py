@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.files import digest_of, sha256_of
+from tokenmill.common.ownership import require_vacant
 from tokenmill.data import manifest as layout
 from tokenmill.data.corpus import Corpus
-from tokenmill.data.files import digest_of, sha256_of
 from tokenmill.data.manifest import Manifest, PackedSource
-from tokenmill.data.ownership import require_vacant
 from tokenmill.data.records import WHOLE_FILE
 from tokenmill.data.text import TextInput
 from tokenmill.data.tokenizer import load_tokenizer

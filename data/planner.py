@@ -19,30 +19,30 @@ ENDLESS = 10**12  # the steps of a stage that only a deadline ends
 class Demand:
     """What one stage asks of the data. Sources are given by key."""
 
-    rows: int
+    batch_size: int
     seq_len: int
     steps: int | None
     tokens: int | None
     weights: dict[str, float]
     max_epochs: dict[str, float]
-    ramp: tuple[tuple[int, float], ...] = ()  # fewer rows, each up to a count of tokens
+    ramp: tuple[tuple[int, float], ...] = ()  # smaller batches, each up to a count of tokens
 
     @property
     def is_endless(self) -> bool:
         return self.steps is None and self.tokens is None
 
     def batches_left(self, done: Sequence[Segment] = ()) -> list[tuple[int, int]]:
-        """What follows the stage's segments that are done: rows, and the steps that are taken with them."""
+        """What follows the stage's segments that are done: batch sizes, and the steps that are taken with them."""
         batches, steps, tokens = [], sum(segment.steps for segment in done), _tokens_in(done)
-        for rows, until in (*self.ramp, (self.rows, None)):
+        for batch_size, until in (*self.ramp, (self.batch_size, None)):
             limits = [(self.steps or ENDLESS) - steps]
             if self.tokens is not None:
-                limits.append((self.tokens - tokens) // (rows * self.seq_len))
+                limits.append((self.tokens - tokens) // (batch_size * self.seq_len))
             if until is not None:
-                limits.append(math.ceil((until - tokens) / (rows * self.seq_len)))
+                limits.append(math.ceil((until - tokens) / (batch_size * self.seq_len)))
             if (count := min(limits)) > 0:
-                batches.append((rows, count))
-                steps, tokens = steps + count, tokens + count * rows * self.seq_len
+                batches.append((batch_size, count))
+                steps, tokens = steps + count, tokens + count * batch_size * self.seq_len
         return batches
 
     def steps_left(self, done: Sequence[Segment]) -> int:
@@ -50,13 +50,13 @@ class Demand:
 
 
 def _tokens_in(segments: Sequence[Segment]) -> int:
-    return sum(segment.steps * segment.rows * segment.seq_len for segment in segments)
+    return sum(segment.steps * segment.batch_size * segment.seq_len for segment in segments)
 
 
 def request_digest(demands: Sequence[Demand], skips: Mapping[int, int]) -> str:
     """Runs store this, so its spelling is a format. A new field joins at the end, and only where it is set."""
     stages = ", ".join(
-        f"Demand(rows={each.rows}, seq_len={each.seq_len}, steps={each.steps}, tokens={each.tokens}, "
+        f"Demand(rows={each.batch_size}, seq_len={each.seq_len}, steps={each.steps}, tokens={each.tokens}, "
         f"weights={each.weights}, max_epochs={each.max_epochs})"
         for each in demands
     )
@@ -102,9 +102,11 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
 
     def segments_for(steps: int) -> list[Segment]:
         segments = [first]
-        for rows, count in batches:
+        for batch_size, count in batches:
             last = segments[-1]
-            following = replace(last, start=last.end, rows=rows, drawn=last.drawn + last.steps * last.rows)
+            following = replace(
+                last, start=last.end, batch_size=batch_size, drawn=last.drawn + last.steps * last.batch_size
+            )
             segments += _with_skips(following, min(count, first.start + steps - last.end), skips)
         return segments[1:]
 
@@ -146,12 +148,12 @@ def _next_segment(order: Order, stage: int, demand: Demand) -> Segment:
     """An empty segment that goes on where the order ends."""
     last = order.segments[-1] if order.segments else None
     if last and (last.weights, last.seq_len) == (demand.weights, demand.seq_len):
-        drawn = last.drawn + last.steps * last.rows
-        return replace(last, stage=stage, start=last.end, steps=0, rows=demand.rows, drawn=drawn)
+        drawn = last.drawn + last.steps * last.batch_size
+        return replace(last, stage=stage, start=last.end, steps=0, batch_size=demand.batch_size, drawn=drawn)
     cursors = last.cursors_after(last.steps) if last else {}
-    for key in demand.weights:  # after shorter rows, a source passes over the rest of a row that it had begun
+    for key in demand.weights:  # after shorter sequences, a source passes over the rest of one that it had begun
         cursors[key] = -(-cursors.get(key, 0) // demand.seq_len) * demand.seq_len
-    return Segment(stage, order.steps, 0, demand.rows, demand.seq_len, demand.weights, cursors)
+    return Segment(stage, order.steps, 0, demand.batch_size, demand.seq_len, demand.weights, cursors)
 
 
 def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Segment]:
@@ -160,6 +162,6 @@ def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Se
     for step, batches in sorted(skips.items()):
         if first.start < step <= end:
             before = replace(segments[-1], steps=step - 1 - segments[-1].start)
-            drawn = before.drawn + (before.steps + batches) * before.rows
+            drawn = before.drawn + (before.steps + batches) * before.batch_size
             segments[-1:] = [before, replace(before, start=step - 1, steps=end - step + 1, drawn=drawn)]
     return [segment for segment in segments if segment.steps]

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.hub import HUB, download
 from tokenmill.data import formats
-from tokenmill.data.files import HUB, download
 from tokenmill.data.formats.shard import Shard
 from tokenmill.data.identity import Content
 from tokenmill.data.manifest import NAME, TOKENIZER, Manifest

@@ -1,7 +1,9 @@
 """How a recipe names token data. This module is light, so that a recipe is checked at once."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from tokenmill.common.policies import PATH, Incidental
 
 Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 Shuffle = Literal["full", "block", "none"]
@@ -9,8 +11,8 @@ Shuffle = Literal["full", "block", "none"]
 
 @dataclass(frozen=True)
 class SourceSpec:
-    path: str
+    path: Annotated[str, PATH, Incidental()]  # a run knows a source by its content
     weight: float | None = None  # without any in the blend, sources count by size; beside others, 1
-    name: str | None = None
+    name: Annotated[str | None, Incidental()] = None
     max_epochs: float | None = None  # overrides data.max_epochs; .inf is no limit
     dtype: Dtype | None = None  # of a headerless array

@@ -4,7 +4,7 @@ import sysconfig
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import files_under
+from tokenmill.common.paths import files_under
 
 # Other people's packages, tests that not every install has, and tables of code points.
 LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}

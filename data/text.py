@@ -12,8 +12,10 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from tokenmill import InputError
+from tokenmill.common.hub import HUB, download
+from tokenmill.common.paths import each_once, files_under, matches
 from tokenmill.data import records
-from tokenmill.data.files import HUB, download, each_once, files_under, held_out_twin, matches
+from tokenmill.data.held_out import held_out_twin
 from tokenmill.data.records import Record
 from tokenmill.data.text_files import FORMATS, check_encoding, format_by_name, open_text, suffix_of
 

@@ -16,7 +16,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenmill import InputError
-from tokenmill.data.files import write_json, write_text
+from tokenmill.common.files import write_json, write_text
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.text import END_OF_TEXT
 

@@ -1,24 +1,13 @@
 """A run's metrics, read back and drawn."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokenmill.data.ownership import free_name, is_replaceable
+from tokenmill.common.ownership import free_name, is_replaceable
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The records of a metrics.jsonl, without a line that a kill cut short."""
-    records = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):
-            records.append(json.loads(line))
-    return records
 
 
 def series(records: list[dict[str, Any]], key: str) -> tuple[list[float], list[float]]:

@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 
 from tokenmill import InputError
-from tokenmill.data.files import write_text
+from tokenmill.common.files import write_text
 from tokenmill.eval import task_data, task_loading
 from tokenmill.eval.request import Request
 

@@ -10,7 +10,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tokenmill.data.display import inert
+from tokenmill.common.display import inert
 from tokenmill.eval.runs import Run, labels_of
 
 # Names are the user's text, so a $ is no formula. In a page the browser draws them, in whatever script they are.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import InputError, needs_extra
-from tokenmill.data.files import digest_of
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.files import digest_of
+from tokenmill.common.terminal import progress_bar
 from tokenmill.eval.request import Request
 from tokenmill.eval.sample import Sampling, generate
 from tokenmill.eval.subject import Subject

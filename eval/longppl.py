@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tokenmill import InputError
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.terminal import progress_bar
 from tokenmill.eval.perplexity import documents
 from tokenmill.eval.request import Request
 from tokenmill.eval.subject import Subject

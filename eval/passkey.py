@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from tokenmill import InputError
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.terminal import progress_bar
 from tokenmill.eval.subject import Subject
 
 DEPTHS, TRIALS = (0.0, 0.25, 0.5, 0.75, 1.0), 5

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tokenmill import InputError
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data.records import Record
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec

@@ -4,7 +4,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tokenmill.data.progress import without_library_bars
+from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.records import Record
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.eval import perplexity

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import matplotlib
 
-from tokenmill.data.display import for_sharing, inert
-from tokenmill.data.files import write_text
+from tokenmill.common.display import for_sharing, inert
+from tokenmill.common.files import write_text
 from tokenmill.eval.curves import save_png
 from tokenmill.eval.figures import STYLE, figures
 from tokenmill.eval.runs import Run, differing_keys, labels_of

@@ -1,9 +1,10 @@
 """What to evaluate: the options of `tokenmill eval`, which are also the keys of a recipe's `evaluation`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from tokenmill import InputError
+from tokenmill.common.policies import PATH, PATH_OR_HUB_ID, WORDS
 
 Suite = Literal["csr", "recall", "ruler", "wikitext"]
 
@@ -27,27 +28,26 @@ SUITES: dict[str, dict[str, str]] = {
 }
 RULER_LENGTHS, RULER_SCORES = (1024, 2048, 4096, 8192, 16384), ("fraction", "all")
 OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")  # these need neither lm-eval nor its data
-PATH_KEYS = ("data", "text", "tokens", "prompts", "include_path")
 
 
 @dataclass(frozen=True)
 class Request:
-    tasks: list[str] = field(default_factory=list)
+    tasks: Annotated[list[str], WORDS] = field(default_factory=list)
     suite: Suite | None = None
-    data: str | None = None
-    include_path: str | None = None
+    data: Annotated[str | None, PATH] = None
+    include_path: Annotated[str | None, PATH] = None
     limit: int | None = None
     context: int | None = None
     lengths: list[int] = field(default_factory=list)
     batch_size: int | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
 
-    text: str | list[str] | None = None
-    tokens: str | list[str] | None = None
-    reference: str | None = None
+    text: Annotated[str | list[str] | None, PATH] = None
+    tokens: Annotated[str | list[str] | None, PATH] = None
+    reference: Annotated[str | None, PATH_OR_HUB_ID] = None
     short_context: int = 4096
-    prompts: str | None = None
-    metrics: list[str] = field(default_factory=list)
+    prompts: Annotated[str | None, PATH] = None
+    metrics: Annotated[list[str], PATH_OR_HUB_ID] = field(default_factory=list)
     max_new_tokens: int = 64
 
     def __post_init__(self) -> None:
@@ -67,7 +67,7 @@ class Request:
                 raise InputError(f"The task {task} needs {options}.")
 
     def paths(self, key: str) -> list[str]:
-        """Of one of the `PATH_KEYS`."""
+        """Of a key that takes one or several."""
         given = getattr(self, key) or []
         return [given] if isinstance(given, str) else list(dict.fromkeys(given))
 

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill import InputError
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data.formats.shard import Integers
-from tokenmill.data.progress import progress_bar
 from tokenmill.data.retrieval import Store
 from tokenmill.data.stream import TokenStream
 from tokenmill.eval.subject import Subject

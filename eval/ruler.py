@@ -10,13 +10,13 @@ import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import numpy as np
 
 from tokenmill import InputError, needs_extra
-from tokenmill.eval import harness, task_data
+from tokenmill.common.patching import replaced
+from tokenmill.eval import compat, harness, task_data
 from tokenmill.eval.request import RULER_SCORES, Request
 from tokenmill.eval.subject import Subject
 from tokenmill.eval.task_loading import THEIR_TASKS, quiet
@@ -25,9 +25,9 @@ from tokenmill.release.load import length_limit
 with needs_extra("eval", "RULER"):
     import nltk
     from lm_eval.api.task import ConfigurableTask
-    from lm_eval.tasks._yaml_loader import load_yaml
 
-    with patch.object(nltk, "download"), contextlib.redirect_stdout(io.StringIO()):  # it downloads as it is imported
+    # It downloads as it is imported.
+    with replaced(nltk, download=lambda *_, **__: None), contextlib.redirect_stdout(io.StringIO()):
         from lm_eval.tasks.ruler import fwe_utils, niah_utils, prepare_niah, qa_utils, vt_utils
 
 EXAMPLES = 100
@@ -93,7 +93,7 @@ def judge(is_question: bool, row: dict[str, Any], results: list[str]) -> dict[st
 
 
 def _as_task(task: str, length: int, rows: datasets.Dataset) -> Any:
-    config = load_yaml(THEIR_TASKS / "ruler" / f"{task.removeprefix('ruler_')}.yaml", resolve_func=False)
+    config = compat.task_config(THEIR_TASKS / "ruler" / f"{task.removeprefix('ruler_')}.yaml")
     config |= {
         "task": f"{task}_{length}",
         "custom_dataset": lambda **_: {"test": rows},
@@ -114,7 +114,7 @@ def generate_rows(request: Request, subject: Subject, task: str, length: int) ->
             rows = generator(max_seq_lengths=[length])["test"]
             if statistics.mean(rows["length"]) < length / 2 and task_data.ESSAYS in task_data.ruler_sources([task]):
                 draw = prepare_niah.generate_input_output
-                with patch.object(prepare_niah, "generate_input_output", lambda n, *a, **k: draw(-(-n // 2), *a, **k)):
+                with replaced(prepare_niah, generate_input_output=lambda n, *a, **k: draw(math.ceil(n / 2), *a, **k)):
                     rows = generator(max_seq_lengths=[length])["test"]
     except (ValueError, IndexError, LookupError, OSError) as error:
         raise InputError(f"{task} has no rows of {length:,} tokens: {error} Check --lengths and --data.") from None
@@ -154,7 +154,7 @@ def _offline(folder: Path, tokenizer: Any, examples: int) -> Iterator[None]:
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, replacement))
+            stack.enter_context(replaced(owner, **{name: replacement}))
         stack.enter_context(quiet())
         yield
 
@@ -175,7 +175,7 @@ def _only_if_it_fits(generate: Callable[..., Any]) -> Callable[..., Any]:
         if icl_example and needed > max_seq_length:
             raise ValueError(f"under this tokenizer the shortest has {needed}.")
         draw = vt_utils.generate_input_output  # with no noise at all, it would fail at every retry
-        with patch.object(vt_utils, "generate_input_output", lambda n, *rest, **kw: draw(max(n, noise), *rest, **kw)):
+        with replaced(vt_utils, generate_input_output=lambda n, *rest, **kw: draw(max(n, noise), *rest, **kw)):
             length = max(needed, max_seq_length)
             return generate(tokenizer=tokenizer, max_seq_length=length, icl_example=icl_example, **options)
 

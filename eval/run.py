@@ -1,4 +1,4 @@
-"""One evaluation, from a request to its scores. As a program: python -m tokenmill.eval.run MODEL REQUEST_JSON"""
+"""One evaluation, from a request to its scores. As a program: python -m tokenmill.eval.run MODEL JSON [PLUGIN]..."""
 
 import contextlib
 import datetime
@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, matches
+from tokenmill.common import plugins
+from tokenmill.common.hub import HUB
+from tokenmill.common.paths import matches
+from tokenmill.common.run_layout import run_of
 from tokenmill.eval.averages import averages
-from tokenmill.eval.request import PATH_KEYS, SUITES, Request
+from tokenmill.eval.request import SUITES, Request
 from tokenmill.eval.task_data import require_data
 from tokenmill.release.card import Training
-from tokenmill.release.locate import run_of
 from tokenmill.release.scores import VERSION, Scores, keep_in_run
 
 if TYPE_CHECKING:
@@ -39,9 +41,9 @@ def check(request: Request) -> None:
     """What can be known to be wrong at once, before torch is imported."""
     if not request.all_tasks:
         raise InputError("There is nothing to evaluate. Give --tasks, --suite, --text, --tokens or --prompts.")
-    for key in PATH_KEYS:
+    for key in ("data", "text", "prompts", "include_path"):  # token data may be named by a prefix
         for path in request.paths(key):
-            if key != "tokens" and not path.startswith(HUB):
+            if not path.startswith(HUB):
                 matches(path if os.path.exists(path) else path.partition("?")[0])
     require_data(request)
 
@@ -114,7 +116,9 @@ def _score_on_each(devices: list[str], tasks: list[str], request: Request, subje
     """The tasks are dealt out to a process for each device."""
     log.info(f"Scoring {len(tasks)} tasks on {len(devices)} devices")
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(len(devices), spawn, max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        len(devices), spawn, plugins.load_plugins, (list(plugins.imported),), max_tasks_per_child=1
+    ) as pool:
         shares = [
             pool.submit(_score_share, tasks[number :: len(devices)], request, subject.folder, device)
             for number, device in enumerate(devices)
@@ -202,6 +206,7 @@ def _versions() -> dict[str, str]:
 
 if __name__ == "__main__":
     try:
+        plugins.load_plugins(sys.argv[3:])
         print(json.dumps(evaluate(sys.argv[1], Request(**json.loads(sys.argv[2])))))
     except InputError as problem:
         sys.exit(" ".join(str(problem).split()))

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from tokenmill import InputError
-from tokenmill.data.display import inert
-from tokenmill.data.files import digest_of, flatten
+from tokenmill.common.display import inert
+from tokenmill.common.files import digest_of
+from tokenmill.common.run_layout import METRICS, RECIPE, progress_in, read_metrics, run_of
+from tokenmill.common.yaml_files import flatten
 from tokenmill.data.order import NAME as ORDER
 from tokenmill.data.order import Order
-from tokenmill.eval.curves import read_metrics
-from tokenmill.release.locate import METRICS, RECIPE, progress_in, run_of
 from tokenmill.release.scores import Labels, Scores, kept_in_run
 
 

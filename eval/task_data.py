@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write
+from tokenmill.common.files import atomic_write
 from tokenmill.data.text_files import open_text
 from tokenmill.eval.request import SUITES, Request
 

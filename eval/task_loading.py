@@ -4,19 +4,18 @@ import difflib
 import functools
 import io
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import huggingface_hub
 
 from tokenmill import InputError, needs_extra
-from tokenmill.data.progress import without_library_bars
+from tokenmill.common.patching import environment, replaced
+from tokenmill.common.terminal import without_library_bars
 from tokenmill.eval.request import Request
 from tokenmill.eval.task_data import KNOWN_TASKS, file_of, read_rows, require_data
 
@@ -85,7 +84,7 @@ def _rows_from(request: Request, asked: str) -> Iterator[None]:
         rows = datasets.Dataset.from_list(read_rows(path))
         task.dataset = defaultdict(lambda: rows)  # zero-shot, so only the scored split is ever read
 
-    with patch.object(ConfigurableTask, "download", download):
+    with replaced(ConfigurableTask, download=download):
         yield
 
 
@@ -97,7 +96,7 @@ def quiet() -> Iterator[None]:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         stack.enter_context(without_library_bars())
-        stack.enter_context(patch.dict(os.environ, DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
+        stack.enter_context(environment(DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
         stack.enter_context(redirect_stdout(io.StringIO()))
         yield
 
@@ -117,7 +116,7 @@ def offline_unless_the_hub_answers() -> Iterator[None]:
         if not hub_answers():
             log.warning("The Hub does not answer, so only data sets in the cache can be used.")
             for module in (datasets.config, huggingface_hub.constants):
-                stack.enter_context(patch.object(module, "HF_HUB_OFFLINE", True))
+                stack.enter_context(replaced(module, HF_HUB_OFFLINE=True))
         yield
 
 

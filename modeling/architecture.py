@@ -5,14 +5,13 @@ beside or above a field is its meaning in the manual.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 Item = TypeVar("Item")
 RECURRENT = ("kda", "gdn", "gla")
-if TYPE_CHECKING:
-    MixerName = str
-else:
-    MixerName = Literal["attention", *RECURRENT, "none"]
+NOT_RECURRENT = ("attention", "none")  # any other mixer is a subclass of `Recurrent`: one of those, or a plug-in's
+# In a field's annotation: a run that starts from trained weights may change it. The others decide what weights mean.
+ADJUSTABLE = "adjustable"
 
 
 @dataclass(kw_only=True, repr=False)
@@ -21,12 +20,12 @@ class Architecture:
 
     vocab_size: int = 32000  #: In a recipe, by default the tokenizer's, rounded up to a multiple of 64.
     #: Ids from here on are padding: never predicted, never generated. In a recipe, by default the tokenizer's size.
-    unpadded_vocab_size: int | None = None
+    unpadded_vocab_size: Annotated[int | None, ADJUSTABLE] = None
     hidden_size: int = 768  #: The width.
     intermediate_size: int | None = None  #: By default 8/3 of the width, rounded up to 64; 4 times without a gate.
     num_hidden_layers: int = 12  #: The blocks, each a mixer and an MLP.
-    #: Each layer's mixer: attention, a recurrent one, or after the first layer `none`.
-    layer_pattern: list[MixerName] = field(default_factory=lambda: ["attention"])
+    #: Each layer's mixer: `attention`, `kda`, `gdn`, `gla`, a plug-in's, or after the first layer `none`.
+    layer_pattern: list[str] = field(default_factory=lambda: ["attention"])
 
     num_attention_heads: int | None = None  #: By default one per `head_dim` of the width, or per 64.
     num_key_value_heads: int | None = None  #: By default as many. Fewer gives grouped-query attention.
@@ -35,9 +34,10 @@ class Architecture:
     attention_bias: bool = False  #: Biases on queries, keys and values.
     attention_output_bias: bool | None = None  #: One on the output projection; by default as `attention_bias`.
     attention_scale: float | None = None  #: The factor on the scores; by default 1 / sqrt(`head_dim`).
-    sliding_window: int | None = None  #: A token sees this many, itself included.
+    #: A token sees this many, itself included.
+    sliding_window: Annotated[int | None, ADJUSTABLE] = None
     #: Each layer's share of `sliding_window`, or `null` for no window.
-    window_pattern: list[float | None] = field(default_factory=lambda: [1.0])
+    window_pattern: Annotated[list[float | None], ADJUSTABLE] = field(default_factory=lambda: [1.0])
     key_shift: bool = False  #: The part of a key that RoPE leaves alone comes from the token before.
     #: Each layer's table of value embeddings, counted from 0, or `null`.
     value_embedding_pattern: list[int | None] = field(default_factory=lambda: [None])
@@ -52,9 +52,10 @@ class Architecture:
     retrieval_encoder_layers: int | None = None  #: With those, the depth of the neighbours' encoder; by default 2.
 
     position_embedding_type: Literal["rope", "learned", "none"] = "rope"  #: How attention knows positions.
-    max_position_embeddings: int = 2048  #: In a recipe, by default the longest `seq_len`.
+    #: In a recipe, by default the longest `seq_len`.
+    max_position_embeddings: Annotated[int, ADJUSTABLE] = 2048
     #: As in Transformers, with its scaling types; by default base 10,000.
-    rope_parameters: dict[str, Any] | None = None
+    rope_parameters: Annotated[dict[str, Any] | None, ADJUSTABLE] = None
 
     hidden_act: str = "silu"  #: Any of Transformers' activations; `relu2` is the squared ReLU.
     gated_mlp: bool = True  #: The activation gates a second projection, as in SwiGLU.
@@ -68,13 +69,20 @@ class Architecture:
     tie_word_embeddings: bool = False  #: The head is the embedding table.
     final_logit_softcapping: float | None = None  #: Logits z become cap x tanh(z / cap).
 
-    attention_dropout: float = 0.0  #: On the attention weights.
-    hidden_dropout: float = 0.0  #: On what each mixer and MLP adds to the residual stream.
-    embedding_dropout: float = 0.0  #: On the embedding.
-    initializer_range: float = 0.02  #: The spread of the matrices at the start.
-    embedding_initializer_range: float | None = None  #: That of the embedding tables; by default the same.
-    depth_scaled_init: bool = False  #: Divides that of the projections into the residual stream by sqrt(2 x layers).
-    zero_init: bool = False  #: The two projections into the residual stream and an untied head start at 0.
+    #: On the attention weights.
+    attention_dropout: Annotated[float, ADJUSTABLE] = 0.0
+    #: On what each mixer and MLP adds to the residual stream.
+    hidden_dropout: Annotated[float, ADJUSTABLE] = 0.0
+    #: On the embedding.
+    embedding_dropout: Annotated[float, ADJUSTABLE] = 0.0
+    #: The spread of the matrices at the start.
+    initializer_range: Annotated[float, ADJUSTABLE] = 0.02
+    #: That of the embedding tables; by default the same.
+    embedding_initializer_range: Annotated[float | None, ADJUSTABLE] = None
+    #: Divides that of the projections into the residual stream by sqrt(2 x layers).
+    depth_scaled_init: Annotated[bool, ADJUSTABLE] = False
+    #: The two projections into the residual stream and an untied head start at 0.
+    zero_init: Annotated[bool, ADJUSTABLE] = False
 
     def by_layer(self, pattern: list[Item]) -> list[Item]:
         return [pattern[index % len(pattern)] for index in range(self.num_hidden_layers)]
@@ -91,7 +99,7 @@ class Architecture:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(mixer in RECURRENT for mixer in self.mixers)
+        return any(mixer not in NOT_RECURRENT for mixer in self.mixers)
 
     @property
     def real_vocab_size(self) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .architecture import NOT_RECURRENT
 from .attention import Attention
 from .configuration_tokenmill import TokenmillConfig
-from .layers import MLP, Mix, Scale, build_norm, product_flops
+from .layers import MLP, Mix, Scale, build_norm, matmul_flops
 from .recurrent import Recurrent
 from .retrieval import Neighbors, Retrieval, RetrievalCache
 
@@ -20,7 +21,7 @@ class Block(GradientCheckpointingLayer):
         self.embedding_mix = Mix(1.0, 0.0) if config.embedding_shortcut else None
         self.input_layernorm = None if kind == "none" else build_norm(config)
         self.self_attn = Attention(config, index) if kind == "attention" else None
-        self.linear_attn = None if kind in ("attention", "none") else Recurrent.by_kind[kind](config, index)
+        self.linear_attn = None if kind in NOT_RECURRENT else Recurrent.named(kind)(config, index)
         retrieving = config.retrieval_layers or []
         self.retrieval = Retrieval(config, is_first=index == min(retrieving)) if index in retrieving else None
         self.post_attention_layernorm = build_norm(config)
@@ -56,4 +57,4 @@ class Block(GradientCheckpointingLayer):
     def flops(self, seq_len: int, neighbors: int) -> int:
         mixing = self.mixer.mixing_flops(seq_len) if self.mixer else 0
         retrieving = self.retrieval.flops(neighbors) if self.retrieval and neighbors else 0
-        return product_flops(self.mixer, self.mlp) + mixing + retrieving
+        return matmul_flops(self.mixer, self.mlp) + mixing + retrieving

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .products import linear, suits_onednn
+from .matmul import linear, suits_onednn
 
 IGNORE = -100
 SoftmaxLoss = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # as `_softmax_loss_in_place`
@@ -18,7 +18,7 @@ ScoreChunk = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the same, from
 HeadPass = Callable[[Tensor, Tensor, Tensor, ScoreChunk, Tensor | None], tuple[Tensor, Tensor]]  # as `head_pass`
 
 
-def chunk_rows(vocab_size: int, width: int, device_type: str) -> int:
+def chunk_tokens(vocab_size: int, width: int, device_type: str) -> int:
     """Large enough for efficient products: 8M logits on a CPU, and 1 GB of them in bf16 on a GPU.
 
     Each chunk also adds to the head's whole gradient. So a chunk may be as large as that, which saves passes over it.
@@ -49,7 +49,7 @@ def fused_cross_entropy(
         return (score or score_logits)(logits, chunk_targets, min(real_vocab_size, len(weight)), cap, offsets)
 
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    rows = chunk_rows(widest or len(weight), weight.shape[1], hidden.device.type)
+    rows = chunk_tokens(widest or len(weight), weight.shape[1], hidden.device.type)
     trained_pass = (through_head or head_pass) if wants_gradients else None
     return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score_chunk, rows, trained_pass)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from .configuration_tokenmill import TokenmillConfig
-from .products import linear
+from .matmul import linear
 
 
 class RMSNorm(nn.RMSNorm):
@@ -83,9 +83,9 @@ class SharedInput(nn.Module):
         layers = self.projections
         if not self.is_fused:
             return [layer(x) for layer in layers]
-        return self.joined_product(x).split([layer.out_features for layer in layers], dim=-1)
+        return self.joined_matmul(x).split([layer.out_features for layer in layers], dim=-1)
 
-    def joined_product(self, x: Tensor) -> Tensor:
+    def joined_matmul(self, x: Tensor) -> Tensor:
         """The layers' outputs, side by side."""
         layers, weight = self.projections, self.joined_weight
         if weight is None:
@@ -127,7 +127,7 @@ class MLP(SharedInput):
         return self.down_proj(self.act_fn(gate) * up)
 
 
-def product_flops(*modules: nn.Module | None) -> int:
+def matmul_flops(*modules: nn.Module | None) -> int:
     """The training FLOPs of one token in all their linear layers. A frozen one spares its weight's gradient."""
     linears = (part for module in modules if module for part in module.modules() if isinstance(part, nn.Linear))
     return sum((4 + 2 * each.weight.requires_grad) * each.in_features * each.out_features for each in linears)

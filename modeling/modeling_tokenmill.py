@@ -14,8 +14,8 @@ from transformers.utils.output_capturing import capture_outputs
 from .attention import Attention
 from .block import Block
 from .configuration_tokenmill import TokenmillConfig
-from .fused_loss import IGNORE, HeadPass, Score, fused_cross_entropy, head_pass, score_logits
-from .layers import Embedding, Head, build_norm, initialize, product_flops
+from .fused_loss import IGNORE, fused_cross_entropy
+from .layers import Embedding, Head, build_norm, initialize, matmul_flops
 from .masks import CACHE, continued, layout_of, masks_by_window
 from .retrieval import Neighbors, RetrievalCache
 from .rotary import Rotary
@@ -168,10 +168,6 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = TokenmillModel(config)
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
-        # A trainer puts faster forms here.
-        self.score_logits: Score = score_logits
-        self.head_pass: HeadPass = head_pass
-        self.ignores_head_hooks = False  # for a trainer whose engine has hooks on every module
         self.post_init()
 
     @can_return_tuple
@@ -188,13 +184,9 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         past_key_values: Cache | None = None,
         num_items_in_batch: Tensor | int | None = None,
         return_logits: bool = True,
-        sampled_vocabulary: tuple[Tensor, Tensor] | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole.
-
-        `sampled_vocabulary` then limits the softmax to some ids, each with an offset to its logit. Labels count in it.
-        """
+        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole."""
         shift_labels = kwargs.pop("shift_labels", None)  # not a named argument, or Trainer would demand it as a label
         body = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
@@ -213,17 +205,8 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         if shift_labels is not None:
             targets = shift_labels.to(body.last_hidden_state.device)
             if logits is None:
-                ids, offsets = sampled_vocabulary or (None, None)
-                weight = self.lm_head.weight if ids is None else nn.functional.embedding(ids, self.lm_head.weight)
                 loss = fused_cross_entropy(
-                    body.last_hidden_state,
-                    weight,
-                    targets,
-                    real_vocab_size,
-                    self.score_logits,
-                    cap,
-                    offsets,
-                    through_head=self.head_pass,
+                    body.last_hidden_state, self.lm_head.weight, targets, real_vocab_size, cap=cap
                 )
             else:
                 loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
@@ -239,12 +222,12 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
     def _has_plain_head(self) -> bool:
         """The fused loss reads the head's weight, and would pass by an adapter, a quantizer or a hook."""
         head = self.lm_head
-        has_hooks = bool(head._forward_hooks or head._forward_pre_hooks) and not self.ignores_head_hooks
+        has_hooks = bool(head._forward_hooks or head._forward_pre_hooks)
         return type(head) is Head and "forward" not in vars(head) and not has_hooks
 
     def flops_per_token(self, seq_len: int, neighbors: int = 0) -> int:
         """Training FLOPs: 6 per weight of a matrix product, the head included, plus what mixers and retrieval add."""
-        total, goes_back = product_flops(self.lm_head), self.model.embed_tokens.weight.requires_grad
+        total, goes_back = matmul_flops(self.lm_head), self.model.embed_tokens.weight.requires_grad
         for block in self.model.layers:  # no backward pass reaches those below the first trained tensor
             assert isinstance(block, Block)
             goes_back |= any(parameter.requires_grad for parameter in block.parameters())

@@ -9,6 +9,7 @@ from torch.nn.functional import logsigmoid, silu, softplus
 from transformers import initialization
 from transformers.cache_utils import Cache
 
+from .architecture import NOT_RECURRENT, RECURRENT
 from .configuration_tokenmill import TokenmillConfig
 from .fla_kernels import fla_convolve, fla_runs_on, fla_scan
 from .layers import ResidualProjection, RMSNorm, SharedInput
@@ -76,7 +77,21 @@ class Recurrent(SharedInput):
     b_proj: nn.Linear | None  # for the strength of the delta rule's write; None writes plainly
 
     def __init_subclass__(cls) -> None:
+        if "kind" not in vars(cls):  # it is only a base for others
+            return
+        is_taken = cls.kind in NOT_RECURRENT or (cls.kind in RECURRENT and cls.kind in Recurrent.by_kind)
+        if is_taken:  # stored models must find under that name what they were trained with
+            raise ValueError(f"There is a mixer named {cls.kind} already. Give {cls.__name__} another `kind`.")
         Recurrent.by_kind[cls.kind] = cls
+
+    @staticmethod
+    def named(kind: str) -> type["Recurrent"]:
+        if kind not in Recurrent.by_kind:
+            raise ValueError(
+                f"The mixer {kind} comes from a plug-in that is not imported. Name its file in the recipe's "
+                "`plugins` or as `tokenmill --plugin FILE COMMAND`, or import it first."
+            )
+        return Recurrent.by_kind[kind]
 
     def __init__(self, config: TokenmillConfig, layer_idx: int) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .configuration_tokenmill import TokenmillConfig
-from .layers import MLP, ResidualProjection, SharedInput, ZeroProjection, build_norm, product_flops
+from .layers import MLP, ResidualProjection, SharedInput, ZeroProjection, build_norm, matmul_flops
 from .rotary import rotate
 
 ROTARY_BASE = 10_000.0
@@ -65,8 +65,8 @@ class CrossAttention(SharedInput):
 
     def flops(self, queries: int, sources: int, seen: int) -> int:
         """Per token of the decoder, for so many queries and source tokens, and `seen` keys for each query."""
-        per_query = product_flops(self.q_proj, self.o_proj) + 12 * self.q_proj.out_features * seen
-        return queries * per_query + sources * product_flops(self.k_proj, self.v_proj)
+        per_query = matmul_flops(self.q_proj, self.o_proj) + 12 * self.q_proj.out_features * seen
+        return queries * per_query + sources * matmul_flops(self.k_proj, self.v_proj)
 
     def _rotate(self, x: Tensor, first: int) -> Tensor:
         pairs = self.head_dim // 4
@@ -129,7 +129,7 @@ class Retrieval(nn.Module):
         total = self.cross_attn.flops(1, retrieved, retrieved * size)
         for layer in self.encoder.children():
             assert isinstance(layer, EncoderLayer)
-            total += layer.self_attn.flops(retrieved, retrieved, 2 * size) + retrieved * product_flops(layer.mlp)
+            total += layer.self_attn.flops(retrieved, retrieved, 2 * size) + retrieved * matmul_flops(layer.mlp)
             total += layer.chunk_attn.flops(retrieved, 1, size) if layer.chunk_attn else 0
         return total
 

@@ -1,7 +1,7 @@
 # Better Layer Division (Shen et al., "Competing Learning in Hybrid Architectures"): a short stage with the recurrent
 # blocks frozen, so that attention learns retrieval first, then the main one.
 # The unfrozen baseline, in a folder of its own: stages.0.freeze=[] output=runs/vanilla
-# scripts/bld.py packs the data and runs this and the other bld recipes, which extend it.
+# python -m tokenmill.scripts.bld packs the data and runs this and the other bld recipes, which extend it.
 output: runs/bld-180m
 seed: 0
 model:

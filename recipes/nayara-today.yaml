@@ -1,5 +1,5 @@
 # A 350M model on one H100: 300M tokens or 90 minutes, whichever ends first, with the rate decayed either way.
-# scripts/nayara.py runs this and the other nayara profiles, which extend it.
+# python -m tokenmill.scripts.nayara runs this and the other nayara profiles, which extend it.
 output: checkpoints-today
 model:
   hidden_size: 1024

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, write_json
+from tokenmill.common.files import atomic_write, write_json
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.release.load import stored_config
 from tokenmill.release.locate import LICENSE_FILES

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from tokenmill.data.display import for_sharing, inert
-from tokenmill.data.files import read_versioned, write_json, write_text
-from tokenmill.release.locate import FINAL, progress_in, run_of
+from tokenmill.common.display import for_sharing, inert
+from tokenmill.common.files import read_versioned, write_json, write_text
 from tokenmill.release.scores import Scores, as_text, rows_of
 
 VERSION = 1
@@ -41,11 +40,8 @@ class Training:
 
     @classmethod
     def of(cls, folder: Path, name: str) -> "Training":
-        if not (folder / RECORD).exists():  # a model from elsewhere, or from an earlier release
-            run = run_of(folder)
-            if run is None or (progress := progress_in(run if folder.name == FINAL else folder)) is None:
-                return cls(name)
-            return cls(run.name, progress["step"], {"Trained on": f"{progress['tokens']:,} tokens"})
+        if not (folder / RECORD).exists():  # a model from elsewhere
+            return cls(name)
         content = read_versioned(folder / RECORD, VERSION)
         return cls(content["name"], content["step"], content["facts"], content["tokens_by_source"])
 

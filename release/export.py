@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenmill import InputError, RunFailed
-from tokenmill.data.ownership import replacing, require_vacant
+from tokenmill.common.ownership import replacing, require_vacant
 from tokenmill.modeling import TokenmillForCausalLM, stock
 from tokenmill.release import compatibility
 from tokenmill.release.assets import Assets, difference

@@ -9,10 +9,11 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from tokenmill.data.files import write_json
+from tokenmill.common.files import write_json
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.release import weights
 from tokenmill.release.assets import Assets
+from tokenmill.release.mixer_code import write_mixers
 
 
 def write_description(folder: Path, config: TokenmillConfig, assets: Assets, dtype: torch.dtype) -> None:
@@ -21,6 +22,7 @@ def write_description(folder: Path, config: TokenmillConfig, assets: Assets, dty
     config.dtype, config.architectures = dtype, [TokenmillForCausalLM.__name__]
     write_config(folder, config, assets)
     custom_object_save(TokenmillForCausalLM, folder)
+    write_mixers(folder, config)
 
 
 def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None:

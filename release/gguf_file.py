@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenmill import InputError, needs_extra
-from tokenmill.data.progress import without_library_bars
+from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
 from tokenmill.release import compatibility

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from tokenmill.data.files import digest_of
-from tokenmill.release.locate import run_of
+from tokenmill.common.files import digest_of
+from tokenmill.common.run_layout import run_of
 from tokenmill.release.scores import Scores, kept_in_run
 from tokenmill.release.weights import StoredTensors
 

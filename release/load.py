@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from tokenmill import InputError
-from tokenmill.data.progress import without_library_bars
+from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
-from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, products, stock
+from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, matmul, stock
 from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
@@ -58,7 +58,7 @@ def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: t
         with torch.no_grad(), without_library_bars():  # the first pass unpacks the weights
             model(torch.zeros(1, 1, dtype=torch.long, device=model.device))
     elif model.device.type == "cpu":
-        products.use_onednn(model, packed_bytes=psutil.virtual_memory().available // 4)
+        matmul.use_onednn(model, packed_bytes=psutil.virtual_memory().available // 4)
     return model
 
 

@@ -1,51 +1,19 @@
 """From what a user calls a model (a run, a checkpoint, a folder or a Hub id) to a folder."""
 
 import logging
-import re
 from pathlib import Path
-from typing import Any
 
 from tokenmill import InputError
-from tokenmill.data.files import read_versioned
+from tokenmill.common.run_layout import FINAL, checkpoints_of, progress_in
 
 log = logging.getLogger(__name__)
 
-FINAL, CHECKPOINTS = "final", "checkpoints"
-PROGRESS, RECIPE, METRICS = "progress.json", "recipe.yaml", "metrics.jsonl"
-PROGRESS_VERSION = 1
 LICENSE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 DESCRIPTION_FILES = [
     *("config.json", "generation_config.json", "training.json", "tokenizer*.json", "tokenizer.model"),
     *("special_tokens_map.json", "vocab.json", "merges.txt", "added_tokens.json", "*.jinja"),
     *LICENSE_FILES,
 ]
-
-
-def checkpoint_name(step: int) -> str:
-    return f"step-{step:08}"
-
-
-def step_of(name: str) -> int | None:
-    match = re.fullmatch(r"step-(\d+)", name)
-    return int(match[1]) if match else None
-
-
-def checkpoints_of(run: Path) -> dict[int, Path]:
-    """The complete checkpoints, oldest first."""
-    found = {step_of(path.name): path for path in (run / CHECKPOINTS).glob("step-*")}
-    return {step: found[step] for step in sorted(step for step in found if step is not None)}
-
-
-def run_of(folder: Path) -> Path | None:
-    """The run that holds this final/ or checkpoint, if one does."""
-    folder = folder.resolve()
-    run = folder.parent if folder.name == FINAL else folder.parent.parent if folder.parent.name == CHECKPOINTS else None
-    return run if run and (run / PROGRESS).is_file() else None
-
-
-def progress_in(folder: Path) -> dict[str, Any] | None:
-    """Of a run or a checkpoint."""
-    return read_versioned(folder / PROGRESS, PROGRESS_VERSION) if (folder / PROGRESS).is_file() else None
 
 
 def model_folder(model: str | Path, weights: bool = True) -> Path:

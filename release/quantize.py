@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from tokenmill import InputError, needs_extra
-from tokenmill.data.ownership import replacing, require_vacant
-from tokenmill.data.progress import progress_bar
+from tokenmill.common.ownership import replacing, require_vacant
+from tokenmill.common.terminal import progress_bar
+from tokenmill.modeling import TokenmillConfig
 from tokenmill.release.assets import Assets
 from tokenmill.release.card import Training, write_card
 from tokenmill.release.folder import write_config
@@ -26,6 +27,7 @@ from tokenmill.release.load import (
     tokenizer_of,
     trained_length,
 )
+from tokenmill.release.mixer_code import write_mixers
 from tokenmill.release.rounding import round_matrix
 
 with needs_extra("quantize", "quantize"):
@@ -96,6 +98,8 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
         model.save_pretrained(partial)
         model.config.dtype = stored_dtype  # what it computes in, which is not what it is stored in
         write_config(partial, model.config, Assets.of(folder, tokenizer_of(folder)))
+        if isinstance(model.config, TokenmillConfig):
+            write_mixers(partial, model.config)
         compressor.update_config(str(partial))
         facts = training.facts | {"Quantized": f"{how}; loading needs the package compressed-tensors"}
         write_card(partial, replace(training, facts=facts), [], own_code=model.config.model_type == "tokenmill")

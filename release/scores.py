@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill import InputError
-from tokenmill.data.files import digest_of, read_versioned, write_json
-from tokenmill.data.ownership import free_name
-from tokenmill.release.locate import checkpoint_name
+from tokenmill.common.files import digest_of, read_versioned, write_json
+from tokenmill.common.ownership import free_name
+from tokenmill.common.run_layout import checkpoint_name
 
 VERSION = 2
 EVALUATIONS, SUPERSEDED = "evaluations", "superseded"

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, write_json
+from tokenmill.common.files import atomic_write, write_json
 
 LARGEST_FILE = 5 * 10**9
 TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}

@@ -11,17 +11,17 @@ import sys
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.exits import exit_on_errors
+from tokenmill.common.yaml_files import setting
 from tokenmill.data import manifest
 from tokenmill.data.corpus import Corpus, gather
 from tokenmill.data.pack import pack
 from tokenmill.data.pack_job import PackOptions
 from tokenmill.data.text import TextOptions
 from tokenmill.data.tokenizer import load_tokenizer
-from tokenmill.train.launcher import torchrun_command
-from tokenmill.train.logs import exit_on_errors
-from tokenmill.train.recipe import Recipe, Stage
+from tokenmill.train.config.recipe import Recipe, Stage
+from tokenmill.train.distributed.launcher import torchrun_command
 from tokenmill.train.recipe_files import load_recipe, shipped_recipes
-from tokenmill.train.yaml_files import setting
 
 SIZES = [name.removeprefix("bld-") for name in shipped_recipes() if name.startswith("bld-")]
 METHODS = {"bld": [], "vanilla": ["stages.0.freeze=[]"]}

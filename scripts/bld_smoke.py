@@ -12,10 +12,11 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-import quiet  # noqa: F401
 import torch
-from bld import METHODS
 
+import tokenmill.scripts.quiet  # noqa: F401
+from tokenmill.common.run_layout import checkpoints_of, read_metrics
+from tokenmill.common.yaml_files import setting
 from tokenmill.data.corpus import gather
 from tokenmill.data.pack import pack
 from tokenmill.data.pack_job import PackOptions
@@ -24,13 +25,11 @@ from tokenmill.data.spec import SourceSpec
 from tokenmill.data.stdlib_text import standard_library
 from tokenmill.data.text import TextOptions
 from tokenmill.data.tokenizer import train_tokenizer
-from tokenmill.eval.curves import read_metrics
 from tokenmill.release.load import load_model
-from tokenmill.release.locate import checkpoints_of
-from tokenmill.train.checkpoint import Checkpoint
+from tokenmill.scripts.bld import METHODS
+from tokenmill.train.checkpoint.stored import Checkpoint
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe
-from tokenmill.train.yaml_files import setting
 
 SEQ_LEN, VALID_ROWS = 64, 8
 MODEL = {"vocab_size": 512, "num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 96}

@@ -10,12 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import quiet  # noqa: F401
 import torch
-from gpu_checks import hybrids, numerics, retrieval, speed
-from gpu_checks.runs import ON_GPU, Runs
 
-from tokenmill.train import hardware
+import tokenmill.scripts.quiet  # noqa: F401
+from tokenmill.scripts.gpu_checks import hybrids, numerics, retrieval, speed
+from tokenmill.scripts.gpu_checks.runs import ON_GPU, Runs
+from tokenmill.train.distributed import hardware
 
 GROUPS = {
     "loss": numerics.check_loss,

@@ -14,11 +14,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rehearsal import shim
-
 from tokenmill import InputError
-from tokenmill.data.progress import stderr
-from tokenmill.train.logs import exit_on_errors, messages_to
+from tokenmill.common.exits import exit_on_errors
+from tokenmill.common.logs import messages_to
+from tokenmill.common.terminal import stderr
+from tokenmill.scripts.rehearsal import shim
 from tokenmill.train.recipe_files import load_recipe
 
 
@@ -29,7 +29,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
     recipe = load_recipe(options.recipe, options.overrides)
     shim.import_torch()
-    from rehearsal import building, report, step
+    from tokenmill.scripts.rehearsal import building, report, step
 
     rehearsal = step.rehearse(recipe, options.devices, scratch)
     figures = report.figures_of(rehearsal)
@@ -57,7 +57,7 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     with exit_on_errors(), messages_to(stderr), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         figures = measure(options, Path(scratch))
-    from rehearsal.report import describe
+    from tokenmill.scripts.rehearsal.report import describe
 
     print(json.dumps(figures) if options.json else describe(figures))
     if options.check and figures["problems"]:

@@ -16,9 +16,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernel_build import BUILD_TOOLS, build_variables
-from kernel_target import FLASH_ATTN, KERNELS, Kernel, Refusal, Stop, Target, numbers
-from kernel_wheels import download, find_wheel
+if not __package__:  # as a file in a checkout, it also runs before tokenmill is installed
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "src"))
+
+from tokenmill.scripts.kernel_installer.source_build import BUILD_TOOLS, build_variables
+from tokenmill.scripts.kernel_installer.target import FLASH_ATTN, KERNELS, Kernel, Refusal, Stop, Target, numbers
+from tokenmill.scripts.kernel_installer.wheels import download, find_wheel
 
 
 @dataclass

@@ -10,15 +10,15 @@ import logging
 import os
 from pathlib import Path
 
-from tokenmill import InputError
-from tokenmill.release.locate import RECIPE
-from tokenmill.train import launcher
-from tokenmill.train.logs import exit_on_errors
+from tokenmill import InputError, api
+from tokenmill.common.exits import exit_on_errors
+from tokenmill.common.run_layout import RECIPE
+from tokenmill.common.yaml_files import setting
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.distributed import launcher
 from tokenmill.train.pretrain import train
-from tokenmill.train.recipe import Recipe
 from tokenmill.train.recipe_files import load_recipe
-from tokenmill.train.run_folder import RunFolder
-from tokenmill.train.yaml_files import setting
 
 PROFILES = ("preview", "today", "overnight", "sprint")
 DEFAULT_WORK_ROOT = "/teamspace/studios/this_studio/nayara-work"
@@ -53,16 +53,17 @@ def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     if (resume := variable("RESUME")) is None:
         return recipe
 
-    from tokenmill.train.resume import branch_point
+    from tokenmill.train.checkpoint.search import branch_point
 
     origin = branch_point(os.path.abspath(resume))
     run, state = RunFolder(origin.path.parents[1]), origin.state()
     progress = run.progress()
     if progress and progress["status"] != "finished":  # it goes on in its own folder, within its own budget
         changed = [setting(key, variable(name)) for name, key in VARIABLES if variable(name) and "budget" not in key]
-        return load_recipe(run.path / RECIPE, [setting("output", run.path), *changed, *extra])
+        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line can name plug-ins.
+        return load_recipe(run.path / RECIPE, [setting("output", run.path), "plugins=null", *changed, *extra])
 
-    # The same command must find the same leg again, if it is interrupted.
+    # The same command must find the same continuation again, if it is interrupted.
     output = RunFolder(root / f"checkpoints-{profile}")
     if (occupant := output.recipe()) and occupant.resume_from != str(origin.path):
         overrides.append(setting("output", f"{output.path}-after-step-{state.step}"))
@@ -91,12 +92,17 @@ def main(profile: str, extra: list[str]) -> None:
 
 def quantize_once(final: Path) -> None:
     """The name holds the step, so a run that was extended gets a new one."""
-    from tokenmill.cli.release import quantize
     from tokenmill.release.card import Training
 
     output = final.with_name(f"int8-step-{Training.of(final, '').step}")
-    if not output.exists():
-        quantize(str(final), 8, output)
+    if output.exists():
+        return
+    cost = api.quantize(final, 8, output)
+    print(f"In 8 bits, {cost['bytes'] / 1e6:,.1f} MB: {output}")
+    if cost["perplexity_before"]:
+        print(
+            f"Perplexity on {cost['measured_on']}: {cost['perplexity_before']:,.3f} -> {cost['perplexity_after']:,.3f}"
+        )
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the GPU has scripts/gpu_check.py; the
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"  # hides bf16 units, so that `precision: auto` is fp32 on every CPU
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
+import rank_pool
 from support import SHARED, VOCAB, run, toy, write_llmc
 
 # With more ranks than cores, gloo's thread preempts the one whose lock it then spins on. Ranks inherit this policy.
@@ -31,6 +32,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ranks_end_with_the_session():
+    yield
+    rank_pool.close_all()
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +75,7 @@ def tokenizer_folder(tmp_path_factory, documents):
 
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory, text_file, tokenizer_folder):
-    from tokenmill.cli.text import pack
+    from tokenmill.api import pack
 
     folder = tmp_path_factory.mktemp("packed")
     pack([str(text_file)], str(tokenizer_folder), folder, valid_fraction=0.05)

@@ -1,4 +1,4 @@
-"""One rank of a launch that trains several recipes in turn.
+"""One rank of rank_pool.py. It trains each recipe that arrives as a line of JSON.
 
 Beside a recipe's keys, a case may hold:
 
@@ -18,15 +18,17 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch.distributed
+import torch
+from rank_pool import notes_file
 from support import run, spoil_steps
 
 from tokenmill import InputError
+from tokenmill.common.files import write_text
 from tokenmill.modeling.recurrent import Decay
-from tokenmill.train import muon
 from tokenmill.train.engines import Engine
 from tokenmill.train.loop import Loop
 from tokenmill.train.ops import pointwise
+from tokenmill.train.optim import muon
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 load, orthogonalize, take_step = Engine.load, muon.orthogonalize, Loop.take_step
@@ -87,7 +89,7 @@ def watch_precision(patch):
     def read_masters_and_step(loop, micro_batches):
         engine = loop.engine
         whole = {name: engine.read(name, "weight").clone() for name in engine.shapes if ".decay." in name}
-        for model in engine.parts.values() if hasattr(engine, "parts") else [engine.model]:
+        for model in engine.prepared:
             for path, module in model.named_modules():
                 if isinstance(module, Decay):
                     masters[module] = whole[f"{path}.A_log"], whole[f"{path}.dt_bias"]
@@ -113,7 +115,7 @@ def watch_precision(patch):
     patch.setattr(Engine, "summed_loss", lambda *arguments: noted("loss", summed_loss(*arguments)))
 
 
-for case in json.loads(Path(sys.argv[1]).read_text()):
+for case in map(json.loads, sys.stdin):
     notes, engines = {}, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "load", load_and_measure)
@@ -121,9 +123,9 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
         if (spoil := case.pop("spoil", None)) and rank == size - 1:
             spoil_steps(patch, *spoil)
         if case.pop("piecemeal", False):
-            patch.setattr("tokenmill.modeling.fused_loss.chunk_rows", lambda vocab_size, *_: vocab_size - 20)
-            patch.setattr("tokenmill.train.layout.BUFFER_BYTES", 0)
-            patch.setattr("tokenmill.train.layout.FULL_PIPELINE", 1)
+            patch.setattr("tokenmill.modeling.fused_loss.chunk_tokens", lambda vocab_size, *_: vocab_size - 20)
+            patch.setattr("tokenmill.train.config.pipeline.BUFFER_BYTES", 0)
+            patch.setattr("tokenmill.train.config.pipeline.FULL_PIPELINE", 1)
             patch.setattr(muon, "BATCH", 2)
         if case.pop("count_waits", False):
             patch.setattr(Loop, "take_step", take_step_and_count_waits)
@@ -132,7 +134,7 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
         if case.pop("watch_precision", False):
             watch_precision(patch)
         own = case.pop("by_rank", [{}] * size)[rank]
-        patch.setenv("TOKENMILL_CACHE", own.pop("cache", os.environ.get("TOKENMILL_CACHE", "")))
+        patch.setenv("TOKENMILL_CACHE", own.pop("cache", f"{case['output']}.cache"))
         if own.pop("blind", False):  # as a node that lacks the shared disk
             patch.setattr(Path, "exists", lambda path: False)
         try:
@@ -141,5 +143,4 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
             notes["error"] = str(error)
     if engines and "parallel" in case:
         notes["embedding"] = [p.tolist() for name, p in engines[-1].masters.items() if "embed_tokens" in name]
-    Path(f"{case['output']}.rank{rank}.json").write_text(json.dumps(notes))
-torch.distributed.destroy_process_group()
+    write_text(notes_file(case["output"], rank), json.dumps(notes))

@@ -7,7 +7,8 @@ def write_word_tokenizer(folder, size):
     """Id 0 is the separator, and every other id N the word wN."""
     import tokenizers
 
-    from tokenmill.data.tokenizer import END_OF_TEXT, Tokenizer
+    from tokenmill.data.text import END_OF_TEXT
+    from tokenmill.data.tokenizer import Tokenizer
 
     vocabulary = {END_OF_TEXT: 0} | {f"w{number}": number for number in range(1, size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, END_OF_TEXT))

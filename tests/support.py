@@ -2,10 +2,8 @@
 
 import importlib.util
 import json
-import os
 import socket
 import struct
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -34,6 +32,15 @@ SPEEDRUN_STYLE = {
     "embedding_shortcut": True,
     "unet_shortcuts": True,
     "final_logit_softcapping": 2.0,
+}
+GPT2_STYLE = {
+    "norm_type": "layernorm",
+    "gated_mlp": False,
+    "hidden_act": "gelu_new",
+    "attention_bias": True,
+    "mlp_bias": True,
+    "position_embedding_type": "learned",
+    "tie_word_embeddings": True,
 }
 HYBRID_STYLE = {
     "num_hidden_layers": 4,
@@ -136,20 +143,13 @@ def installed(*engines):
     return [engine for engine in engines if not engine.startswith("zero") or importlib.util.find_spec("deepspeed")]
 
 
-def run_on_ranks(processes, cases, folder):
-    """Train each case in turn within one launch, which costs more than the toy runs. See ranks.py."""
-    from tokenmill.train.launcher import torchrun_command
-
-    (file := folder / "cases.json").write_text(json.dumps(cases))
-    command = [*torchrun_command(processes), str(ROOT / "tests" / "ranks.py"), str(file)]
-    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:-2000]
-    return done.stdout
-
-
 def metrics(run_folder, key=None):
     records = [json.loads(line) for line in (Path(run_folder) / "metrics.jsonl").read_text().splitlines()]
-    return records if key is None else [record[key] for record in records if key in record]
+    if key is None:
+        return records
+    values = [record[key] for record in records if key in record]
+    assert values, f"no record of {run_folder} has {key}"
+    return values
 
 
 def progress(run_folder):
@@ -188,15 +188,10 @@ def wait_for_step(run_folder, process, step=3):
 
 def spoil_steps(monkeypatch, steps, factor=float("nan")):
     """Multiply this process's loss by `factor` in some steps, as bad data or hardware would."""
-    from tokenmill.train.engines import Engine
-    from tokenmill.train.engines.parallel import Parallel
     from tokenmill.train.loop import Loop
+    from tokenmill.train.models.head_loss import HeadLoss
 
-    run_unspoilt = Parallel._run
-    take_step, summed_loss, current = Loop.step, Engine.summed_loss, [1.0]
-
-    def run_parts(engine, micro_batches, scale):
-        return run_unspoilt(engine, micro_batches, scale if scale is None else scale * current[0])
+    take_step, loss_of, current = Loop.step, HeadLoss.__call__, [1.0]
 
     def step(loop, micro_batches):
         current[0] = factor if loop.state.step + 1 in steps else 1.0
@@ -205,8 +200,7 @@ def spoil_steps(monkeypatch, steps, factor=float("nan")):
         return values
 
     monkeypatch.setattr(Loop, "step", step)
-    monkeypatch.setattr(Parallel, "_run", run_parts)
-    monkeypatch.setattr(Engine, "summed_loss", lambda engine, micro: summed_loss(engine, micro) * current[0])
+    monkeypatch.setattr(HeadLoss, "__call__", lambda *arguments: loss_of(*arguments) * current[0])
 
 
 def write_megatron(prefix, documents, dtype="<u2"):

@@ -1,18 +1,19 @@
-"""The engines and optimizers that a recipe can name. A new one is a file, and a line here that points to it.
+"""The engines and optimizers that a recipe can name. A plug-in adds to them through `tokenmill.api`.
 
 Their code is named rather than imported, so that a recipe is checked before torch loads.
 """
 
+import pkgutil
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any
 
 
 @dataclass(frozen=True)
 class EngineKind:
-    code: str  # a subclass of `Engine`
+    code: str | type  # a subclass of `Engine`
     shards: int = 0  # 1 is the optimizer's moments, 2 also the gradients, 3 also the weights
     on_deepspeed: bool = False  # which keeps working weights beside the fp32 ones, and can offload
-    takes_parallel: bool = False  # the `Parallel` engine can treat its replicas in the same way
+    takes_parallel: bool = False  # the mesh engine can treat its replicas in the same way
 
     @property
     def swaps_weights(self) -> bool:
@@ -25,8 +26,12 @@ class OptimizerKind:
     """For the blocks' matrices. All other tensors go to AdamW."""
 
     title: str
-    code: str | None  # a subclass of `MatrixOptimizer`, or of its base `MatrixHook`
+    code: str | type | None  # a subclass of `MatrixOptimizer`, or of its base `MatrixHook`
     moments: int  # the tensors of state that it keeps for each matrix: 1 or 2
+
+
+def class_of(code: str | type) -> Any:
+    return pkgutil.resolve_name(code) if isinstance(code, str) else code
 
 
 ENGINES = {
@@ -34,15 +39,17 @@ ENGINES = {
     "zero1": EngineKind("tokenmill.train.engines.zero:Zero12", shards=1, on_deepspeed=True),
     "zero2": EngineKind("tokenmill.train.engines.zero:Zero12", shards=2, on_deepspeed=True),
     "zero3": EngineKind("tokenmill.train.engines.zero:Zero3", shards=3, on_deepspeed=True),
-    "fsdp2": EngineKind("tokenmill.train.engines.fsdp2:FSDP2", shards=3, takes_parallel=True),
+    "fsdp2": EngineKind("tokenmill.train.engines.sharded:MeshEngine", shards=3, takes_parallel=True),
 }
 OPTIMIZERS = {
     "adamw": OptimizerKind("AdamW", None, moments=2),
-    "muon": OptimizerKind("Muon", "tokenmill.train.muon:Muon", moments=1),
+    "muon": OptimizerKind("Muon", "tokenmill.train.optim.muon:Muon", moments=1),
 }
+BUILT_IN_ENGINES = tuple(ENGINES)
+BUILT_IN_OPTIMIZERS = tuple(OPTIMIZERS)
 
-if TYPE_CHECKING:
-    EngineName = str
-    OptimizerName = str
-else:
-    EngineName, OptimizerName = Literal[*ENGINES], Literal[*OPTIMIZERS]
+MOMENTS = ("exp_avg", "exp_avg_sq")  # checkpoints name their files after these
+
+
+def moments_of(optimizer: str) -> tuple[str, ...]:
+    return MOMENTS[: OPTIMIZERS[optimizer].moments]

@@ -1,135 +1,183 @@
-"""The training loop. It knows no engine by name, and every rank takes the same decisions in it."""
+"""The training loop. It knows no engine or model by name, and every rank takes the same decisions in it."""
 
 import logging
 import math
-import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
 
 import torch
 
 from tokenmill import InputError
+from tokenmill.common.run_layout import PROFILE, Status
 from tokenmill.data.formats.shard import SourceChanged
-from tokenmill.train.deadline import Deadline
+from tokenmill.train.callbacks import Callback, Event, notify
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.checkpoint.saver import Saver
+from tokenmill.train.checkpoint.state import RunState
+from tokenmill.train.config.stages import last_chosen_step
+from tokenmill.train.distributed.heartbeat import Heartbeat
+from tokenmill.train.distributed.interrupts import Interrupts
 from tokenmill.train.engines import Engine
-from tokenmill.train.engines.base import GRADIENT, WEIGHT, total_norm
-from tokenmill.train.feed import MicroBatch
-from tokenmill.train.guard import Guard
-from tokenmill.train.interrupts import Interrupts
-from tokenmill.train.job import Job
-from tokenmill.train.metrics import Recorder, progress_of
-from tokenmill.train.profiling import profiled
-from tokenmill.train.run_folder import PROFILE, STOP
-from tokenmill.train.saver import Saver
-from tokenmill.train.schedule import Schedule
-from tokenmill.train.scorer import Scorer
-from tokenmill.train.watch import Watch
+from tokenmill.train.inputs.feed import Feed
+from tokenmill.train.inputs.history import validation_tokens
+from tokenmill.train.models.micro_batch import MicroBatch
+from tokenmill.train.monitor import evaluations, tensor_statistics
+from tokenmill.train.monitor.deadline import Deadline, save_seconds
+from tokenmill.train.monitor.metrics import Metrics, Recorder, forgiving
+from tokenmill.train.monitor.pausing import PauseRequest, outside_request, planned_pause
+from tokenmill.train.monitor.profiling import profiled
+from tokenmill.train.monitor.throughput import Throughput
+from tokenmill.train.monitor.validation import Validator
+from tokenmill.train.optim.guard import Guard
+from tokenmill.train.optim.schedule import Schedule
+from tokenmill.train.setup.job import Job
 
 log = logging.getLogger(__name__)
 
-STOP_FILE, BAD_BATCH = 1000, 1001  # as reasons to pause, beside the numbers of the signals
-REASONS = {STOP_FILE: f"a file named {STOP} appeared", BAD_BATCH: "the next batch cannot be read"}
-SAVE_BYTES_PER_SECOND = 150e6  # per rank; what a deadline assumes of the last checkpoint and final/
+
+class Outcome(Enum):
+    """Why the loop has ended."""
+
+    FINISHED = auto()
+    PAUSED = auto()
+    NEEDS_NEW_ENGINE = auto()  # for the next stage
+    DIVERGED = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
     """What lasts for a whole launch, while a stage may bring a new engine and a new loop."""
 
+    folder: RunFolder
     recorder: Recorder
     interrupts: Interrupts
-    watch: Watch
+    heartbeat: Heartbeat
+    callbacks: list[Callback]  # none on any rank but the main one
     clock: Callable[[], float]  # the seconds since it began
     earlier_seconds: float  # of the launches before
 
 
+@dataclass
+class StepResult:
+    metrics: Metrics
+    pause_reason: str | None
+    is_last: bool
+
+
 class Loop:
-    def __init__(self, job: Job, engine: Engine, saver: Saver, launch: Launch) -> None:
-        self.job, self.recipe, self.state = job, job.recipe, job.state
-        self.engine, self.world, self.saver = engine, engine.world, saver
-        self.launch, self.recorder, self.watch = launch, launch.recorder, launch.watch
-        self.feed = job.feed(engine.replicas)
-        self.schedule = Schedule(job.recipe, job.order, job.state)
-        self.guard = Guard(job.recipe, job.runtime.precision, job.state)
-        last = job.recipe.all_stages[-1]
-        validation_batches = math.ceil(job.validation_tokens(-1) / (last.batch.global_ * last.data.seq_len))
-        self.deadline = Deadline(
-            job.recipe.budget.minutes,
-            job.order.steps,
-            validation_batches if job.stages[-1].valid else 0,
-            job.runtime.checkpoint_bytes * (1 / self.world.size + 1 / 3) / SAVE_BYTES_PER_SECOND,
-        )
-        self.scorer = Scorer(job, engine, self.feed, self.deadline)
+    def __init__(self, job: Job, state: RunState, engine: Engine, saver: Saver, launch: Launch) -> None:
+        self.job = job
+        self.recipe = job.recipe
+        self.state = state
+        self.engine = engine
+        self.world = engine.world
+        self.saver = saver
+        self.launch = launch
+
+        self.feed = Feed(job.stages, job.order, job.runtime, engine.replicas, job.recipe.sampled_softmax)
+        self.schedule = Schedule(job.recipe, job.order, state.schedule)
+        self.guard = Guard(job.recipe.guard, job.runtime.precision, state.guard)
+        self.validator = Validator(engine, self.feed, job.assets.tokenizer)
+        self.validation_tokens = validation_tokens(job.recipe, job.order)
+        self.deadline = self._deadline()
+        self.last_chosen_step = last_chosen_step(job.recipe, job.order)
+        peak_tflops = job.recipe.log.peak_tflops or job.device.peak_tflops
+        self.throughput = Throughput(peak_tflops and peak_tflops * 1e12 * job.runtime.devices)
+
         self.upcoming: list[MicroBatch] = []
         self.data_error: str | None = None
-        self.saved_step, self.saved_at = job.state.step, launch.earlier_seconds + self.world.max(launch.clock())[0]
+        self.saved_step = state.step
+        self.saved_at = launch.earlier_seconds + self.world.max(launch.clock())[0]
 
-    def run(self, show_progress: Callable[..., None]) -> str:
-        """Train until the run is finished, paused, failed or at a border that needs a new engine, and say which."""
-        state, deadline = self.state, self.deadline
-        with closing(self.feed.steps(state.step + 1)) as batches:
+    def run(self, show_progress: Callable[..., None]) -> Outcome:
+        with closing(self.feed.steps(self.state.step + 1)) as batches:
             self.fetch(batches)
             self.world.together(self.raise_data_error)
-            self.scorer.compile_early(self.schedule.window)
+            self.compile_validation_early()
             while True:
-                values, pause = self.take_step(batches)
-                finished, at_border = self.fit_schedule(), state.step in self.job.borders
+                result = self.take_step(batches)
+                if self.validation_is_due(result):
+                    self.validate(result)
+                if self.record_is_due(result):
+                    self.record(result.metrics)
+                note = f"loss {result.metrics['loss']:.3f}"
+                show_progress(completed=self.state.step, total=self.deadline.last_step, note=note)
 
-                if finished or ((at_border or self.every(self.recipe.validation.every_steps)) and not deadline.is_near):
-                    if self.validation_data_is_unchanged():
-                        values |= self.scorer.validate(None if finished else self.schedule.window)
-                    else:
-                        finished, pause = False, REASONS[BAD_BATCH]
-                evaluates = not (finished or pause) and self.evaluation_is_due()
-                if finished or at_border or evaluates or self.is_logged(values):
-                    self.recorder.record(values, deadline.last_step)
-                show_progress(completed=state.step, total=deadline.last_step, note=f"loss {values['loss']:.3f}")
+                if self.has_diverged(result):
+                    return Outcome.DIVERGED
+                if self.checkpoint_is_due(result):
+                    self.save(Status.FINISHED if result.is_last else Status.PAUSED)
+                if self.evaluation_is_due(result):
+                    self.evaluate()
 
-                if self.guard.has_given_up or (finished and not math.isfinite(values.get("valid_loss", 0))):
-                    return "failed"
-                if finished or pause or at_border or evaluates or self.checkpoint_is_due():
-                    self.saver.save(state, progress_of(self.job, "finished" if finished else "paused"))
-                    self.saved_step, self.saved_at = state.step, state.seconds
-                if evaluates and not self.saver.wait():
-                    torch.cuda.empty_cache()  # the evaluation uses every GPU of the main rank's node
-                    self.world.on_main(lambda: self.recorder.amend(self.scorer.evaluate(self.launch.interrupts)))
-                if finished:
-                    return "finished"
-                if pause:
-                    self.saver.wait()
-                    self.world.together(self.raise_data_error)
-                    log.info(f"Pausing at step {state.step}: {pause}.")
-                    return "paused"
-                if at_border:
-                    return "border"
+                if result.is_last:
+                    return Outcome.FINISHED
+                if result.pause_reason:
+                    self.pause(result.pause_reason)
+                    return Outcome.PAUSED
+                if self.is_at_boundary:
+                    return Outcome.NEEDS_NEW_ENGINE
 
-    def take_step(self, batches: Iterator[list[MicroBatch]]) -> tuple[dict[str, Any], str | None]:
-        """Gives the step's metrics, and the reason to pause after it, if there is one.
+    def step(self, micro_batches: list[MicroBatch]) -> Metrics:
+        """Queue the passes and the update without waiting for the device. What it computes is still a tensor."""
+        self.launch.heartbeat.arrive()
+        self.state.step += 1
+        step = self.state.step
+        lr = self.schedule.lr(step)
+        window = self.schedule.window(step)
+        loss_scale = self.guard.loss_scale
+        self.seed_dropout()
 
-        A GPU works through the step while the host fetches the next batch and looks for a request to pause. Only then
-        does the host wait, once, for all that it needs to know.
+        loss = self.engine.forward_backward([micro._replace(window=window) for micro in micro_batches], loss_scale)
+        grad_norm = self.engine.grad_norm().to(loss.device) / loss_scale
+        metrics: Metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
+        if self.every(self.recipe.log.every_steps):
+            metrics |= tensor_statistics.requested(self.recipe.log, self.engine)
+
+        is_valid = (grad_norm < self.guard.norm_limit) & loss.isfinite()
+        momentum = self.schedule.momentum(step)
+        self.engine.step(lr=lr, momentum=momentum, grad_norm=grad_norm, loss_scale=loss_scale, discard=~is_valid)
+
+        if window:
+            metrics["window"] = window
+        if self.guard.scales_loss:
+            metrics["loss_scale"] = loss_scale
+        return metrics | {"applied": is_valid}
+
+    def take_step(self, batches: Iterator[list[MicroBatch]]) -> StepResult:
+        """A GPU works through the step while the host fetches the next batch and looks for a request to pause.
+
+        Only then does the host wait, once, for all that it needs to know.
         """
-        state, started = self.state, time.perf_counter()
+        started = time.perf_counter()
+        micro_batches = self.upcoming
         with self.profiler():
-            queued = self.step(self.upcoming)
-            fetch_started = time.perf_counter()
-            self.fetch(batches)
-            data_seconds = time.perf_counter() - fetch_started
-            values = to_host(queued | self.queue_agreement())
+            queued = self.step(micro_batches)
+            data_seconds = self.fetch(batches)
+            metrics = tensor_statistics.to_host(queued | self.queue_agreement())
+        request = PauseRequest(int(metrics.pop("request")))
+        launch_seconds = metrics.pop("launch_seconds")
 
-        request = int(values.pop("request"))
-        launch_seconds = values.pop("launch_seconds")
-        state.seconds = self.launch.earlier_seconds + launch_seconds
-        tokens_before, state.tokens = state.tokens, self.job.order.tokens_after(state.step)
-        self.recorder.count(state.tokens - tokens_before, time.perf_counter() - started, data_seconds)
-        self.watch.look_for_stragglers(state.seconds, data_seconds)
-        return self.with_verdict(values), self.reason_to_pause(request, launch_seconds)
+        self.state.seconds = self.launch.earlier_seconds + launch_seconds
+        self.count_work(micro_batches, time.perf_counter() - started, data_seconds)
+        self.launch.heartbeat.look_for_stragglers(self.state.seconds, data_seconds)
+        metrics = self.with_verdict(metrics)
+        metrics = self.with_callbacks("after_step", metrics)
 
-    def fetch(self, batches: Iterator[list[MicroBatch]]) -> None:
-        """A batch that cannot be read is noted before its step begins, so that all ranks can still save."""
+        if request:
+            pause_reason: str | None = request.reason
+        else:
+            pause_reason = planned_pause(self.recipe, self.state.step, self.last_chosen_step, launch_seconds)
+        return StepResult(metrics, pause_reason, is_last=self.fit_schedule())
+
+    # The parts of a step.
+
+    def fetch(self, batches: Iterator[list[MicroBatch]]) -> float:
+        """Gives the seconds taken. A bad batch is noted before its step begins, so that all ranks can still save."""
+        started = time.perf_counter()
         try:
             self.upcoming = next(batches, [])
         except SourceChanged as error:
@@ -137,143 +185,195 @@ class Loop:
         except (InputError, OSError) as error:
             step = self.state.step + 1
             self.data_error = f"{error}\nStep {step} reads that; data.skip_batches.{step}=1 passes over its batch."
-
-    def validation_data_is_unchanged(self) -> bool:
-        try:
-            self.world.together(self.scorer.check_data)
-        except SourceChanged as error:
-            self.data_error = str(error)
-            return False
-        return True
+        return time.perf_counter() - started
 
     def raise_data_error(self) -> None:
         if self.data_error:
             raise InputError(self.data_error)
 
-    def step(self, micro_batches: list[MicroBatch]) -> dict[str, Any]:
-        """Queue the passes and the update without waiting for the device. What it computes is still a tensor."""
-        engine, rate, scale = self.engine, self.schedule.rate, self.guard.loss_scale
-        window = self.schedule.window
-        self.recorder.count_sampled(micro_batches)
-        self.watch.arrive()
-        self.state.step += 1
-        self.seed_dropout()
-
-        loss = engine.forward_backward([micro | {"sliding_window": window} for micro in micro_batches], scale)
-        norm = engine.grad_norm().to(loss.device) / scale
-        requested = self.requested_statistics()
-        is_sound = (norm < self.guard.norm_limit) & loss.isfinite()
-        engine.step(rate, norm, scale, ~is_sound, self.schedule.momentum)
-
-        values = {"loss": loss, "lr": rate, "grad_norm": norm, "applied": is_sound, **requested}
-        if window:
-            values["window"] = window
-        if self.guard.scales_loss:
-            values["loss_scale"] = scale
-        return values
-
     def seed_dropout(self) -> None:
         """Dropout is a function of seed, step and rank, so a checkpoint needs no generator state."""
         # Tensor-parallel neighbours hold the same hidden states, and must drop the same.
-        seed = hash((self.recipe.seed, self.state.step, self.world.rank // self.recipe.parallel.tensor)) % 2**63
+        rank = self.world.rank // self.recipe.parallel.tensor
+        seed = hash((self.recipe.seed, self.state.step, rank)) % 2**63
         # torch.manual_seed would also format a traceback for each kind of device that is not in use.
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def with_verdict(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Tell the guard whether the device applied the step, and add the guard's counts to the metrics."""
-        applied = bool(values.pop("applied"))
-        self.guard.record(values["grad_norm"], applied)
-        if self.guard.scales_loss:
-            values["overflows"] = self.state.overflows
-        values["skipped_steps"] = self.state.skipped
-        if not applied:
-            values["skipped"] = True
-        return values
-
     def profiler(self) -> AbstractContextManager[None]:
         step = self.state.step + 1
-        is_chosen = step in self.recipe.log.profile_steps
-        return profiled(self.job.folder.path / PROFILE, step, self.world) if is_chosen else nullcontext()
+        if step not in self.recipe.log.profile_steps:
+            return nullcontext()
+        return profiled(self.launch.folder.path / PROFILE, step, self.world)
 
-    def requested_statistics(self) -> dict[str, torch.Tensor]:
-        settings, read, names = self.recipe.log, self.engine.read, self.engine.shapes
-        statistics = {}
-        if settings.param_norm and self.every(settings.every_steps):
-            statistics["param_norm"] = total_norm(total_norm([read(name, WEIGHT)]) for name in names)
-        if settings.zero_grads and self.every(settings.every_steps):
-            statistics["zero_grads"] = torch.stack(
-                [(read(name, GRADIENT) == 0).sum() for name in self.engine.groups]
-            ).sum()
-        return statistics
-
-    def queue_agreement(self) -> dict[str, torch.Tensor]:
+    def queue_agreement(self) -> Metrics:
         """Ranks have their own clocks and get their own signals, so they take the largest of each.
 
         The clocks are read while a GPU still works, so they may be early by a part of a step. The pace is the same.
         """
         own_request = self.own_request()
-        self.watch.arrive()
+        self.launch.heartbeat.arrive()
         request, seconds = self.world.queue_max(own_request, self.launch.clock()).unbind()
         return {"request": request, "launch_seconds": seconds}
 
-    def own_request(self) -> int:
-        """Why this rank wants to pause, or 0."""
+    def own_request(self) -> PauseRequest:
         if self.data_error:
-            return BAD_BATCH
-        if self.world.is_main and (self.job.folder.path / STOP).exists():
-            return STOP_FILE
-        return self.launch.interrupts.received
+            return PauseRequest.BAD_DATA
+        return outside_request(self.launch.folder.path, self.launch.interrupts, self.world.is_main)
 
-    def reason_to_pause(self, request: int, seconds: float) -> str | None:
-        settings = self.recipe.checkpoint
-        if request:
-            return REASONS.get(request) or f"got {signal.Signals(request).name}"
-        if self.state.step == self.job.last_chosen_step and self.recipe.only_stage is not None:
-            return "only_stage"
-        if self.state.step == settings.pause_at_step:
-            return "checkpoint.pause_at_step"
-        return "checkpoint.pause_after_minutes" if seconds >= 60 * (settings.pause_after_minutes or math.inf) else None
+    def count_work(self, micro_batches: list[MicroBatch], seconds: float, data_seconds: float) -> None:
+        tokens = self.job.order.tokens_after(self.state.step) - self.state.tokens
+        self.state.tokens += tokens
+        # The other ranks' micro-batches are taken to spare as much as this one's.
+        spared = sum(map(self.job.model.flops_spared, micro_batches)) * self.job.runtime.devices
+        flops = tokens * self.job.flops_per_token[self.stage] - spared
+        self.throughput.count_step(tokens=tokens, flops=flops, seconds=seconds, data_seconds=data_seconds)
+
+    def with_verdict(self, metrics: Metrics) -> Metrics:
+        """Tell the guard whether the device has applied the step."""
+        applied = bool(metrics.pop("applied"))
+        self.guard.record(self.state.step, metrics["grad_norm"], applied)
+        if applied:
+            self.state.updates += 1
+        else:
+            metrics["skipped"] = True
+        return metrics | self.guard.metrics()
+
+    def with_callbacks(self, method: str, metrics: Metrics) -> Metrics:
+        """They add to the metrics, but change none: the other ranks would not know of it."""
+        event = Event(self.launch.folder.path, self.state.step, self.state.tokens, dict(metrics))
+        added = notify(self.launch.callbacks, method, event)
+        return metrics | {name: value for name, value in added.items() if name not in metrics}
 
     def fit_schedule(self) -> bool:
         """Move the schedule on, towards the end that the budget or the deadline now sets. True at that end."""
-        state, deadline, order = self.state, self.deadline, self.job.order
-        deadline.observe(state.step, state.seconds)
-        self.schedule.advance(deadline.last_step)
-        if order.segment_of(deadline.last_step).stage < order.segments[-1].stage:
+        state = self.state
+        order = self.job.order
+        self.deadline.observe(state.step, state.seconds)
+        last_step = self.deadline.last_step
+        self.schedule.advance(state.step, last_step)
+        if order.segment_of(last_step).stage < order.segments[-1].stage:
             log.warning("At this pace budget.minutes ends the run before its last stage. Raise it, or shorten a stage.")
-        finished = state.step == deadline.last_step
-        state.ended_at_minutes = self.recipe.budget.minutes if finished and state.step < order.steps else None
-        return finished
+        ends_at_deadline = state.step == last_step < order.steps
+        state.ended_at_minutes = self.recipe.budget.minutes if ends_at_deadline else None
+        return state.step == last_step
 
-    def evaluation_is_due(self) -> bool:
-        settings = self.recipe.evaluation
-        return bool(
-            settings and self.every(settings.every_steps) and not (self.guard.just_skipped or self.deadline.is_near)
-        )
+    # What is due after a step.
+
+    @property
+    def stage(self) -> int:
+        return self.job.order.segment_of(self.state.step).stage
+
+    @property
+    def is_at_boundary(self) -> bool:
+        return self.state.step in self.job.engine_boundaries
+
+    @property
+    def may_save_at_will(self) -> bool:
+        """After a skipped step the weights may have diverged, and must not push good checkpoints out."""
+        return not self.guard.has_skipped(self.state.step) and not self.deadline.is_near
 
     def every(self, steps: int | None) -> bool:
         return steps is not None and self.state.step % steps == 0
 
-    def is_logged(self, values: dict[str, Any]) -> bool:
-        notable = self.state.step == 1 or "valid_loss" in values or "skipped" in values
-        return notable or self.every(self.recipe.log.every_steps)
+    def validation_is_due(self, result: StepResult) -> bool:
+        is_regular = self.is_at_boundary or self.every(self.recipe.validation.every_steps)
+        return result.is_last or (is_regular and not self.deadline.is_near)
 
-    def checkpoint_is_due(self) -> bool:
-        """After a skipped step it waits: the weights may have diverged, and must not push good checkpoints out."""
-        settings, state = self.recipe.checkpoint, self.state
+    def evaluation_is_due(self, result: StepResult) -> bool:
+        """final/ is evaluated afterwards, by the trainer."""
+        settings = self.recipe.evaluation
+        if settings is None or result.is_last or result.pause_reason:
+            return False
+        return self.every(settings.every_steps) and self.may_save_at_will
+
+    def record_is_due(self, result: StepResult) -> bool:
+        is_an_end = self.state.step == 1 or result.is_last or self.is_at_boundary
+        is_notable = "valid_loss" in result.metrics or "skipped" in result.metrics or self.evaluation_is_due(result)
+        return is_an_end or is_notable or self.every(self.recipe.log.every_steps)
+
+    def checkpoint_is_due(self, result: StepResult) -> bool:
+        if result.is_last or result.pause_reason or self.is_at_boundary or self.evaluation_is_due(result):
+            return True
+        settings = self.recipe.checkpoint
         intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
-        by_steps = any(state.step // steps > self.saved_step // steps for steps in intervals)
-        by_time = state.seconds - self.saved_at >= 60 * (settings.every_minutes or math.inf)
-        return (by_steps or by_time) and not self.guard.just_skipped and not self.deadline.is_near
+        by_steps = any(self.state.step // steps > self.saved_step // steps for steps in intervals)
+        by_time = self.state.seconds - self.saved_at >= 60 * (settings.every_minutes or math.inf)
+        return (by_steps or by_time) and self.may_save_at_will
 
+    def has_diverged(self, result: StepResult) -> bool:
+        ends_in_nan = result.is_last and not math.isfinite(result.metrics.get("valid_loss", 0))
+        return self.guard.has_given_up or ends_in_nan
 
-def to_host(values: dict[str, Any]) -> dict[str, Any]:
-    """Turn the tensors among `values` into numbers, with one wait for the device. Counts stay integers."""
-    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
-    numbers = torch.stack([tensor.double() for tensor in tensors.values()]).tolist()
-    on_host = dict(values)
-    for (key, tensor), number in zip(tensors.items(), numbers, strict=True):
-        on_host[key] = number if tensor.is_floating_point() else int(number)
-    return on_host
+    # Doing it.
+
+    def _deadline(self) -> Deadline:
+        job = self.job
+        batches = 0
+        if job.stages[-1].valid:
+            batches = math.ceil(self.validation_tokens[-1] / self._batch_tokens(-1))
+        saving = save_seconds(job.footprint.checkpoint, self.world.size)
+        return Deadline(job.recipe.budget.minutes, job.order.steps, batches, saving)
+
+    def _batch_tokens(self, stage: int) -> int:
+        own = self.recipe.all_stages[stage]
+        return own.batch.global_ * own.data.seq_len
+
+    def compile_validation_early(self) -> None:
+        """A deadline has no time for that at its end."""
+        if self.recipe.budget.minutes and self.validator.is_compiled:
+            self.validator.validate(
+                len(self.job.stages) - 1, tokens=1, window=self.schedule.window(self.state.step + 1)
+            )
+
+    def validate(self, result: StepResult) -> None:
+        try:
+            self.world.together(lambda: self.validator.check_data(self.stage))
+        except SourceChanged as error:
+            self.data_error = str(error)
+            result.pause_reason = PauseRequest.BAD_DATA.reason
+            result.is_last = False
+            return
+        tokens = self.validation_tokens[self.stage]
+        if self.deadline.validation_batches < self.deadline.asked_batches:
+            log.warning("To leave the minutes to training, validation takes fewer tokens than the recipe asks for.")
+            tokens = min(tokens, self.deadline.validation_batches * self._batch_tokens(self.stage))
+        window = None if result.is_last else self.schedule.window(self.state.step + 1)
+        scores = self.validator.validate(self.stage, tokens, window)
+        if scores:
+            result.metrics = self.with_callbacks("after_validation", result.metrics | scores)
+
+    def record(self, metrics: Metrics) -> None:
+        state = self.state
+        record = {"step": state.step, "tokens": state.tokens} | metrics | self.throughput.take()
+        record |= {"batch_size": self.job.order.segment_of(state.step).batch_size, "seconds": state.seconds}
+        self.launch.recorder.record(record, self.deadline.last_step)
+        if self.world.is_main:
+            with forgiving("progress.json"):
+                self.launch.folder.write_progress(self.job.description.progress(state, Status.RUNNING))
+
+    def save(self, status: Status) -> None:
+        self.saver.save(self.state, status)
+        self.saved_step = self.state.step
+        self.saved_at = self.state.seconds
+
+    def evaluate(self) -> None:
+        """The checkpoint that was just saved."""
+        save_failed = self.saver.wait()
+        if save_failed:
+            return
+        torch.cuda.empty_cache()  # the evaluation uses every GPU of the main rank's node
+        self.world.on_main(self._evaluate_on_main)
+
+    def _evaluate_on_main(self) -> None:
+        assert self.recipe.evaluation is not None
+        checkpoint = self.launch.folder.checkpoint_at(self.state.step)
+        seconds = self.deadline.seconds_for_evaluation(self.state.seconds)
+        scores = evaluations.evaluate(self.recipe.evaluation, checkpoint, self.launch.interrupts, seconds)
+        self.launch.recorder.amend(self.state.step, scores)
+
+    def pause(self, reason: str) -> None:
+        self.saver.wait()
+        self.world.together(self.raise_data_error)
+        log.info(f"Pausing at step {self.state.step}: {reason}.")

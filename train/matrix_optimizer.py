@@ -1,5 +1,6 @@
 """The base of the optimizers that take the blocks' matrices from AdamW, under any engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill.train.optimizer import moments_of
-from tokenmill.train.recipe import Optimizer
-from tokenmill.train.world import World
+from tokenmill.train import compat
+from tokenmill.train.choices import moments_of
+from tokenmill.train.config.recipe import OptimizerConfig
+from tokenmill.train.distributed.world import World
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,9 @@ class Piece:
         """FSDP's share of the rows, or the whole matrix if no ranks share it."""
         if sharers is None:
             return cls(range(shape.numel()), master)
-        share = -(-shape[0] // sharers.size) * shape[1:].numel()
-        return cls(range(shape.numel())[share * sharers.rank : share * (sharers.rank + 1)], master)
+        share = math.ceil(shape[0] / sharers.size) * shape[1:].numel()
+        start = share * sharers.rank
+        return cls(range(shape.numel())[start : start + share], master)
 
     def within(self, tensor: Tensor) -> Tensor:
         """`tensor` is the master, its gradient or one of its moments."""
@@ -44,27 +47,31 @@ class Factors(NamedTuple):
     grad_scale: Tensor  # divides the gradients, to unscale and clip them
     discard: Tensor  # true in a step that must change nothing; its gradients may not be finite
     applies: Tensor  # 0 in such a step, and otherwise 1
-    rate: Tensor  # 0 in such a step
+    lr: Tensor  # 0 in such a step
     decay: Tensor | None  # multiplies the weights; None without weight decay
 
 
 class MatrixHook(ABC):
     """Runs as a hook ahead of fused AdamW's step, and hides its own parameter group from that.
 
-    Engines and DeepSpeed thus see one ordinary optimizer, with one `grad_scale`, `found_inf` and state.
+    Engines and DeepSpeed thus see one ordinary optimizer, with one state and one way to unscale and to discard a step.
     """
 
     def __init__(
         self,
         pieces: Mapping[str, Piece],
         shapes: Mapping[str, torch.Size],
-        settings: Optimizer,
+        settings: OptimizerConfig,
         dtype: torch.dtype,
         world: World,
     ) -> None:
-        """`dtype` is the cheapest that the run allows for products and traffic."""
-        self.pieces, self.shapes, self.settings, self.dtype, self.world = pieces, shapes, settings, dtype, world
-        self.scales = dict.fromkeys(pieces, 1.0)  # on the rate
+        """`dtype` is the cheapest that the run allows for matmuls and traffic."""
+        self.pieces = pieces
+        self.shapes = shapes
+        self.settings = settings
+        self.dtype = dtype
+        self.world = world
+        self.scales = dict.fromkeys(pieces, 1.0)  # on the learning rate
         # Flat views of this rank's pieces. They are taken in the first step, since FSDP2 may move its shards before.
         self.weights: dict[str, Tensor] = {}
         self.moments: dict[str, list[Tensor]] = {}
@@ -106,10 +113,11 @@ class MatrixHook(ABC):
             gradients[name] = piece.within(piece.master.grad)
 
         # A discarded step goes through the motions with weights of 0, so that the host need not wait for the verdict.
-        applies = 1 - optimizer.found_inf
-        rate = group["lr"] * applies
-        decay = 1 - rate * group["weight_decay"] if group["weight_decay"] else None
-        factors = Factors(optimizer.grad_scale, optimizer.found_inf.bool(), applies, rate, decay)
+        grad_scale, discard = compat.step_conditions(optimizer)
+        applies = 1 - discard
+        lr = group["lr"] * applies
+        decay = 1 - lr * group["weight_decay"] if group["weight_decay"] else None
+        factors = Factors(grad_scale=grad_scale, discard=discard.bool(), applies=applies, lr=lr, decay=decay)
         self.update(gradients, group["momentum"], factors)
 
 
@@ -120,8 +128,9 @@ class MatrixOptimizer(MatrixHook):
     def directions(
         self, gradients: dict[str, Tensor], moments: dict[str, list[Tensor]], momentum: float, applies: Tensor
     ) -> dict[str, Tensor]:
-        """Update the moments in place, and give what each piece is to lose at a rate of 1. The gradients are scratch.
+        """Update the moments in place, and give what each piece is to lose at a learning rate of 1.
 
+        The gradients may be overwritten.
         `applies` is 0 in a step that is discarded, where the moments must stay as they are, and otherwise 1.
         """
 
@@ -130,10 +139,10 @@ class MatrixOptimizer(MatrixHook):
             gradient.div_(factors.grad_scale).masked_fill_(factors.discard, 0)
         directions = self.directions(gradients, dict(self.moments), momentum, factors.applies)
         for name, weight in self.weights.items():
-            descend([weight], [directions[name].to(weight.device)], factors.rate * self.scales[name], factors.decay)
+            descend([weight], [directions[name].to(weight.device)], factors.lr * self.scales[name], factors.decay)
 
 
-def descend(weights: list[Tensor], directions: list[Tensor], rate: Tensor, decay: Tensor | None) -> None:
+def descend(weights: list[Tensor], directions: list[Tensor], lr: Tensor, decay: Tensor | None) -> None:
     if decay is not None:
-        torch._foreach_mul_(weights, decay)
-    torch._foreach_addcmul_(weights, directions, [rate] * len(weights), value=-1)
+        compat.foreach_mul_(weights, decay)
+    compat.foreach_addcmul_(weights, directions, [lr] * len(weights), value=-1)

@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenmill.data.progress import stdout
-from tokenmill.train import launcher
-from tokenmill.train.interrupts import catch_interrupts
-from tokenmill.train.logs import exit_on_errors, messages_to
-from tokenmill.train.recipe import Recipe
+from tokenmill.common.exits import exit_on_errors
+from tokenmill.common.logs import messages_to
+from tokenmill.common.run_layout import Status
+from tokenmill.common.terminal import stdout
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.distributed import launcher
+from tokenmill.train.distributed.interrupts import catch_interrupts
 from tokenmill.train.recipe_files import load_recipe
-from tokenmill.train.run_folder import RunFolder
 
 
-def train(recipe: Recipe, seconds_spent: float = 0.0) -> str:
+def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
     """Train in this process, as one rank if a launcher started it. Returns "finished" or "paused".
 
     `seconds_spent` is start-up that has passed already and counts against `budget.minutes`.
@@ -29,18 +31,19 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> str:
         recipe = launcher.with_launcher_choices(recipe)
         if folder.has_finished(recipe):
             stdout.print(f"This run is finished; a larger budget would extend it. The model: {folder.final}")
-            return "finished"
+            return Status.FINISHED
         launcher.choose_allocator()
         with _without_collections():  # torch takes seconds to import, so it comes after the quick checks
-            from tokenmill.train.run import launch
+            from tokenmill.train.trainer import Trainer
 
-        return launch(recipe, folder, messages, interrupts, began)
+        return Trainer(recipe, messages, interrupts, began).run()
 
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Spares the garbage collector the libraries' million objects, as they are imported and from then on."""
-    was_enabled, is_first_import = gc.isenabled(), "torch" not in sys.modules
+    was_enabled = gc.isenabled()
+    is_first_import = "torch" not in sys.modules
     gc.disable()
     try:
         yield

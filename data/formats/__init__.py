@@ -1,23 +1,27 @@
-"""Token files, told apart by their content. A new format is a module here, and its name in FORMATS."""
+"""Token files, told apart by their content. A new format is a module here with its name in FORMATS, or a plug-in."""
 
 import importlib
 import json
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import HUB, download, each_once, expand, files_under, is_glob, matches, names_several_splits
+from tokenmill.common.hub import HUB, download
+from tokenmill.common.paths import each_once, expand, files_under, is_glob, matches
 from tokenmill.data.formats import arrays, llmc, tables
 from tokenmill.data.formats.shard import Shard
+from tokenmill.data.held_out import names_several_splits
 
 # In the order in which they are tried. Each has the SUFFIXES by which its files are found in a folder, and a `read`
 # that takes a path and the file's first bytes, and gives None for a file that is not its kind.
 FORMATS = ("megatron", "datatrove", "llmc", "arrays", "tables")
 MODULES = [importlib.import_module(f"{__name__}.{name}") for name in FORMATS]
-TOKEN_SUFFIXES = tuple(dict.fromkeys(suffix for module in MODULES for suffix in module.SUFFIXES))
+ShardReader = Callable[[Path, bytes], Shard | None]
+PLUGIN_FORMATS: dict[str, tuple[Sequence[str], ShardReader]] = {}  # by name: suffixes and `read`. They are tried first.
 COMPANIONS = (".index", ".metadata", ".loss", ".csv.gz", ".json", ".md")
 
 
@@ -42,12 +46,26 @@ def read_shard(path: Path, dtype: str | None = None, with_masks: bool = True) ->
     try:
         with path.open("rb") as file:
             head = file.read(llmc.HEADER.size)
-        for module in MODULES:
-            if shard := tables.read(path, head, with_masks) if module is tables else module.read(path, head):
+        for read in _readers(with_masks):
+            shard = read(path, head)
+            if shard:
                 return shard if with_masks else replace(shard, loss_mask=None)
         return arrays.read_headerless(path, head, dtype)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error}. Check the file and its permissions.") from None
+
+
+def _readers(with_masks: bool) -> list[ShardReader]:
+    readers = [read for _, read in PLUGIN_FORMATS.values()]
+    for module in MODULES:
+        # A table is converted as it is read, and its padding depends on its masks.
+        readers.append(partial(tables.read, with_masks=with_masks) if module is tables else module.read)
+    return readers
+
+
+def token_suffixes() -> list[str]:
+    by_format = [module.SUFFIXES for module in MODULES] + [suffixes for suffixes, _ in PLUGIN_FORMATS.values()]
+    return list(dict.fromkeys(suffix for suffixes in by_format for suffix in suffixes))
 
 
 def is_at_hand(path: str) -> bool:
@@ -79,7 +97,9 @@ def token_files(path: str) -> list[Path]:
         elif not (is_glob(path) and match.name.endswith(COMPANIONS)):
             files.append(match.with_suffix(".bin") if match.suffix == ".idx" else match)
     if not files:
-        raise InputError(f"{path} holds no token files ({', '.join(TOKEN_SUFFIXES)}). For text, run `tokenmill pack`.")
+        raise InputError(
+            f"{path} holds no token files ({', '.join(token_suffixes())}). For text, run `tokenmill pack`."
+        )
     return [file.absolute() for file in dict.fromkeys(files)]
 
 
@@ -89,5 +109,6 @@ def _files_of_folder(folder: Path) -> list[Path]:
         raise InputError(f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}.")
     if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
         return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
-    files = [file for file in files_under(folder) if file.suffix in (*TOKEN_SUFFIXES, ".idx")]
+    suffixes = {*token_suffixes(), ".idx"}
+    files = [file for file in files_under(folder) if file.suffix in suffixes]
     return [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write
+from tokenmill.common.files import atomic_write
 from tokenmill.data.formats.shard import Integers, Shard, StoredArray, damaged, require_size
 
 SUFFIXES = (".bin",)

@@ -11,10 +11,10 @@ import numpy as np
 from filelock import FileLock
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, digest_of
+from tokenmill.common.files import atomic_write, digest_of
+from tokenmill.common.terminal import progress_bar
 from tokenmill.data.formats import megatron
 from tokenmill.data.formats.shard import Integers, Shard, Stamp, StoredArray, damaged
-from tokenmill.data.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, locked
+from tokenmill.common.files import atomic_write, locked
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.documents import OwnChunks

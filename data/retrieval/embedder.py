@@ -11,8 +11,8 @@ from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from tokenmill import InputError
+from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.formats.shard import Integers
-from tokenmill.data.progress import without_library_bars
 from tokenmill.data.retrieval.layout import NONE, Vectors
 from tokenmill.data.tokenizer import Tokenizer
 

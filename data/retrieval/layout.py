@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import InputError
-from tokenmill.data.files import read_versioned, write_json
+from tokenmill.common.files import read_versioned, write_json
 
 Vectors = NDArray[np.float32]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tokenmill.data.files import atomic_write
+from tokenmill.common.files import atomic_write
+from tokenmill.common.terminal import progress_bar, stderr
 from tokenmill.data.formats.shard import release_files
-from tokenmill.data.progress import progress_bar, stderr
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.data.files import atomic_write, sync_folder
-from tokenmill.data.ownership import require_vacant
+from tokenmill.common.files import atomic_write, sync_folder
+from tokenmill.common.ownership import require_vacant
 from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.documents import cut
 from tokenmill.data.retrieval.embedder import Embedder

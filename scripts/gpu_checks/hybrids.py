@@ -1,25 +1,35 @@
 """The recurrent mixers on fla-core and causal-conv1d, against their PyTorch form."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
-import benchmark_mixers
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from gpu_checks.runs import ON_GPU, Finding, Runs, relative, worst
+from tokenmill.common.patching import replaced
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, fla_kernels, recurrent
 from tokenmill.modeling.architecture import RECURRENT
+from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs, relative, worst
+from tokenmill.scripts.measure import mixers
+
+
+def _always(answer: bool, *_: Any) -> bool:
+    return answer
+
+
+def _without_fla() -> AbstractContextManager[None]:
+    return replaced(recurrent, fla_runs_on=partial(_always, False))
 
 
 def check_kernels(runs: Runs) -> Iterator[Finding]:
-    has_fla = fla_kernels.fla_runs_on(benchmark_mixers.DEVICE, benchmark_mixers.KEYS)
+    has_fla = fla_kernels.fla_runs_on(mixers.DEVICE, mixers.KEYS)
     for mixer in RECURRENT:
         for case, error in _against_pytorch(mixer) if has_fla else [("all", None)]:
             yield f"{mixer} on fla-core in bf16 against PyTorch in fp32, {case}", error, 3e-2
-    figures = benchmark_mixers.compare([2048, 16384]) if has_fla else {}
+    figures = mixers.compare([2048, 16384]) if has_fla else {}
     for mixer in RECURRENT:
         share = figures[mixer, 16384, "fla"][0] / figures[mixer, 16384, "ours"][0] if has_fla else None
         yield f"{mixer}'s time on fla-core over PyTorch's, at 16,384 tokens", share, 1
@@ -41,15 +51,15 @@ def _against_pytorch(mixer: str) -> Iterator[tuple[str, float]]:
         cache = DynamicCache(config=config)
         return [model(part, cache=cache).logits for part in ids.split([200, 131, 1, 1], dim=1)]
 
-    cases: dict[str, Callable[[], list[Tensor]]] = {"whole rows": trained, "decoding": decoded}
+    cases: dict[str, Callable[[], list[Tensor]]] = {"whole sequences": trained, "decoding": decoded}
     cases["documents"] = lambda: trained(position_ids=positions)
     for uses_cuda in {False, fla_kernels.has_cuda_convolution(4)}:
         for case, work in cases.items():
-            with patch.object(recurrent, "fla_runs_on", return_value=False):
+            with _without_fla():
                 expected = work()
             with (
                 torch.autocast("cuda", torch.bfloat16),
-                patch.object(fla_kernels, "has_cuda_convolution", return_value=uses_cuda),
+                replaced(fla_kernels, has_cuda_convolution=partial(_always, uses_cuda)),
             ):
                 yield case + ", with causal-conv1d" * uses_cuda, max(map(relative, work(), expected))
 
@@ -61,7 +71,7 @@ def check_stages(runs: Runs) -> Iterator[Finding]:
     ]
     model = {"layer_pattern": ["attention", *RECURRENT], "num_hidden_layers": 4}
     settings: dict[str, Any] = {"model": model, "stages": stages, "budget": {}}
-    with patch.object(recurrent, "fla_runs_on", return_value=False):
+    with _without_fla():
         reference = runs("hybrid", True, **settings)
     for engine in ("ddp", "fsdp2") if ON_GPU else ("ddp",):
         fast = runs(

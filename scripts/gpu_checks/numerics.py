@@ -5,22 +5,22 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from gpu_checks.runs import HALF_TOLERANCE, ON_GPU, Finding, Runs, relative, worst
+from tokenmill.common.patching import replaced
 from tokenmill.modeling.fused_loss import fused_cross_entropy, score_logits
-from tokenmill.train import hardware
+from tokenmill.scripts.gpu_checks.runs import HALF_TOLERANCE, ON_GPU, Finding, Runs, relative, worst
+from tokenmill.train.distributed import hardware, toolchain
 from tokenmill.train.loop import Loop
 
 
 def check_loss(runs: Runs) -> Iterator[Finding]:
-    device, (rows, width, vocab) = "cuda" if ON_GPU else "cpu", (16384, 1024, 50304) if ON_GPU else (300, 16, 128)
-    hidden = torch.randn(rows, width, device=device, requires_grad=True)
+    device, (tokens, width, vocab) = "cuda" if ON_GPU else "cpu", (16384, 1024, 50304) if ON_GPU else (300, 16, 128)
+    hidden = torch.randn(tokens, width, device=device, requires_grad=True)
     weight = (torch.randn(vocab, width, device=device) / width**0.5).requires_grad_()
-    targets = torch.randint(vocab - 47, (rows,), device=device)
+    targets = torch.randint(vocab - 47, (tokens,), device=device)
     targets[::7] = -100
 
     def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -70,13 +70,13 @@ def check_training(runs: Runs) -> Iterator[Finding]:
 
     error = None
     if ON_GPU:
-        with patch.object(Loop, "step", strictly(Loop.step)):
+        with replaced(Loop, step=strictly(Loop.step)):
             error = worst(runs("no-sync", precision="bf16"), reference)
     yield "no host sync within a step", error, 5e-2
 
 
 def check_attention(runs: Runs) -> Iterator[Finding]:
-    kernels = ["sdpa", *(["flex_attention"] if ON_GPU else []), *hardware.flash_kernels(hardware.find_device())]
+    kernels = ["sdpa", *(["flex_attention"] if ON_GPU else []), *toolchain.flash_kernels(hardware.find_device())]
     window = {
         "sliding_window": 256 if ON_GPU else 8,
         "window_pattern": [1, 0.5],
@@ -84,16 +84,16 @@ def check_attention(runs: Runs) -> Iterator[Finding]:
         "partial_rotary_factor": 0.5,
     }
     cases: dict[str, tuple[bool, dict[str, Any]]] = {
-        "whole rows": (False, {}),
+        "whole sequences": (False, {}),
         "isolated documents": (True, {}),
         "isolated documents and a growing window": (True, {"model": window, "schedule": {"window_warmup_steps": 4}}),
     }
-    for number, (rows, (isolate, settings)) in enumerate(cases.items()):
+    for number, (case, (isolate, settings)) in enumerate(cases.items()):
         reference = runs(f"fp32-{number}", isolate, **settings)
         for attention in ("sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"):
             fast = settings | {"precision": "bf16", "attention": attention, "compile": ON_GPU}
             error = worst(runs(f"{attention}-{number}", isolate, **fast), reference) if attention in kernels else None
-            yield f"{attention} in bf16 against fp32, {rows}", error, 5e-2
+            yield f"{attention} in bf16 against fp32, {case}", error, 5e-2
 
 
 def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gpu_checks.runs import ON_GPU, Finding, Runs, relative
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
+from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs, relative
 
 CHUNK = 16
 

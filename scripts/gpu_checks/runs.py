@@ -3,16 +3,15 @@
 import contextlib
 import io
 import math
-import os
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import benchmark
 import torch
 from torch import Tensor
 
-from tokenmill.eval.curves import read_metrics
+from tokenmill.common.patching import environment
+from tokenmill.common.run_layout import read_metrics
+from tokenmill.scripts.measure import throughput
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import recipe_from
 
@@ -32,7 +31,7 @@ class Runs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.tokens = benchmark.write_tokens(None, folder / "tokens.bin")
+        self.tokens = throughput.write_tokens(None, folder / "tokens.bin")
 
     def __call__(self, name: str, isolate: bool = False, /, model: Any = None, **settings: Any) -> Tensor:
         """Each step's loss and gradient norm, as two rows."""
@@ -52,7 +51,7 @@ class Runs:
             "attention": "sdpa",
             "compile": False,
         }
-        with contextlib.redirect_stdout(io.StringIO()), patch.dict(os.environ):
+        with contextlib.redirect_stdout(io.StringIO()), environment():
             train(recipe_from(values | settings))
         records = read_metrics(self.folder / name / "metrics.jsonl")
         return torch.tensor([[record[key] or math.nan for record in records] for key in ("loss", "grad_norm")])

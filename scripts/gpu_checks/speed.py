@@ -7,14 +7,13 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import benchmark
-import benchmark_memory
 import torch
 from torch._dynamo.utils import counters
 
-from gpu_checks.runs import ON_GPU, Finding, Runs
-from tokenmill.eval.curves import read_metrics
-from tokenmill.train import hardware
+from tokenmill.common.run_layout import read_metrics
+from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs
+from tokenmill.scripts.measure import memory, throughput
+from tokenmill.train.distributed import hardware
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe
 
@@ -49,14 +48,14 @@ def check_speedrun(runs: Runs) -> Iterator[Finding]:
 
 
 def check_memory(runs: Runs) -> Iterator[Finding]:
-    nayara = benchmark.Workload(32000, 1024, 2816, 24, 16, 64, 1024)
-    shapes: dict[str, tuple[benchmark.Workload, dict[str, Any]]] = {
-        "124m, eager": (benchmark.WORKLOADS["124m"], {"compile": False}),
+    nayara = throughput.Workload(32000, 1024, 2816, 24, 16, 64, 1024)
+    shapes: dict[str, tuple[throughput.Workload, dict[str, Any]]] = {
+        "124m, eager": (throughput.WORKLOADS["124m"], {"compile": False}),
         "nayara": (nayara, {"compile": True}),
         "nayara, recomputed": (nayara, {"compile": True, "activation_checkpointing": True}),
     }
-    shapes = shapes if ON_GPU else {"toy": (benchmark.WORKLOADS["toy"], {})}
-    for name, ratio in zip(shapes, benchmark_memory.compare(shapes), strict=True):
+    shapes = shapes if ON_GPU else {"toy": (throughput.WORKLOADS["toy"], {})}
+    for name, ratio in zip(shapes, memory.compare(shapes), strict=True):
         yield f"planned against measured memory, {name}", abs(ratio - 1), 0.2 if ON_GPU else 0.5
 
 
@@ -66,12 +65,12 @@ def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
     def measure(runs: Runs) -> Iterator[Finding]:
         if not ON_GPU and workload == "350m":
             return
-        peers = benchmark.peers_for(hardware.find_device())
+        peers = throughput.peers_for(hardware.find_device())
         if ON_GPU:
-            figures = benchmark.compare(benchmark.WORKLOADS[workload], peers, rounds=5)
+            figures = throughput.compare(throughput.WORKLOADS[workload], peers, rounds=5)
         else:
-            figures = benchmark.compare(benchmark.WORKLOADS["toy"], peers[:1], rounds=1)
-        ours, is_h100 = figures[benchmark.OURS], "H100" in hardware.find_device().name
+            figures = throughput.compare(throughput.WORKLOADS["toy"], peers[:1], rounds=1)
+        ours, is_h100 = figures[throughput.OURS], "H100" in hardware.find_device().name
         targets = {
             "124m": {"llm.c's 468,000 tokens/s": 468_000 / ours["tokens_per_second"]},
             "350m": {

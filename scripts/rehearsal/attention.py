@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, modeling_flash_attention_utils
 
-from rehearsal.runtime_api import replace, returning
-from tokenmill.train import runtime
+from tokenmill.scripts.rehearsal.runtime_api import replace, returning
+from tokenmill.train.distributed import toolchain
 
 FLASH_MODULE = "flash_attn_interface"
 
@@ -54,7 +54,7 @@ def install_flash(kernel: str) -> None:
     load = utilities._lazy_imports
     replace(utilities, _lazy_imports=lambda name, *args, **kwargs: load("flash_attention_3", *args, **kwargs))
     replace(PreTrainedModel, _check_and_adjust_attn_implementation=_accept)
-    replace(runtime, flash_kernels=returning([kernel]))
+    replace(toolchain, flash_kernels=returning([kernel]))
     utilities.lazy_import_flash_attention(kernel)
 
 

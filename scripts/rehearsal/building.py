@@ -12,8 +12,8 @@ from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from rehearsal.lowering import Graph, Kernel
-from rehearsal.runtime_api import replace, returning
+from tokenmill.scripts.rehearsal.lowering import Graph, Kernel
+from tokenmill.scripts.rehearsal.runtime_api import replace, returning
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx90a": GPUTarget("hip", "gfx90a", 64)}
 SHARED_BYTES = {"sm_90": 227 * 1024, "gfx90a": 64 * 1024}

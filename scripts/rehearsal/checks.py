@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from rehearsal.step import Rehearsal
+from tokenmill.scripts.rehearsal.step import Rehearsal
 
 ALLOWED_SYNCS = 1
 # Besides the usual graph, one for a block that gets the same tensor twice, as its input and as a shortcut.
@@ -20,12 +20,12 @@ def problems_of(rehearsal: Rehearsal) -> list[str]:
 
 
 def _compilations_per_layer(rehearsal: Rehearsal) -> list[str]:
-    runtime, blocks = rehearsal.job.runtime, rehearsal.engine.model.model.layers
-    if not runtime.compiled:
+    if not rehearsal.job.runtime.compiled:
         return []
+    blocks = rehearsal.engine.prepared[0].blocks
     problems = []
     layers_by_kind, graphs_by_kind = defaultdict[Any, list[int]](list), defaultdict[Any, set[frozenset[str]]](set)
-    for layer, (block, window) in enumerate(zip(blocks, runtime.config.windows(), strict=True)):
+    for layer, (block, window) in enumerate(zip(blocks, rehearsal.job.model.config.windows(), strict=True)):
         graphs = rehearsal.ledger.graphs_by_block[block]
         if not graphs:
             problems.append(f"Not compiled: layer {layer} runs eager")

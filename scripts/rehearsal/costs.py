@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from rehearsal.ledger import Work
+from tokenmill.scripts.rehearsal.ledger import Work
 
 # Where the two factors begin among the arguments.
 MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}

@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
-from rehearsal.costs import costs_of, name_of, tensors_in
-from rehearsal.ledger import Ledger, caller
-from rehearsal.values import Values
 from tokenmill import RunFailed
+from tokenmill.scripts.rehearsal.costs import costs_of, name_of, tensors_in
+from tokenmill.scripts.rehearsal.ledger import Ledger, caller
+from tokenmill.scripts.rehearsal.values import Values
 
 GPU = torch.device("cuda", 0)
 RETURN_A_NUMBER = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")

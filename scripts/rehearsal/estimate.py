@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rehearsal.ledger import Ledger, Phase, Work
 from tokenmill.modeling.attention import Attention
 from tokenmill.modeling.recurrent import Recurrent
-from tokenmill.train.job import Job
-from tokenmill.train.model_setup import empty_model
+from tokenmill.scripts.rehearsal.ledger import Ledger, Phase, Work
+from tokenmill.train.models.native_config import empty_model
+from tokenmill.train.setup.job import Job
 
 PEAK_FLOPS = 989e12  # dense bf16, which MFU is a share of
 MATMUL_FLOPS = 650e12
@@ -27,7 +27,7 @@ def mixer_flops(job: Job) -> float:
     passes = 2 if runtime.recompute else 1
     per_pair = passes * FORWARD_FLOPS_PER_PAIR + BACKWARD_FLOPS_PER_PAIR
     per_token = 0.0
-    for block, window in zip(empty_model(runtime.config).model.layers, runtime.config.windows(), strict=True):
+    for block, window in zip(empty_model(job.model.config).model.layers, job.model.config.windows(), strict=True):
         if isinstance(block.mixer, Attention):
             per_token += per_pair * block.mixer.q_proj.out_features * _keys_per_query(job, window)
         elif isinstance(block.mixer, Recurrent):
@@ -39,10 +39,10 @@ def _keys_per_query(job: Job, window: int | None) -> float:
     """On average. Kernels skip what is masked, except that SDPA does not look into a mask that it is given."""
     data, seq_len = job.stages[0], job.recipe.data.seq_len
     window = min(window or seq_len, seq_len)
-    if job.runtime.attention == "sdpa" and (data.rows.isolate_documents or window < seq_len):
+    if job.runtime.attention == "sdpa" and (data.sequences.isolate_documents or window < seq_len):
         return seq_len
     stream = data.train[0].stream
-    batch = data.rows.read([(stream, start) for start in range(0, len(stream) - seq_len, seq_len)])
+    batch = data.sequences.read([(stream, start) for start in range(0, len(stream) - seq_len, seq_len)])
     positions = np.arange(seq_len) if batch.positions is None else batch.positions
     return float(np.minimum(positions + 1, window).mean())
 

@@ -10,10 +10,10 @@ from torch.nn.parallel import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
-from rehearsal.device import GPU
-from rehearsal.runtime_api import replace, returning
-from tokenmill.train.hardware import find_device
-from tokenmill.train.world import World
+from tokenmill.scripts.rehearsal.device import GPU
+from tokenmill.scripts.rehearsal.runtime_api import replace, returning
+from tokenmill.train.distributed.hardware import find_device
+from tokenmill.train.distributed.world import World
 
 Value = TypeVar("Value")
 

@@ -18,11 +18,11 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from rehearsal.costs import bytes_of, tensors_in
-from rehearsal.device import GPU
-from rehearsal.ledger import Ledger, Work, frames
-from rehearsal.runtime_api import replace
 from tokenmill.modeling.block import Block
+from tokenmill.scripts.rehearsal.costs import bytes_of, tensors_in
+from tokenmill.scripts.rehearsal.device import GPU
+from tokenmill.scripts.rehearsal.ledger import Ledger, Work, frames
+from tokenmill.scripts.rehearsal.runtime_api import replace
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rehearsal import estimate
-from rehearsal.checks import problems_of
-from rehearsal.ledger import Phase, Work
-from rehearsal.step import Rehearsal
+from tokenmill.scripts.rehearsal import estimate
+from tokenmill.scripts.rehearsal.checks import problems_of
+from tokenmill.scripts.rehearsal.ledger import Phase, Work
+from tokenmill.scripts.rehearsal.step import Rehearsal
 
 GB, TFLOP = 1e9, 1e12
 SHOWN_KERNELS, SHOWN_BUILDS = 12, 4
@@ -27,7 +27,7 @@ def figures_of(rehearsal: Rehearsal) -> dict[str, Any]:
         "precision": runtime.number_formats,
         "attention": runtime.attention,
         "compiled": runtime.compiled,
-        "micro_batch": runtime.micro_rows[0],
+        "micro_batch": runtime.micro_batch_sizes[0],
         "tokens": tokens,
         "graphs": rehearsal.traced_graphs,
         "lowered_graphs": len(rehearsal.graphs),

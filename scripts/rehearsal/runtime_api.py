@@ -12,8 +12,8 @@ from torch.utils._foreach_utils import _foreach_supported_types
 from transformers.utils import import_utils
 from triton.backends.compiler import GPUTarget
 
-from rehearsal.device import GPU
-from rehearsal.ledger import Ledger
+from tokenmill.scripts.rehearsal.device import GPU
+from tokenmill.scripts.rehearsal.ledger import Ledger
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

@@ -12,11 +12,12 @@ from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.tokenizer import load_tokenizer
 from tokenmill.modeling.architecture import Architecture
+from tokenmill.train.checkpoint.state import RunState
 from tokenmill.train.choices import ENGINES
-from tokenmill.train.hardware import known_device
-from tokenmill.train.job import Job, prepare_job
-from tokenmill.train.model_setup import resolve_config
-from tokenmill.train.recipe import Budget, Checkpoint, Data, Recipe
+from tokenmill.train.config.recipe import BudgetConfig, CheckpointConfig, DataConfig, Recipe
+from tokenmill.train.distributed.hardware import known_device
+from tokenmill.train.models.native_config import resolve_config
+from tokenmill.train.setup.job import Job, prepare_job
 
 log = logging.getLogger("tokenmill.rehearsal")
 
@@ -26,7 +27,7 @@ FEWEST_STEPS = 10  # so that the run does not end, and save, within the rehearsa
 STEPS_WITHOUT_BUDGET = 10_000
 
 
-def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> Job:
+def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> tuple[Job, RunState]:
     """For the recipe's last stage, or the one that `only_stage` names, at its full batch."""
     _refuse_what_is_not_covered(recipe)
     stage = recipe.all_stages[-1 if recipe.chosen_stage is None else recipe.chosen_stage]
@@ -42,10 +43,10 @@ def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> Job:
         optimizer=stage.optimizer,
         schedule=replace(stage.schedule, restart_after_step=None),
         freeze=stage.freeze,
-        budget=Budget(steps=max(steps, FEWEST_STEPS)),
+        budget=BudgetConfig(steps=max(steps, FEWEST_STEPS)),
         stages=None,
         only_stage=None,
-        checkpoint=Checkpoint(every_steps=None, every_minutes=None),
+        checkpoint=CheckpointConfig(every_steps=None, every_minutes=None),
         log=replace(recipe.log, trackers=[], profile_steps=[]),
         evaluation=None,
     )
@@ -56,9 +57,7 @@ def _refuse_what_is_not_covered(recipe: Recipe) -> None:
     if recipe.engine != "auto" and ENGINES[recipe.engine].on_deepspeed:
         raise InputError(f"A rehearsal does not cover engine={recipe.engine}. Use engine=ddp or engine=fsdp2.")
     if recipe.parallel.is_used:
-        raise InputError(
-            "A rehearsal does not cover tensor or pipeline parallelism. Set parallel=null, or see scripts/fake_rank.py."
-        )
+        raise InputError("A rehearsal does not cover tensor or pipeline parallelism. Set parallel=null.")
     if recipe.retrieval:
         raise InputError("A rehearsal has no store of neighbours. Set retrieval=null.")
     if recipe.resume_from:
@@ -78,7 +77,7 @@ def _vocabulary(recipe: Recipe) -> dict[str, int]:
     return {"vocab_size": Architecture.vocab_size}
 
 
-def _made_up(data: Data, vocab_size: int, path: Path) -> Data:
+def _made_up(data: DataConfig, vocab_size: int, path: Path) -> DataConfig:
     """Ids by Zipf's law, in documents of unequal length, read again and again."""
     random, length = np.random.default_rng(0), max(2**20, 16 * data.seq_len)
     tokens = (vocab_size ** random.random(length)).astype(np.int32)

@@ -8,25 +8,25 @@ from typing import Any
 
 from torch._dynamo.utils import counters
 
-from rehearsal import attention, runtime_api
-from rehearsal.device import FakeGpu
-from rehearsal.fake_world import FakeWorld
-from rehearsal.ledger import Ledger, Phase
-from rehearsal.lowering import Graph, Lowering
-from rehearsal.stand_in_job import stand_in_job
+from tokenmill.scripts.rehearsal import attention, runtime_api
+from tokenmill.scripts.rehearsal.device import FakeGpu
+from tokenmill.scripts.rehearsal.fake_world import FakeWorld
+from tokenmill.scripts.rehearsal.ledger import Ledger, Phase
+from tokenmill.scripts.rehearsal.lowering import Graph, Lowering
+from tokenmill.scripts.rehearsal.stand_in_job import stand_in_job
+from tokenmill.train.checkpoint.retention import Retention
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.checkpoint.saver import Saver
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.distributed.hardware import find_device
+from tokenmill.train.distributed.heartbeat import Heartbeat
+from tokenmill.train.distributed.interrupts import Interrupts
+from tokenmill.train.distributed.world import World
 from tokenmill.train.engines import Engine, engine_for
-from tokenmill.train.freezing import trained_names
-from tokenmill.train.hardware import find_device
-from tokenmill.train.interrupts import Interrupts
-from tokenmill.train.job import Job
-from tokenmill.train.kernels import kernel_settings
 from tokenmill.train.loop import Launch, Loop
-from tokenmill.train.metrics import Recorder
-from tokenmill.train.model_setup import empty_model
-from tokenmill.train.recipe import Recipe
-from tokenmill.train.saver import Saver
-from tokenmill.train.watch import Watch
-from tokenmill.train.world import World
+from tokenmill.train.monitor.metrics import Recorder
+from tokenmill.train.ops.selection import kernel_settings
+from tokenmill.train.setup.job import Job
 
 # The first step compiles. In the second, DDP re-orders its buckets, and a size that varies is compiled as dynamic.
 MEASURED_STEP = 3
@@ -54,10 +54,18 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
     attention.install_sdpa()
     if recipe.attention.startswith("flash"):
         attention.install_flash(recipe.attention)
-    job = stand_in_job(recipe, devices, scratch)
-    watch = Watch(World(find_device()), stall_seconds=0)  # of a single rank, since the others have no heartbeat
+    job, state = stand_in_job(recipe, devices, scratch)
+    folder = RunFolder.of(job.recipe)
+    launch = Launch(
+        folder=folder,
+        recorder=Recorder(folder.path, state.step, is_main=False, trackers=[]),
+        interrupts=Interrupts(),
+        heartbeat=Heartbeat(World(find_device()), stall_seconds=0),  # of a single rank, since the others are fake
+        callbacks=[],
+        clock=lambda: 0.0,
+        earlier_seconds=0.0,
+    )
     world = FakeWorld(devices, is_sharded=job.runtime.engine == "fsdp2")
-    launch = Launch(Recorder(job, is_main=False), Interrupts(), watch, clock=lambda: 0.0, earlier_seconds=0.0)
 
     def after_step(completed: int, **_: Any) -> None:
         if completed == MEASURED_STEP:
@@ -66,8 +74,10 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
 
     with kernel_settings(job.runtime), FakeGpu(ledger):
         engine = _build_engine(job, world, ledger)
+        retention = Retention(job.recipe.checkpoint, job.engine_boundaries, state.kept_by_launch)
+        saver = Saver(engine, launch.folder, job.description, retention, None, runtime_api.returning(None))
         with suppress(_Measured):
-            outcome = Loop(job, engine, Saver(job, engine, None), launch).run(after_step)
+            outcome = Loop(job, state, engine, saver, launch).run(after_step)
             raise RuntimeError(f"The loop ended as {outcome} before step {MEASURED_STEP}.")
     breaks = {reason.splitlines()[0]: count for reason, count in counters["graph_break"].items()}
     return Rehearsal(job, engine, ledger, lowering.graphs, counters["stats"]["unique_graphs"], breaks)
@@ -75,8 +85,8 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
 
 def _build_engine(job: Job, world: World, ledger: Ledger) -> Engine:
     """With its weights left unfilled."""
-    trained = trained_names(empty_model(job.runtime.config), job.recipe.freeze)
-    engine = engine_for(job.runtime)(job.runtime, job.recipe.optimizer, world, dict.fromkeys(trained, 0))
+    trained = job.model.trained_names(job.recipe.freeze)
+    engine = engine_for(job.runtime)(job.model, job.runtime, job.recipe.optimizer, world, dict.fromkeys(trained, 0))
 
     def as_optimizer(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

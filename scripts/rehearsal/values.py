@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rehearsal.costs import tensors_in
+from tokenmill.scripts.rehearsal.costs import tensors_in
 
 SMALL_BYTES = 2**13  # enough for DDP's list of its parameters
 

@@ -1,30 +1,259 @@
-"""What a notebook or a script needs, from text to scores. Importing this loads neither torch nor Transformers."""
+"""tokenmill from Python, and what a plug-in registers with. The commands call these functions and print the results.
 
+Importing this loads neither torch nor Transformers, so each function imports what it needs.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.cli.text import pack
-from tokenmill.cli.text import tokenizer as train_tokenizer
-from tokenmill.eval import run
-from tokenmill.eval.curves import read_metrics
+from tokenmill import InputError
+from tokenmill.common import plugins, schema
+from tokenmill.common.logs import quieten_libraries
+from tokenmill.common.ownership import require_replaceable, require_vacant
+from tokenmill.common.run_layout import METRICS, read_metrics
 from tokenmill.eval.request import Request
-from tokenmill.release.locate import METRICS
-from tokenmill.train import schema
-from tokenmill.train.logs import quieten_libraries
+from tokenmill.train import callbacks, choices
+from tokenmill.train.callbacks import Callback, Event
+from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe, recipe_from
 
-__all__ = ["evaluate", "load_recipe", "metrics", "pack", "recipe_from", "train", "train_tokenizer"]
+if TYPE_CHECKING:
+    from tokenmill.data.formats import ShardReader
+    from tokenmill.data.manifest import Manifest
+    from tokenmill.data.tokenizer import Tokenizer
+
+__all__ = [
+    "Callback",
+    "Event",
+    "evaluate",
+    "export",
+    "load_recipe",
+    "metrics",
+    "pack",
+    "plan",
+    "quantize",
+    "recipe_from",
+    "register_callback",
+    "register_engine",
+    "register_format",
+    "register_optimizer",
+    "report",
+    "train",
+    "train_tokenizer",
+]
+
+Location = str | Path
 
 quieten_libraries()
 
 
-def metrics(run_folder: str | Path) -> list[dict[str, Any]]:
+# From text to tokens.
+
+
+def train_tokenizer(
+    texts: Location | Sequence[Location],
+    vocab_size: int,
+    output: Location,
+    sample_characters: int = 500_000_000,
+    column: str = "text",
+    subset: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    skip_broken: bool = False,
+    format: str | None = None,
+    split_on: str | None = None,
+    encoding: str | None = None,
+) -> "Tokenizer":
+    """Train a byte-level BPE tokenizer, and save it in `output`."""
+    from tokenmill.data import corpus, text, tokenizer
+
+    require_vacant(Path(output))
+    reading = text.TextOptions(column, subset, split, revision, format, split_on, encoding)
+    sample = corpus.sample_text(corpus.gather(_as_list(texts), reading), sample_characters, skip_broken)
+    trained = tokenizer.train_tokenizer(sample, vocab_size)
+    trained.save(Path(output))
+    return trained
+
+
+def pack(
+    texts: Location | Sequence[Location],
+    tokenizer: Location,
+    output: Location,
+    weight: Sequence[str] | Mapping[str, float] | None = None,
+    eos: str | None = None,
+    max_tokens: int | None = None,
+    valid_fraction: float = 0.0,
+    shard_tokens: int = 100_000_000,
+    column: str = "text",
+    subset: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    skip_broken: bool = False,
+    format: str | None = None,
+    split_on: str | None = None,
+    encoding: str | None = None,
+) -> "Manifest":
+    """Tokenize text into shards, or go on with that. `weight` is by source name, or a list of NAME=NUMBER."""
+    from tokenmill.data import corpus, text
+    from tokenmill.data import pack as packing
+    from tokenmill.data.pack_job import PackOptions
+    from tokenmill.data.tokenizer import load_tokenizer
+
+    options = PackOptions(
+        weights=_weights_by_name(weight or ()),
+        eos=eos,
+        max_tokens=max_tokens,
+        valid_fraction=valid_fraction,
+        shard_tokens=shard_tokens,
+    )
+    reading = text.TextOptions(column, subset, split, revision, format, split_on, encoding)
+    sources = corpus.gather(_as_list(texts), reading)
+    return packing.pack(sources, load_tokenizer(tokenizer), Path(output), options, skip_broken)
+
+
+def _as_list(given: Location | Sequence[Location]) -> list[str]:
+    several = [given] if isinstance(given, str | Path) else given
+    return [str(each) for each in several]
+
+
+def _weights_by_name(given: Sequence[str] | Mapping[str, float]) -> dict[str, float]:
+    if isinstance(given, Mapping):
+        return {name: float(weight) for name, weight in given.items()}
+    weights = {}
+    for entry in _as_list(given):
+        name, _, text = entry.partition("=")
+        number = schema.parse_number(text)
+        if number is None:
+            raise InputError(f"--weight {entry} is not NAME=NUMBER. Write it as in --weight code=0.3.")
+        if name in weights:
+            raise InputError(f"--weight names {name} twice. Give each source one weight.")
+        weights[name] = float(number)
+    return weights
+
+
+# Around a run. `train`, `load_recipe` and `recipe_from` have their homes in tokenmill.train.
+
+
+def plan(
+    recipe: Recipe, devices: int | None = None, mfu: float | None = None, gpu: str | None = None
+) -> dict[str, Any]:
+    """What a recipe will do and cost, as `tokenmill plan --json` prints it."""
+    from tokenmill.tools import plan as planning
+
+    return planning.plan(recipe, devices, mfu, gpu)
+
+
+def metrics(run_folder: Location) -> list[dict[str, Any]]:
     """A record for each logged step."""
     return read_metrics(Path(run_folder) / METRICS)
 
 
-def evaluate(model: str | Path, **options: Any) -> dict[str, Any]:
+def report(runs: Location | Sequence[Location], output: Location = "report.html", png: Location | None = None) -> Path:
+    """Plot runs on one page, and give its path."""
+    from tokenmill.eval.runs import read_runs
+
+    loaded = read_runs([Path(run) for run in _as_list(runs)])
+    from tokenmill.eval.report import is_report, write_report  # Matplotlib is slow to import, so errors come first
+
+    require_replaceable(Path(output), is_report, "report")
+    write_report(loaded, Path(output), Path(png) if png else None)
+    return Path(output)
+
+
+# With a trained model: a run, a checkpoint, a model folder or a Hub id.
+
+
+def evaluate(model: Location, **options: Any) -> dict[str, Any]:
     """What `tokenmill eval` writes to its file. The options are the keys of a recipe's `evaluation`."""
-    run.check(request := schema.convert(Request, options, "evaluation"))
-    return run.evaluate(str(model), request)
+    from tokenmill.eval import run
+
+    return run.evaluate(str(model), schema.convert(Request, options, "evaluation"))
+
+
+def export(
+    model: Location, to: str, output: Location, scores: Sequence[Location] = (), license: str | None = None
+) -> float:
+    """Write a model as `hub`, `stock` or `gguf`. Gives how far the export's logits are from the source's."""
+    from tokenmill.release.scores import read_scores
+
+    if to not in ("hub", "stock", "gguf"):
+        raise InputError(f"There is no export to {to}. Use hub, stock or gguf.")
+    further = [read_scores(Path(path)) for path in _as_list(scores)]
+    from tokenmill.release import export as exporting
+
+    return exporting.export(str(model), to, Path(output), further, license)
+
+
+def quantize(
+    model: Location,
+    bits: int,
+    output: Location,
+    text: str | None = None,
+    tokens: str | None = None,
+    group_size: int | None = None,
+    calibration_tokens: int | None = None,
+) -> dict[str, Any]:
+    """Write a model in 8 or 4 bits. Gives what that costs, as `tokenmill quantize --json` prints it."""
+    if bits not in (8, 4):
+        raise InputError(f"--bits is {bits}. Use 8 or 4.")
+    require_vacant(Path(output))
+    from tokenmill.eval.quantized import quantize_and_measure
+
+    return quantize_and_measure(str(model), bits, Path(output), text, tokens, group_size, calibration_tokens)
+
+
+# For plug-ins. docs/extending.md has an example of each.
+
+
+def register_optimizer(name: str, optimizer: type, moments: int = 1) -> None:
+    """For `optimizer.name`. It is a subclass of `MatrixOptimizer`, which keeps `moments` tensors for each matrix."""
+    from tokenmill.train.matrix_optimizer import MatrixHook
+
+    _require_subclass(optimizer, MatrixHook, "tokenmill.train.matrix_optimizer.MatrixOptimizer")
+    if moments not in (1, 2):
+        raise InputError(f"The optimizer {name} asks for {moments} moments. A checkpoint holds 1 or 2.")
+    key = _free_name(name, "optimizer", choices.BUILT_IN_OPTIMIZERS)
+    choices.OPTIMIZERS[key] = choices.OptimizerKind(optimizer.__name__, optimizer, moments)
+
+
+def register_engine(name: str, engine: type) -> None:
+    """For `engine`. It is a subclass of `Engine`, whose memory is estimated as that of whole replicas."""
+    from tokenmill.train.engines import Engine
+
+    _require_subclass(engine, Engine, "tokenmill.train.engines.Engine")
+    key = _free_name(name, "engine", [*choices.BUILT_IN_ENGINES, "auto"])
+    choices.ENGINES[key] = choices.EngineKind(engine)
+
+
+def register_format(name: str, read: "ShardReader", suffixes: str | Sequence[str]) -> None:
+    """`read` gets a path and its first bytes, and gives a `Shard`, or None for a file of another kind.
+
+    Files in a folder are found by their `suffixes`.
+    """
+    from tokenmill.data import formats
+
+    dotted = ["." + suffix.lstrip(".") for suffix in _as_list(suffixes)]
+    formats.PLUGIN_FORMATS[_free_name(name, "format", formats.FORMATS)] = (dotted, read)
+
+
+def register_callback(callback: Callback) -> None:
+    """From a plug-in, it is for the recipes that name that. From elsewhere, it is for every run of this process."""
+    if not isinstance(callback, Callback):
+        raise InputError(f"{callback!r} is no callback. Pass an instance of a subclass of tokenmill.api.Callback.")
+    plugin = plugins.importing[-1] if plugins.importing else None
+    callbacks.REGISTERED.append((callback, plugin))
+
+
+def _require_subclass(given: Any, base: type, base_name: str) -> None:
+    if not (isinstance(given, type) and issubclass(given, base)):
+        raise InputError(f"{given!r} cannot be registered. Pass a subclass of {base_name}, not an instance.")
+
+
+def _free_name(name: str, kind: str, built_in: Sequence[str]) -> str:
+    """A recipe's names are read in lower case. A stored run must find under a built-in name what it trained with."""
+    key = name.strip().lower()
+    if key in built_in:
+        raise InputError(f"tokenmill has its own {kind} named {key}. Choose another name.")
+    return key

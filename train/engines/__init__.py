@@ -1,14 +1,13 @@
-"""Ways to spread a model over processes. A new one is a subclass of `Engine`, and a line in choices.py."""
+"""Ways to spread a model over processes. A new one is a subclass of `Engine`, with a name in choices.py."""
 
-import pkgutil
-
+from tokenmill.train.choices import ENGINES, class_of
+from tokenmill.train.config.runtime import Runtime
 from tokenmill.train.engines.base import Engine
-from tokenmill.train.runtime import Runtime
 
 __all__ = ["Engine", "engine_for"]
 
-PARALLEL = "tokenmill.train.engines.parallel:Parallel"
-
 
 def engine_for(runtime: Runtime) -> type[Engine]:
-    return pkgutil.resolve_name(PARALLEL if runtime.parallel.is_used else runtime.kind.code)
+    """Tensor and pipeline parallelism are axes of the mesh engine, which can also keep its replicas whole."""
+    kind = ENGINES["fsdp2"] if runtime.parallel.is_used else runtime.engine_kind
+    return class_of(kind.code)

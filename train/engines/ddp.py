@@ -1,74 +1,83 @@
 """One process, or a whole replica on each."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
-from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
+from tokenmill.train import compat
+from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, OptionalReader, total_norm
+from tokenmill.train.engines.working_weights import WorkingWeights
 from tokenmill.train.matrix_optimizer import Piece
-from tokenmill.train.model_setup import empty_model
-from tokenmill.train.optimizer import allocate_state, build_optimizer
+from tokenmill.train.models.adapter import Role
+from tokenmill.train.optim.groups import allocate_state, build_optimizer
 
 
 class DDP(Engine):
     def build(self) -> None:
-        self.model = self.prepare(empty_model(self.config))
+        self.model = self.new_part()
+        self.model.allocate(self.world.device)
+        self.masters = dict(self.model.named_parameters())
+        decays = [self.masters[name] for name, role in self.adapter.roles.items() if role is Role.DECAY]
+        self.working = WorkingWeights(self.model, self.runtime.dtype, kept_in_fp32=decays)
+
         self.wrapped = self.distribute()
         on_nccl = self.world.device.type == "cuda"  # gloo cannot average
-        if on_nccl and isinstance(self.wrapped, DistributedDataParallel) and not self.wrapped._comm_hooks:
+        if on_nccl and isinstance(self.wrapped, DistributedDataParallel) and not compat.has_comm_hook(self.wrapped):
             self.wrapped.register_comm_hook(self.wrapped.process_group, _average)
-        self.optimizer = build_optimizer(dict(self.model.named_parameters()), self.groups, self.settings)
+
+        self.optimizer = build_optimizer(self.masters, self.groups, self.settings)
         allocate_state(self.optimizer)
+
+    def distribute(self) -> torch.nn.Module:
+        if self.world.size > 1:  # DDP moves the gradients that it finds into its buckets, so that there is one copy
+            for name in self.groups:
+                self.masters[name].grad = torch.zeros_like(self.masters[name])
+        return self.world.accelerator.prepare_model(self.model, device_placement=False)
 
     def close(self) -> None:
         self.world.accelerator.free_memory()
 
-    def distribute(self) -> torch.nn.Module:
-        self.allocate()
-        self.working.attach(self.model, self.model.model.layers)
-        if self.world.size > 1:  # DDP moves the gradients that it finds into its buckets, so that there is one copy
-            for parameter in self.model.parameters():
-                parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        return self.world.accelerator.prepare_model(self.model, device_placement=False)
-
-    def allocate(self) -> None:
-        self.model.to_empty(device=self.world.device)
-        self.model.tie_weights()  # new storage has undone the tie
-
-    def stored(self, name: str, kind: str) -> Tensor:
-        parameter = self.model.get_parameter(name)
-        if kind == WEIGHT:
-            return parameter
-        return parameter.grad if kind == GRADIENT else self.optimizer.state[parameter][kind]
-
     def read(self, name: str, kind: str) -> Tensor:
-        return self.stored(name, kind).detach()
+        master = self.masters[name]
+        if kind == WEIGHT:
+            return master.detach()
+        if kind == GRADIENT:
+            return master.grad
+        return self.optimizer.state[master][kind]
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
-        self.stored(name, kind).copy_(value)
+        self.read(name, kind).copy_(value)
 
     def piece(self, name: str) -> Piece:
-        return Piece.of_rows(self.shapes[name], self.model.get_parameter(name), None)
+        return Piece.of_rows(self.shapes[name], self.masters[name], sharers=None)
 
-    def grad_norm(self) -> Tensor:
-        return total_norm(self.gradients())
-
-    def gradients(self) -> list[Any]:
-        return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]
-
-    def clear_gradients(self) -> None:
-        in_buckets = isinstance(self.wrapped, DistributedDataParallel)
-        self.working.clear_gradients(self.model.parameters(), keep_storage=in_buckets)
+    def load(self, readers: Mapping[str, OptionalReader]) -> None:
+        super().load(readers)
+        self.working.refresh()
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)
 
+    def grad_norm(self) -> Tensor:
+        return total_norm(self.masters[name].grad for name in self.groups)
 
-def _average(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Within the all-reduce. Left to itself, DDP would first divide every gradient in a pass of its own."""
+    def update(self) -> None:
+        self.optimizer.step()
+        self.working.refresh()
+        in_buckets = isinstance(self.wrapped, DistributedDataParallel)
+        self.working.clear_gradients(self.masters.values(), keep_storage=in_buckets)
+
+
+def _average(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    """Within the all-reduce. Left to itself, DDP would first divide every gradient in a pass of its own.
+
+    DDP checks these annotations.
+    """
     work = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, group, async_op=True)
     return work.get_future().then(lambda done: done.value()[0])

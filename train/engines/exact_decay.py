@@ -1,35 +1,42 @@
 """The recurrent mixers' decay in fp32, under the engines that round every parameter to half precision.
 
-A rate's rounding error compounds over a sequence. But FSDP2 casts a block as a whole, and ZeRO keeps flat buffers of
+A decay's rounding error compounds over a sequence. But FSDP2 casts a block as a whole, and ZeRO keeps flat buffers of
 one type. Taking a `Decay` out of those would need hooks within the compiled block. So each is told what the rounding
 took from its parameters, and adds that back, which restores the fp32 values to the bit.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from tokenmill.modeling.recurrent import Decay
+from tokenmill.train import compat
+from tokenmill.train.distributed.world import World
 from tokenmill.train.matrix_optimizer import Piece
-from tokenmill.train.world import World
 
 
 class ExactDecay:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        """`dtype` is what the engine rounds a decay's parameters to."""
-        self.dtype, self.device = dtype, device
+    def __init__(
+        self,
+        parts: Iterable[nn.Module],
+        shapes: Mapping[str, torch.Size],
+        pieces: Mapping[str, Piece],
+        dtype: torch.dtype,
+        shards: World,
+    ) -> None:
+        """`shapes` are those of the decays' parameters. `pieces` has this rank's part of those that are trained."""
+        self.dtype = dtype
+        self.shards = shards
+        self.pieces: Mapping[str, Piece] = {}
         self.errors: dict[str, Tensor] = {}  # by parameter name
-
-    def attach(self, model: nn.Module, shapes: Mapping[str, torch.Size]) -> None:
-        """`shapes` are those of the whole parameters, which ZeRO-3 has sharded by now."""
-        if self.dtype == torch.float32:
+        if dtype == torch.float32:
             return
+        self.pieces = pieces
+        modules = {path: module for part in parts for path, module in part.named_modules()}
         for name, shape in shapes.items():
             path, _, leaf = name.rpartition(".")
-            if isinstance(owner := model.get_submodule(path), Decay):
-                error = torch.zeros(shape, device=self.device)
-                owner.rounding_errors[leaf] = self.errors.setdefault(name, error)  # a pipeline's parts share them
+            self.errors[name] = torch.zeros(shape, device=shards.device)
+            vars(modules[path])["rounding_errors"][leaf] = self.errors[name]
 
     def write(self, name: str, value: Tensor) -> None:
         """Take note of a whole parameter's new value, if it is a decay's."""
@@ -37,16 +44,16 @@ class ExactDecay:
             self.errors[name].copy_(self._error_of(value))
 
     @torch.no_grad()
-    def refresh(self, pieces: Mapping[str, Piece], sharers: World) -> None:
-        """After an update, from the masters. `pieces` has this rank's part of those that `sharers` divide up."""
-        if not pieces:
+    def refresh(self) -> None:
+        """After an update, from the masters. Each rank adds its pieces to zeros, so that the sum is the whole."""
+        if not self.pieces:
             return
-        errors = [self.errors[name] for name in pieces]
+        errors = [self.errors[name] for name in self.pieces]
         sizes = [len(error) for error in errors]
-        values = torch.zeros(sum(sizes), device=self.device)
-        for whole, piece in zip(values.split(sizes), pieces.values(), strict=True):
+        values = torch.zeros(sum(sizes), device=self.shards.device)
+        for whole, piece in zip(values.split(sizes), self.pieces.values(), strict=True):
             whole[piece.elements.start : piece.elements.stop].copy_(piece.within(piece.master))
-        torch._foreach_copy_(errors, self._error_of(sharers.sum(values)).split(sizes))
+        compat.foreach_copy_(errors, self._error_of(self.shards.sum(values)).split(sizes))
 
     def _error_of(self, values: Tensor) -> Tensor:
         return values - values.to(self.dtype)

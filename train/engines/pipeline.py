@@ -1,76 +1,124 @@
 """Running micro-batches through a model's parts, on the schedules of torch.distributed.pipelining."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from tokenmill.train.engines.parts import Part
-from tokenmill.train.feed import MicroBatch
+from tokenmill.modeling.fused_loss import IGNORE
+from tokenmill.train.config.pipeline import PipelineLayout
+from tokenmill.train.distributed.world import World
+from tokenmill.train.models.adapter import ModelPart
+from tokenmill.train.models.micro_batch import MicroBatch
+
+VALIDATION_MICRO_BATCHES = 4  # at a time, for each stage
 
 
 @dataclass(frozen=True)
-class Shape:
+class RoundShape:
     """What a schedule is built for."""
 
-    count: int
-    rows: torch.Size
+    micro_batches: int
+    input_shape: torch.Size  # [batch, time]
     trains: bool
 
 
 class Pipeline:
+    """A schedule would split the tensors itself. So it gets numbers, by which each part looks its micro-batch up."""
+
     def __init__(
-        self, parts: Mapping[int, Part], group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype
+        self, parts: Mapping[int, ModelPart], layout: PipelineLayout, stages: World, width: int, dtype: torch.dtype
     ) -> None:
-        """`parts` are this rank's, by their number in the whole. `dtype` is that of the hidden states between them."""
-        self.parts, self.group, self.device, self.dtype = parts, group, device, dtype
-        self.shape: Shape | None = None
+        """`parts` are this rank's, by their number in the whole. `width` and `dtype` are the hidden states'."""
+        self.parts = parts
+        self.layout = layout
+        self.stages = stages
+        self.width = width
+        self.dtype = dtype
+
+        # Only one schedule is kept, since each holds a buffer for every micro-batch.
+        self.shape: RoundShape | None = None
         self.schedule: Any = None
-        for part in parts.values():  # ahead of FSDP's hook, which would move the number to the GPU
-            part.register_forward_pre_hook(_pick_micro_batch, prepend=True, with_kwargs=True)
+        # Of the round that is running.
+        self.micro_batches: list[MicroBatch] = []
+        self.scale: Tensor | float = 1.0
+        self.loss = torch.zeros((), device=stages.device)
+
+        for part in parts.values():
+            # Ahead of FSDP's hook, which would move the number to the GPU.
+            part.register_forward_pre_hook(self._look_up_micro_batch, prepend=True, with_kwargs=True)
+            if part.is_last:  # a stage's output needs a dimension
+                part.register_forward_hook(lambda _part, _inputs, loss: loss[None])
         # NCCL sets a group up at its first use, which all must reach together. In 1F1B they would not.
-        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        stages.sum(torch.zeros(1, device=stages.device))
 
-    def run(self, micro_batches: list[MicroBatch], scale: Tensor | None) -> Tensor:
-        """The summed loss on the last stage, and 0 on the others. With a `scale`, also its gradients times that."""
-        shape = Shape(len(micro_batches), micro_batches[0]["input_ids"].shape, trains=scale is not None)
-        if shape != self.shape:  # only one is kept, since each holds a buffer for every micro-batch
-            self.shape, self.schedule = shape, self.schedule_for(shape)
-        total, numbers = torch.zeros((), device=self.device), torch.arange(shape.count)
+    def train(self, micro_batches: list[MicroBatch], scale: Tensor) -> Tensor:
+        """The gradients of `scale` times the summed loss. Returns that loss, on every stage."""
+        hidden_bytes = micro_batches[0].input_ids.numel() * self.width * self.dtype.itemsize
+        size = self.layout.round_size(len(micro_batches), hidden_bytes)
+        self.scale = scale
+        total = torch.zeros((), device=self.stages.device)
+        for start in range(0, len(micro_batches), size):
+            total += self._run_round(micro_batches[start : start + size], trains=True)
+        return self.stages.sum(total)
 
-        def score(loss: Tensor, _: Tensor) -> Tensor:
-            total.add_(loss.detach().sum())
-            return loss.sum() * (1 if scale is None else scale)
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
+        total = torch.zeros((), dtype=torch.float64, device=self.stages.device)
+        waiting = iter(micro_batches)
+        while group := list(islice(waiting, VALIDATION_MICRO_BATCHES * self.stages.size)):
+            # A schedule takes a multiple of its stages, so the last round is filled up.
+            without_targets = group[0]._replace(targets=torch.full_like(group[0].targets, IGNORE))
+            group += [without_targets] * (-len(group) % self.stages.size)
+            total += self._run_round(group, trains=False)
+        return self.stages.sum(total)
 
-        self.score: Callable[[Tensor, Tensor], Tensor] = score
-        walk = self.schedule.step if shape.trains else self.schedule.eval
-        first_input = [numbers] if 0 in self.parts else []
-        walk(*first_input, target=numbers, return_outputs=False, batches=Whole(micro_batches), number=numbers)
-        return total
+    def _run_round(self, micro_batches: list[MicroBatch], trains: bool) -> Tensor:
+        """The summed loss on the last stage, and 0 on the others."""
+        shape = RoundShape(len(micro_batches), micro_batches[0].input_ids.shape, trains)
+        if shape != self.shape:
+            self.shape = shape
+            self.schedule = self.schedule_for(shape)
+        self.micro_batches = micro_batches
+        self.loss = torch.zeros((), device=self.stages.device)
 
-    def schedule_for(self, shape: Shape) -> Any:
-        total, stages = len(self.parts) * self.group.size(), []
-        for number, part in self.parts.items():
-            size = (*shape.rows, part.config.hidden_size)
-            hidden = torch.empty(size, dtype=self.dtype, device="meta", requires_grad=shape.trains)
-            takes = torch.empty(1, dtype=torch.int64, device="meta") if part.is_first else hidden
-            gives = torch.empty(1, device="meta", requires_grad=shape.trains) if part.is_last else hidden
-            stages.append(PipelineStage(part, number, total, self.device, takes, gives, group=self.group))
-        kind: Any = ScheduleInterleaved1F1B if len(stages) > 1 else Schedule1F1B
-        # The loss is divided by the step's targets already.
-        return kind(
-            stages if len(stages) > 1 else stages[0], shape.count, lambda *given: self.score(*given), scale_grads=False
+        numbers = torch.arange(len(micro_batches))
+        inputs = [numbers] if 0 in self.parts else []
+        run = self.schedule.step if trains else self.schedule.eval
+        run(*inputs, target=numbers, return_outputs=False, number=numbers)
+        return self.loss
+
+    def schedule_for(self, shape: RoundShape) -> Any:
+        hidden = torch.empty(
+            *shape.input_shape, self.width, dtype=self.dtype, device="meta", requires_grad=shape.trains
         )
+        number = torch.empty(1, dtype=torch.int64, device="meta")
+        loss = torch.empty(1, device="meta", requires_grad=shape.trains)
+        stages = [
+            PipelineStage(
+                part,
+                stage_index=index,
+                num_stages=len(self.parts) * self.stages.size,
+                device=self.stages.device,
+                input_args=number if part.is_first else hidden,
+                output_args=loss if part.is_last else hidden,
+                group=self.stages.group,
+            )
+            for index, part in self.parts.items()
+        ]
+        # The scale has the step's count of targets in it already.
+        if len(stages) == 1:
+            return Schedule1F1B(stages[0], shape.micro_batches, self._scaled_loss, scale_grads=False)
+        return ScheduleInterleaved1F1B(list(stages), shape.micro_batches, self._scaled_loss, scale_grads=False)
 
+    def _look_up_micro_batch(self, part: ModelPart, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+        micro = self.micro_batches[int(kwargs["number"])]
+        hidden = None if part.is_first else args[0]
+        return (micro, hidden), {}
 
-def _pick_micro_batch(part: Part, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A micro-batch comes by its number, which a schedule can split."""
-    return (*args, kwargs["batches"][int(kwargs["number"])]), {}
-
-
-class Whole(list[MicroBatch]):
-    """A list that a schedule passes on as it is. It would cut up each tensor within a plain one."""
+    def _scaled_loss(self, loss: Tensor, _target: Tensor) -> Tensor:
+        self.loss += loss.detach().sum()
+        return loss.sum() * self.scale

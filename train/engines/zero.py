@@ -6,6 +6,7 @@ names the versions that are tested.
 """
 
 import logging
+import math
 import os
 import warnings
 from abc import abstractmethod
@@ -17,13 +18,13 @@ import torch
 from torch import Tensor
 
 from tokenmill import needs_extra
-from tokenmill.modeling import TokenmillForCausalLM
-from tokenmill.modeling.block import Block
-from tokenmill.train import launcher
+from tokenmill.train.distributed import launcher
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece
-from tokenmill.train.model_setup import empty_model
-from tokenmill.train.optimizer import ADAMW, allocate_state, build_optimizer
+from tokenmill.train.models.adapter import ModelPart
+from tokenmill.train.optim.groups import ADAMW, allocate_state, build_optimizer
+
+LARGEST_BUCKET = 200_000_000  # elements
 
 
 def import_deepspeed(device: str) -> ModuleType:
@@ -40,13 +41,14 @@ class Zero(Engine):
     wrapped: Any
 
     def build(self) -> None:
-        self.deepspeed = import_deepspeed(self.runtime.device)
+        self.deepspeed = import_deepspeed(self.runtime.device_type)
         self.world.ensure_process_group()
-        if self.runtime.device == "cuda" and self.runtime.offload != "none":  # the CPU then steps the optimizer
+        if self.runtime.on_gpu and self.runtime.offload != "none":  # the CPU then steps the optimizer
             torch.set_num_threads(launcher.withheld_threads() or torch.get_num_threads())
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even where no launcher has set it
         self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-        self.model = self.prepare(self.build_model())
+        self.shards = self.world
+        self.model = self.build_model()
         self.frozen: dict[str, Tensor] = {}  # DeepSpeed keeps only their working copy, which bf16 would round
         self.optimizer = build_optimizer(dict(self.model.named_parameters()), self.groups, self.settings)
         self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
@@ -60,7 +62,7 @@ class Zero(Engine):
             parameter.data = parameter.new_empty(0)
 
     @abstractmethod
-    def build_model(self) -> TokenmillForCausalLM: ...
+    def build_model(self) -> ModelPart: ...
 
     @abstractmethod
     def masters(self) -> list[Tensor]:
@@ -72,23 +74,22 @@ class Zero(Engine):
     @property
     def overlaps(self) -> bool:
         """Whether gradients are reduced on a stream of their own, during the backward pass."""
-        return self.runtime.device == "cuda" and self.world.size > 1
+        return self.runtime.on_gpu and self.world.size > 1
 
     def deepspeed_config(self) -> dict[str, Any]:
-        runtime, on_gpu = self.runtime, self.runtime.device == "cuda"
-        parameters = sum(shape.numel() for shape in self.shapes.values())
-        bucket = min(parameters, 200_000_000)
+        runtime = self.runtime
+        parameters = self.adapter.parameter_count
         zero: dict[str, Any] = {
-            "stage": runtime.kind.shards,
+            "stage": runtime.engine_kind.shards,
             "overlap_comm": self.overlaps,
-            "reduce_bucket_size": bucket,
+            "reduce_bucket_size": min(parameters, LARGEST_BUCKET),
         }
         if self.settings.name != ADAMW:  # the others step their whole group at once, so ZeRO-3 must not divide that
             zero["sub_group_size"] = 2 * parameters
         if runtime.offload != "none":
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": runtime.on_gpu}
         if runtime.offload == "all":
-            zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpu}
+            zero["offload_param"] = {"device": "cpu", "pin_memory": runtime.on_gpu}
         return {
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
@@ -118,11 +119,11 @@ class Zero(Engine):
         self.wrapped.step()
 
     def read(self, name: str, kind: str) -> Tensor:
-        parameter, tools = self.model.get_parameter(name), self.deepspeed.utils
         if name in self.frozen:
-            own = self.frozen[name].to(self.world.device)
-            torch.distributed.all_gather(list((whole := own.new_empty(self.world.size, len(own))).unbind()), own)
-            return whole.flatten()[: self.shapes[name].numel()].view(self.shapes[name])
+            padded = self.world.concatenate(self.frozen[name].to(self.world.device))
+            return padded[: self.shapes[name].numel()].view(self.shapes[name])
+        parameter = self.model.get_parameter(name)
+        tools = self.deepspeed.utils
         if kind == WEIGHT:
             return tools.safe_get_full_fp32_param(parameter).detach()
         if kind == GRADIENT:
@@ -130,8 +131,9 @@ class Zero(Engine):
         return tools.safe_get_full_optimizer_state(parameter, kind)
 
     def own_share(self, value: Tensor) -> Tensor:
-        share, rank = -(-value.numel() // self.world.size), self.world.rank
-        part = value.flatten()[share * rank : share * (rank + 1)]
+        """As ZeRO-3 cuts a tensor: flat, in equal shares, with zeros at the end."""
+        share = math.ceil(value.numel() / self.world.size)
+        part = value.flatten()[share * self.world.rank :][:share]
         return torch.nn.functional.pad(part, (0, share - len(part)))
 
     @staticmethod
@@ -152,7 +154,8 @@ class Zero12(Zero):
 
     def _end_backward_without_waiting(self) -> None:
         """DeepSpeed has the host wait for the reductions after each backward pass. Only the main stream needs to."""
-        zero, accelerator = self.zero, self.deepspeed.get_accelerator()
+        zero = self.zero
+        accelerator = self.deepspeed.get_accelerator()
         usual_end = zero.independent_gradient_partition_epilogue
 
         def end() -> None:
@@ -166,9 +169,9 @@ class Zero12(Zero):
 
         zero.independent_gradient_partition_epilogue = end
 
-    def build_model(self) -> TokenmillForCausalLM:
-        model = empty_model(self.config).to(self.runtime.dtype).to_empty(device=self.world.device)
-        model.tie_weights()
+    def build_model(self) -> ModelPart:
+        model = self.new_part().to(self.runtime.dtype)
+        model.allocate(self.world.device)
         return model
 
     @property
@@ -182,7 +185,9 @@ class Zero12(Zero):
         return self.zero.single_partition_of_fp32_groups
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
-        parameter, tools, value = self.model.get_parameter(name), self.deepspeed.utils, value.contiguous()
+        parameter = self.model.get_parameter(name)
+        tools = self.deepspeed.utils
+        value = value.contiguous()
         if kind == WEIGHT:
             if name in self.groups:
                 tools.safe_set_full_fp32_param(parameter, value)
@@ -194,12 +199,15 @@ class Zero12(Zero):
 
     def piece(self, name: str) -> Piece:
         parameter: Any = self.model.get_parameter(name)
-        if (mapping := parameter._hp_mapping) is None:
+        mapping = parameter._hp_mapping
+        if mapping is None:  # none of it lies on this rank
             methods = [group["method"] for group in self.optimizer.param_groups]
             return Piece(range(0), self.masters()[methods.index(self.groups[name].method)])
-        start, count = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        start = mapping.lp_fragment_address.start
         return Piece(
-            range(start, start + count), self.masters()[mapping.param_group_index], mapping.hp_fragment_address.start
+            elements=range(start, start + mapping.lp_fragment_address.numel),
+            master=self.masters()[mapping.param_group_index],
+            offset=mapping.hp_fragment_address.start,
         )
 
     def grad_norm(self) -> Tensor:
@@ -211,21 +219,22 @@ class Zero12(Zero):
 class Zero3(Zero):
     """Stage 3: the weights too are sharded, from the moment that each is created."""
 
-    def build_model(self) -> TokenmillForCausalLM:
+    def build_model(self) -> ModelPart:
         from transformers.initialization import no_init_weights
 
         with (
             self.deepspeed.zero.Init(config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False),
             no_init_weights(),
         ):
-            model = TokenmillForCausalLM(self.config)
-        model.tie_weights()
-        self.deepspeed.utils.set_z3_leaf_modules(model, [Block])  # one gather per block
+            model = self.adapter.build(self.runtime.attention, self.groups)
+        self.deepspeed.utils.set_z3_leaf_modules(
+            model, list({type(block) for block in model.blocks})
+        )  # one gather each
         # Without a gradient for a block's inputs, as behind frozen embeddings, it loses its weights too early.
-        model.enable_input_require_grads()
+        model.embedding.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
         # The fused loss uses the head's weight without calling the head.
-        self.deepspeed.zero.register_external_parameter(model, model.lm_head.weight)
-        return model
+        self.deepspeed.zero.register_external_parameter(model, model.head.weight)
+        return self.prepare(model)
 
     def masters(self) -> list[Tensor]:
         return self.zero.fp32_partitioned_groups_flat
@@ -239,7 +248,9 @@ class Zero3(Zero):
         return Piece(elements, self.masters()[partition], offset)
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
-        parameter, tools, part = self.model.get_parameter(name), self.deepspeed.utils, self.own_share(value)
+        parameter = self.model.get_parameter(name)
+        tools = self.deepspeed.utils
+        part = self.own_share(value)
         if kind == WEIGHT:
             if name in self.groups:
                 tools.safe_set_local_fp32_param(parameter, part)

@@ -1,1 +1,1 @@
-"""Fast kernels for a CPU. `train/kernels.py` puts them into a model."""
+"""Fast kernels. `selection.py` chooses among them, and a model's adapter puts them in place."""

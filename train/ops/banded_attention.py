@@ -1,7 +1,7 @@
 """Causal attention for a CPU without a C++ compiler, as an entry of Transformers' attention interface.
 
-SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass. For rows up to
-LONGEST_ROW it is faster to go through the queries in bands, skip what is masked, and keep the probabilities.
+SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass. For sequences up to
+LONGEST tokens it is faster to go through the queries in bands, skip what is masked, and keep the probabilities.
 """
 
 from typing import Any
@@ -12,9 +12,11 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
+from tokenmill.train import compat
+
 NAME = "tokenmill_banded"
 BAND = 64
-SHORTEST_ROW, LONGEST_ROW = 128, 1024
+SHORTEST, LONGEST = 128, 1024
 
 
 def _bands(length: int) -> list[tuple[int, int]]:
@@ -42,7 +44,7 @@ def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bands: li
     for (start, end), probabilities in zip(_bands(query.shape[1]), bands, strict=True):
         band_grad = grad[:, start:end]
         value_grad[:, :end] += probabilities.mT @ band_grad
-        scores_grad = torch._softmax_backward_data(band_grad @ value[:, :end].mT, probabilities, -1, grad.dtype)
+        scores_grad = compat.softmax_backward(band_grad @ value[:, :end].mT, probabilities, -1, grad.dtype)
         query_grad[:, start:end] = scores_grad @ key[:, :end]
         key_grad[:, :end] += scores_grad.mT @ query[:, start:end]
     return [query_grad, key_grad, value_grad]

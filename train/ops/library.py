@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
-from tokenmill.train.compile_cache import compile_cache
-from tokenmill.train.hardware import cpp_compiler, cpu_units
+from tokenmill.train.distributed.hardware import cpu_units
+from tokenmill.train.distributed.toolchain import cpp_compiler
+from tokenmill.train.ops.compile_cache import compile_cache
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,47 @@
+"""Text on its way to other eyes: a terminal, a log, a report, a card or a tracker."""
+
+import re
+from typing import Any
+
+# Control characters but for tabs and line breaks, the marks that reverse text, and bytes that are no text.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+URL_LOGIN = re.compile(r"(?<=://)([^\s/:@]*:)[^\s]*@")
+URL_QUERY = re.compile(r"(?i)([?&][\w.-]*(?:sig|token|key|secret|password|credential)[\w.-]*=)[^\s&'\"]+")
+FOLDERS_OF_PATH = re.compile(r"""(?<![\w:/.*~-])/(?:[^/\n'",;:]+/)+(?=[^/\s]+/[^/\s])""")
+
+
+def inert(text: str) -> str:
+    """With nothing in it that a terminal would obey."""
+    return CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def without_secrets(value: Any) -> Any:
+    """Text, or what YAML holds, without the passwords and signatures of its URLs."""
+    if isinstance(value, dict):
+        return {key: without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        return URL_QUERY.sub(r"\1***", URL_LOGIN.sub(r"\1***@", value))
+    return value
+
+
+def for_sharing(text: str) -> str:
+    """For what leaves the machine. Of an absolute path, only the last two parts stay."""
+    return inert(FOLDERS_OF_PATH.sub(".../", without_secrets(text)))
+
+
+def counted(number: float, noun: str) -> str:
+    """As in "1 process" and "1,024 processes"."""
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number:,.10g} {noun}{ending}"
+
+
+def duration(seconds: float) -> str:
+    """In the unit that a person would choose."""
+    for unit, length, up_to in (("seconds", 1, 100), ("minutes", 60, 100), ("hours", 3600, 72)):
+        if seconds < length * up_to:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds / 86_400:.1f} days"

@@ -1,0 +1,196 @@
+#!/usr/bin/env python3
+"""Write the tables of docs/recipes.md and docs/model.md from the dataclasses, and docs/commands.md from the commands.
+
+In a page, `<!-- keys: data batch -->` and `<!-- end -->` hold the table of those sections; `*` is all the others.
+"""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import re
+import textwrap
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import typer
+
+from tokenmill.cli import app
+from tokenmill.common.policies import Limit, NameFrom
+from tokenmill.common.schema import fields_of
+from tokenmill.eval.request import Request
+from tokenmill.train.config.recipe import Recipe, Stage
+
+DOCS = Path(__file__).parents[2] / "docs"
+TABLE = re.compile(r"(<!-- keys: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+COMMANDS_INTRO = """<!-- scripts/checks/write_reference.py writes this page from the commands in cli/. -->
+# Commands
+
+`tokenmill COMMAND --help` prints the same. [Recipes](recipes.md) lists the keys that `KEY=VALUE` can set.
+"""
+
+Row = tuple[str, ...]
+
+
+def meanings(cls: type) -> dict[str, str]:
+    """By field, the `#:` comment beside it, or those in the lines above."""
+    source = textwrap.dedent(inspect.getsource(cls))
+    lines, found = source.splitlines(), {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.AnnAssign):
+            first = node.lineno - 1
+            while lines[first - 1].lstrip().startswith("#:"):
+                first -= 1
+            found[ast.unparse(node.target)] = " ".join(re.findall("#: (.+)", "\n".join(lines[first : node.end_lineno])))
+    return found
+
+
+def request_meanings() -> dict[str, str]:
+    """A recipe's `evaluation` takes the options of `tokenmill eval`; one that repeats may be a plural there."""
+    options = dict(commands())["tokenmill eval"].params
+    helps = {option.opts[0][2:].replace("-", "_"): option.help for option in options}
+    return {name: helps.get(name) or helps.get(name.removesuffix("s"), "") for name in fields_of(Request)}
+
+
+def key_rows(cls: Any, prefix: str = "") -> Iterator[Row]:
+    explained = (request_meanings() if issubclass(cls, Request) else {}) | meanings(cls)
+    for field in dataclasses.fields(cls):
+        key = field.name.rstrip("_")
+        annotated = fields_of(cls)[key]
+        kind = without_policies(annotated)
+        meaning = explained.get(field.name)
+        if meaning:
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            if dataclasses.is_dataclass(kind):  # a section's keys have their own defaults
+                default = None
+            yield f"`{prefix}{key}`", type_words(annotated), shown(default), meaning
+        elif not dataclasses.is_dataclass(kind):
+            raise SystemExit(
+                f"{prefix}{key} has no meaning. Write a `#:` comment beside {cls.__name__}.{field.name}, "
+                "then run `python scripts/checks/write_reference.py`."
+            )
+        for option in get_args(kind) if isinstance(kind, types.UnionType) else [kind]:
+            if option == list[Stage]:
+                yield from key_rows(Stage, f"{key}.N.")
+            elif dataclasses.is_dataclass(option) and cls is not Stage:  # a stage's sections are the recipe's
+                yield from key_rows(option, f"{prefix}{key}.")
+
+
+def type_words(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _annotated_words(arguments[0], arguments[1:])
+    if origin in (Union, types.UnionType):
+        return ", ".join(map(type_words, arguments))
+    if origin is Literal:
+        return ", ".join(f"`{choice}`" for choice in arguments)
+    if origin in (list, tuple):
+        return f"[{', '.join(map(type_words, arguments))}]"
+    if origin is dict and get_origin(arguments[0]) is Literal:
+        return f"{{{type_words(arguments[0])}}}"
+    if origin is dict or dataclasses.is_dataclass(kind):
+        return "mapping"
+    return {str: "text", types.NoneType: "null"}.get(kind, kind.__name__)
+
+
+def _annotated_words(kind: Any, policies: tuple[Any, ...]) -> str:
+    for policy in policies:
+        if isinstance(policy, Limit):
+            limit = policy.words.replace("at least", "≥").replace("above", ">").replace("below", "<")
+            return f"{type_words(kind)} {limit}"
+        if isinstance(policy, NameFrom):
+            return ", ".join(f"`{name}`" for name in policy.names())
+    return type_words(kind)
+
+
+def without_policies(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+
+def shown(value: Any) -> str:
+    """As a recipe would spell it. A default that says nothing is left blank."""
+    if value is dataclasses.MISSING:
+        return "required"
+    return "" if value in (None, "", [], {}) or dataclasses.is_dataclass(value) else f"`{_spelled(value)}`"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spelled, value))}]"
+    if isinstance(value, float):
+        return re.sub(r"\.?0*e-0?", "e-", f"{value:e}") if 0 < value < 0.01 else f"{value:g}"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def table(head: Row, rows: Iterable[Row]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:], ""])
+
+
+def with_tables(page: str, title: str, rows: Sequence[Row]) -> str:
+    placed = {section for match in TABLE.finditer(page) for section in match[2].split()}
+    if "*" not in placed:
+        raise SystemExit("A page lacks `<!-- keys: * -->`, so a new key would have no table. Put it back.")
+
+    def section_of(row: Row) -> str:
+        return section if (section := row[0].strip("`").partition(".")[0]) in placed else "*"
+
+    def filled(match: re.Match[str]) -> str:
+        chosen = [row for row in rows if section_of(row) in match[2].split()]
+        return f"{match[1]}{table((title, 'Type', 'Default', 'Meaning'), chosen)}\n{match[3]}"
+
+    return TABLE.sub(filled, page)
+
+
+def commands(command: Any = None, name: str = "tokenmill") -> Iterator[tuple[str, Any]]:
+    yield name, (command := command or typer.main.get_command(app))
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{name} {word}")
+
+
+def parameter_row(command: Any, parameter: Any) -> Row:
+    """Choices and ranges come from the annotation, since Typer's own objects for them differ by version."""
+    kind, declared = get_args(get_type_hints(command.callback, include_extras=True)[parameter.name])
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    value = parameter.metavar or "|".join(map(str, choices)) or parameter.name.upper()
+    if parameter.param_type_name == "option":
+        value = ", ".join(parameter.opts + parameter.secondary_opts) + ("" if parameter.is_flag else f" {value}")
+    bounds = {"at least": declared.min, "at most": declared.max}
+    limits = [f"{words} {_spelled(bound)}" for words, bound in bounds.items() if bound is not None]
+    notes = [
+        parameter.help,
+        f"{', '.join(limits).capitalize()}." * bool(limits),
+        "May be repeated." * parameter.multiple,
+    ]
+    default = dataclasses.MISSING if parameter.required else None if parameter.default is False else parameter.default
+    return f"`{value}`", shown(default), " ".join(filter(None, notes))
+
+
+def commands_page() -> str:
+    parts = [COMMANDS_INTRO]
+    for name, command in commands():
+        if rows := [parameter_row(command, parameter) for parameter in command.params]:
+            parts += [f"## {name}\n", f"{command.help}\n", table(("Argument", "Default", "Meaning"), rows)]
+    return "\n".join(parts)
+
+
+def pages() -> dict[Path, str]:
+    """What each page should hold."""
+    from tokenmill.modeling.architecture import Architecture  # brings torch, which --help should not wait for
+
+    recipes, model = DOCS / "recipes.md", DOCS / "model.md"
+    return {
+        recipes: with_tables(recipes.read_text("utf-8"), "Key", list(key_rows(Recipe))),
+        model: with_tables(model.read_text("utf-8"), "Field", list(key_rows(Architecture))),
+        DOCS / "commands.md": commands_page(),
+    }
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    for path, text in pages().items():
+        if not path.exists() or path.read_text("utf-8") != text:
+            path.write_text(text, "utf-8")
+            print(f"Wrote docs/{path.name}")

@@ -1,0 +1,1 @@
+"""The parts of install_kernels.py. They need only the standard library."""

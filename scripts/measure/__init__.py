@@ -1,0 +1,1 @@
+"""The measurements that the GPU check and the benchmarks share."""

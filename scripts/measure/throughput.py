@@ -1,0 +1,256 @@
+"""Training speed and memory, beside Transformers' Trainer on its own model of the same shape.
+
+Each contender runs its real training loop in a process of its own. They take turns, a few steps at a time, so that
+a machine whose speed drifts treats all alike.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tokenmill.scripts.quiet  # noqa: F401
+from tokenmill.common.terminal import progress_bar
+from tokenmill.data.formats import llmc
+from tokenmill.data.sources import Catalog
+from tokenmill.data.spec import SourceSpec
+from tokenmill.data.stdlib_text import standard_library
+from tokenmill.data.tokenizer import train_tokenizer
+from tokenmill.modeling.stock import GPT2_FIELDS, GPT2_STYLE
+from tokenmill.scripts.measure.peak import peak_memory
+from tokenmill.train.distributed import hardware
+
+OURS = "tokenmill"
+WARM_UP_STEPS = 2
+GPT2 = GPT2_STYLE | {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+RUN_STEPS = 2000  # what the contenders plan for; they are stopped long before
+SEPARATOR = 0  # as in a tokenizer that tokenmill trained
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    settings: dict[str, Any]  # keys of a recipe, or arguments of the Trainer
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith(OURS)
+
+
+def peers_for(device: hardware.Device) -> list[Contender]:
+    """The Trainer with each choice of its own flags that could be the fastest here."""
+    if device.kind == "cpu" and not device.has_bf16:
+        return [Contender("Trainer", {}), Contender("Trainer, compiled", {"torch_compile": True})]
+    in_bf16 = [
+        Contender("Trainer, bf16", {"bf16": True}),
+        Contender("Trainer, bf16, compiled", {"bf16": True, "torch_compile": True}),
+    ]
+    return in_bf16 if device.kind == "cuda" else [Contender("Trainer", {}), *in_bf16]
+
+
+@dataclass(frozen=True)
+class Workload:
+    vocab_size: int
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    rows: int
+    seq_len: int
+    passes: int = 1  # of `rows` each, in a step
+    is_gpt2: bool = False
+    key_heads: int | None = None
+    is_tied: bool = False
+    isolates_documents: bool = False
+
+    @property
+    def model(self) -> dict[str, Any]:
+        fields = {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+        }
+        if self.is_gpt2:
+            return fields | GPT2
+        return fields | {"num_key_value_heads": self.key_heads or self.heads, "tie_word_embeddings": self.is_tied}
+
+
+WORKLOADS = {
+    "reference": Workload(8192, 256, 768, 4, 4, 8, 512),
+    "smollm2": Workload(49152, 576, 1536, 30, 9, 2, 512, key_heads=3, is_tied=True),
+    "isolated": Workload(8192, 256, 768, 4, 4, 1, 4096, isolates_documents=True),
+    "large-vocabulary": Workload(131072, 256, 768, 4, 4, 16, 512),
+    "124m": Workload(50304, 768, 3072, 12, 12, 32, 1024, passes=8, is_gpt2=True),
+    "350m": Workload(32000, 1024, 2816, 24, 16, 12, 2048, passes=4),
+    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, passes=2, is_gpt2=True),
+}
+
+
+class Turns:
+    """Called after each step. When a turn is over, it reports and waits for the next."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe = pipe
+        self.on_gpu = torch.cuda.is_available()
+        self.steps_left = self.timed_steps = WARM_UP_STEPS
+        self.started = 0.0
+
+    def __call__(self) -> None:
+        self.steps_left -= 1
+        if self.steps_left not in (0, self.timed_steps):
+            return
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        if self.steps_left == 0:
+            seconds = (time.perf_counter() - self.started) / self.timed_steps
+            torch.cuda.empty_cache()  # the contenders share the GPU
+            self.pipe.send((seconds, peak_memory()))
+            self.timed_steps = self.pipe.recv()
+            self.steps_left = self.timed_steps + self.on_gpu  # there, one untimed step fills the cache again
+        self.started = time.perf_counter()
+
+
+def train_ours(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
+    from tokenmill.train.loop import Loop
+    from tokenmill.train.pretrain import train
+    from tokenmill.train.recipe_files import recipe_from
+
+    take_step = Loop.take_step
+
+    def take_step_in_turn(*arguments: Any) -> Any:
+        outcome = take_step(*arguments)
+        turns()
+        return outcome
+
+    data = {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None}
+    if workload.isolates_documents:
+        data |= {"isolate_documents": True, "separator": SEPARATOR}
+    recipe = {
+        "output": output,
+        "model": workload.model,
+        "data": data,
+        "batch": {"global": workload.rows * workload.passes, "micro": workload.rows},
+        "budget": {"steps": RUN_STEPS},
+        "checkpoint": {"every_minutes": None},
+    }
+    Loop.take_step = take_step_in_turn  # type: ignore[assignment]
+    train(recipe_from(recipe | settings))
+
+
+def train_peer(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
+    import transformers
+
+    class TakeTurns(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turns()
+
+    ids = torch.from_numpy(np.fromfile(tokens, "<u2", offset=llmc.HEADER.size).astype(np.int64))
+    rows = ids.unfold(0, workload.seq_len, workload.seq_len)
+    arguments = transformers.TrainingArguments(
+        output,
+        max_steps=RUN_STEPS,
+        per_device_train_batch_size=workload.rows,
+        gradient_accumulation_steps=workload.passes,
+        learning_rate=6e-4,
+        warmup_steps=100,
+        use_cpu=not turns.on_gpu,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **settings,
+    )
+    if workload.is_gpt2:
+        fields = {GPT2_FIELDS[name]: value for name, value in workload.model.items() if name in GPT2_FIELDS}
+        config = transformers.GPT2Config(**fields, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, use_cache=False)
+    else:
+        config = transformers.LlamaConfig(**workload.model, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    if workload.isolates_documents:  # Transformers masks by positions that restart
+        dataset = [example | {"position_ids": positions_in_documents(example["input_ids"])} for example in dataset]
+    transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[TakeTurns()]).train()
+
+
+def positions_in_documents(ids: torch.Tensor) -> torch.Tensor:
+    columns = torch.arange(len(ids))
+    follows_separator = ids.roll(1) == SEPARATOR
+    return columns - (columns * follows_separator).cummax(0).values
+
+
+def contend(contender: Contender, workload: Workload, tokens: Path, output: str, pipe: Connection) -> None:
+    train = train_ours if contender.is_ours else train_peer
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        train(contender.settings, workload, tokens, output, Turns(pipe))
+
+
+def write_tokens(data: str | None, path: Path) -> Path:
+    """Up to 16M tokens of `data`, or some of Python's standard library under an 8,192-entry BPE."""
+    if data:
+        ids = np.concatenate([source.stream.read(0, 2**23, 8192) for source in Catalog().open([SourceSpec(data)])])
+    else:
+        texts = standard_library()[:100]
+        encoded = train_tokenizer(texts, 8192).backend.encode_batch_fast(texts)
+        ids = np.concatenate([[*each.ids, SEPARATOR] for each in encoded])
+    path.write_bytes(llmc.header("<u2", len(ids)) + ids.astype("<u2").tobytes())
+    return path
+
+
+def compare(
+    workload: Workload, contenders: Sequence[Contender], data: str | None = None, rounds: int = 15
+) -> dict[str, dict[str, float]]:
+    """Print the table and return its figures by contender. A ratio or a share is the median of each round's own."""
+    from tokenmill.modeling import TokenmillConfig
+    from tokenmill.train.models.native_config import empty_model
+
+    device, context = hardware.find_device(), multiprocessing.get_context("spawn")
+    contenders = [Contender(OURS, {}), *contenders]
+    pipes, memory, limits = {}, {}, []
+    seconds = {each.name: list[float]() for each in contenders}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, progress_bar("Timing") as update:
+        tokens = write_tokens(data, Path(folder, "tokens.bin"))
+        for number, contender in enumerate(contenders):
+            update(note=f"starting {contender.name}")
+            pipes[contender.name], far_end = context.Pipe()
+            process = context.Process(target=contend, args=(contender, workload, tokens, f"{folder}/{number}", far_end))
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            far_end.close()
+            pipes[contender.name].recv()
+        for done in range(rounds):
+            update(completed=done, total=rounds, note="")
+            limits.append(hardware.matmul_flops(torch.device(device.kind), 0.3))
+            for name, pipe in pipes.items():
+                time.sleep(0.2)  # until the last one's threads stop spinning
+                pipe.send(5 if device.kind == "cuda" else 1)
+                taken, memory[name] = pipe.recv()
+                seconds[name].append(taken)
+
+    flops = empty_model(TokenmillConfig(**workload.model)).flops_per_token(workload.seq_len)
+    tokens_per_step, limit = workload.passes * workload.rows * workload.seq_len, statistics.median(limits)
+    print(f"{device}; torch {torch.__version__}; {rounds} rounds; matrix products at {limit / 1e9:,.0f} GFLOP/s")
+    print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of that rate':>14}")
+    figures = {}
+    for name, taken in seconds.items():
+        rate = tokens_per_step / statistics.median(taken)
+        ratio = statistics.median(theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True))
+        share = statistics.median(tokens_per_step * flops / s / best for s, best in zip(taken, limits, strict=True))
+        figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name], "flops": rate * flops}
+        mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
+        print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{share:14.0%}{mfu}")
+    if peers := [each.name for each in contenders if not each.is_ours]:
+        best = min(peers, key=lambda name: figures[name]["ratio"])
+        print(f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: {best}.")
+    return figures

@@ -1,0 +1,102 @@
+"""What earlier releases stored still opens, and goes on as it did for them."""
+
+import json
+import math
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, checkpoint_at, metrics, run, saved_steps
+from transformers import AutoModelForCausalLM
+
+from tokenmill.data.order import Order
+from tokenmill.data.pack_job import PackOptions, request_digest
+from tokenmill.data.planner import Demand
+from tokenmill.data.planner import request_digest as order_digest
+from tokenmill.data.text import TextInput, TextOptions
+from tokenmill.train.distributed import hardware
+
+
+@pytest.fixture
+def unpacked(tmp_path, monkeypatch):
+    def unpack(name):
+        with tarfile.open(ROOT / "tests" / "stored" / f"{name}.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+        return json.loads(Path("expected.json").read_text())
+
+    return unpack
+
+
+@pytest.mark.parametrize("name", ["version-1-dense", "version-1-hybrid-retro", "version-2"])
+def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command, monkeypatch):
+    device = replace(hardware.find_device(), has_bf16=True)  # where a new run would not take fp32
+    monkeypatch.setattr(hardware, "find_device", lambda: device)
+    expected, folder = unpacked(name), Path("run")
+    assert json.loads(command("data", "inspect", "packed", "--json")[1])["tokens"] == 474
+    request = Order.load(folder).request
+    run(expected["recipe"])
+    log = (folder / "train.log").read_text()
+    assert log.count("Resuming at step 3") == 1 and "Note:" not in log and Order.load(folder).request == request
+    for key, values in expected["metrics"].items():
+        assert metrics(folder, key) == pytest.approx(values, rel=1e-4), key
+    _, report = AutoModelForCausalLM.from_pretrained(checkpoint_at(folder, 3), output_loading_info=True)
+    assert not any(report.values())
+
+
+def test_a_stored_index_still_answers(unpacked):
+    pytest.importorskip("faiss")
+    from tokenmill.data.retrieval import Searcher, Store
+
+    unpacked("version-1-hybrid-retro")
+    chunks = (store := Store.open("store")).database.tokens(np.arange(2))
+    assert np.array_equal(Searcher(store).search(chunks, 1).tokens[:, 0, :4], chunks)
+
+
+def test_a_run_of_format_1_keeps_its_reading_framing_and_validation(unpacked, command):
+    """It has a linked shard, padded rows, isolated documents, a BOS, a held-out set by stage and a long warm-up."""
+    expected, folder = unpacked("version-1-conventions"), Path("run")
+    for pause in (4, None):  # the second launch goes on from a checkpoint of today's format
+        run(expected["recipe"] | {"checkpoint": {"every_steps": 1, "keep": 1, "pause_at_step": pause}})
+    for key, values in expected["metrics"].items():
+        assert metrics(folder, key) == pytest.approx(values, rel=1e-4), key
+    assert saved_steps(folder) == [1, 2, 6]
+    assert command("report", folder, "--output", "report.html")[0] == 0, "which replaces that release's report"
+    assert f"{expected['score']:.4f}" in Path("report.html").read_text()
+    assert command("export", checkpoint_at(folder, 2), "--to", "hub", "--output", "hub")[0] == 0
+    assert f"{expected['score']:.4f}" in Path("hub/README.md").read_text()
+
+
+def test_packing_that_format_1_began_ends_as_it_would_have(unpacked, command):
+    expected = unpacked("version-1-conventions")
+    manifest = json.loads((record := Path("unfinished/packing.json")).read_text())
+    corpus = {"text": [TextInput(str(file.absolute()), TextOptions()) for file in sorted(Path("text").iterdir())]}
+    options = PackOptions(max_tokens=300, shard_tokens=50)
+    # The request holds the paths of the text, which has moved.
+    manifest["request"] = request_digest(corpus, options, manifest["tokenizer_fingerprint"], manifest["separator"])
+    record.write_text(json.dumps(manifest))
+    arguments = [
+        "text",
+        "--tokenizer",
+        "tokenizer",
+        "--max-tokens",
+        300,
+        "--shard-tokens",
+        50,
+        "--output",
+        "unfinished",
+    ]
+    for _ in range(2):
+        status, _, error = command("pack", *arguments)
+        assert status == 0, error
+    shards = sorted(Path("unfinished/text").glob("*.bin"))
+    assert np.concatenate([np.fromfile(shard, "<u2") for shard in shards]).tolist() == expected["packed"]
+
+
+def test_requests_have_the_digests_that_format_1_gave_them():
+    corpus = {"a": [TextInput("/x y", TextOptions("b", split="c")), TextInput("o/n", TextOptions(), True)], "b": []}
+    assert request_digest(corpus, PackOptions({"a": 0.5}, "</s>", 7, 0.1), "f", 2) == "91d730ea4f367aa8"
+    plain = Demand(8, 16, None, 900, {"k-0": 1.0}, {"k-0": math.inf})
+    assert order_digest([plain, replace(plain, ramp=((2, 50.0),))], {3: 1}) == "94d05f7635feb8df"

@@ -1,0 +1,1 @@
+"""Commands around a run: planning it, checking its machine, submitting it, importing it, and its retrieval store."""

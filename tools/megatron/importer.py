@@ -1,0 +1,129 @@
+"""From Megatron's flags to a checked recipe, and to its file."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenmill import InputError
+from tokenmill.common import schema
+from tokenmill.common.files import write_text
+from tokenmill.common.yaml_files import apply_override
+from tokenmill.tools.megatron import checkpoints, engine, model, training
+from tokenmill.tools.megatron.translation import Translation
+from tokenmill.tools.megatron.verdicts import Verdict
+from tokenmill.train import pretrain
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.config.changes import changes
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.distributed import launcher
+from tokenmill.train.recipe_files import read_back, recipe_from
+
+HEADER = "# Imported from Megatron's flags. Once edited, it is never replaced: version 1, checksum {}\n"
+
+
+@dataclass(frozen=True)
+class Imported:
+    recipe: Recipe
+    values: dict[str, Any]  # for its file: only what the flags decide, with paths as they were given
+    verdicts: list[tuple[str, Verdict]]
+    defaults: dict[str, Any]
+    notes: list[str]
+
+
+def import_flags(words: Sequence[str], overrides: Sequence[str] = ()) -> Imported:
+    t = Translation(list(words))
+    t.require("num-layers", "hidden-size", "num-attention-heads", "seq-length", "lr")
+    t.put("output", t.text("save"), "save")
+    t.put("seed", t.number("seed", 1234), "seed")
+    model.map_model(t)
+    model.map_tokenizer(t)
+    model.map_retrieval(t)
+    training.map_data(t)
+    training.map_batch(t, replicas=engine.map_parallel(t))
+    training.map_optimizer(t)
+    training.map_schedule(t)
+    training.map_logs(t)
+    engine.map_engine(t)
+    checkpoints.map_saving(t)
+
+    tensor = t.get("parallel.tensor")
+    for override in overrides:
+        apply_override(t.values, override)
+    checkpoints.map_loading(t)
+    _refuse_unsupported(t)
+    if not t.get("data.train"):
+        raise InputError("The flags name no token files. Add --data-path, or --set data.train=PATH.")
+    t.values["model"] = t.get("model") or {}
+    model.map_vocabulary(t, tensor)
+
+    values = {key: t.values[key] for key in [*schema.fields_of(Recipe), *t.values] if key in t.values}
+    recipe = recipe_from(values)
+    training.describe_cycles(t, recipe)
+    return Imported(recipe, values, t.verdicts(), t.defaults, t.notes)
+
+
+def _refuse_unsupported(t: Translation) -> None:
+    if errors := [(flag, verdict) for flag, verdict in t.verdicts() if verdict.is_error]:
+        raise InputError(
+            "These flags are unsupported, and leaving them out may change the mathematics:\n"
+            + "".join(f"  {flag}: {verdict.reason}\n" for flag, verdict in errors)
+            + "Change them, or remove them to train without."
+        )
+
+
+def is_main_rank() -> bool:
+    return not (launcher.is_launched() and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0))
+
+
+def write_once(imported: Imported, path: Path) -> bool:
+    """Whether `path` had to be written. Every rank checks it, so all stop together, and the main one writes.
+
+    Only an unedited import of the same run is replaced, as when a job is resubmitted with another flag.
+    """
+    recipe = imported.recipe
+    if recipe.output and path.resolve().is_relative_to(Path(recipe.output).resolve()):
+        raise InputError(f"{path} is inside the run's folder, which must start empty. Name another --output.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --output a file's name, such as {path / 'recipe.yaml'}.")
+    if path.exists() and path.stat().st_size:
+        try:
+            earlier = read_back(path.absolute())
+        except InputError as error:
+            raise InputError(f"{path} exists, and is no recipe. Name another --output, or mend it: {error}") from None
+        if earlier == recipe:
+            return False
+        changed = changes(earlier, recipe) or changes(recipe, earlier)
+        keys = ", ".join(changed) or "model"
+        header, _, body = path.read_text("utf-8", "replace").partition("\n")
+        if earlier.output != recipe.output or f"{header}\n" != _header(body):
+            raise InputError(
+                f"{path} holds a recipe that differs from these flags in {keys}, and is left as it is. Train that one "
+                f"with `tokenmill train {path}`, repeat its changes with --set, or name another --output."
+            )
+        imported.notes.append(f"{path} held an unedited import of this run, and is replaced. Changed: {keys}.")
+    if is_main_rank():
+        body = yaml.safe_dump(imported.values, sort_keys=False, allow_unicode=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, _header(body) + body)
+    return True
+
+
+def _header(body: str) -> str:
+    return HEADER.format(hashlib.sha256(body.encode()).hexdigest()[:12])
+
+
+def check_trainable(recipe: Recipe) -> None:
+    if recipe.output is None:
+        raise InputError("The run has no folder. Add --save FOLDER to the flags, or --set output=FOLDER.")
+    RunFolder(Path(recipe.output)).check_usable()
+
+
+def train_as_rank(recipe: Recipe) -> None:
+    """From the recipe in memory, so that no rank waits for the file to show on a network disk."""
+    pretrain.train(recipe, launcher.seconds_since_launch())
+    launcher.leave()

@@ -1,0 +1,146 @@
+"""Filling in job.sh. Whatever is not shell code by its key is quoted, and so stays text."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import yaml
+
+from tokenmill import InputError, __version__
+from tokenmill.common.paths import absolute
+from tokenmill.common.run_layout import SLURM
+from tokenmill.tools.slurm.cluster import PLAIN, Cluster, Container
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.config.changes import values_of
+from tokenmill.train.config.layout import check_layout, own_limits
+from tokenmill.train.config.recipe import Recipe
+
+TEMPLATE = Path(__file__).with_name("job.sh")
+
+
+def batch_script(recipe: Recipe, cluster: Cluster) -> str:
+    """Checks the two against each other. It writes nothing, and needs neither the data nor torch."""
+    _check_layout(recipe, cluster)
+    run = RunFolder.of(recipe).path
+    logs = log_folder(recipe, cluster)
+    pauses = recipe.checkpoint
+    # Slurm 22.05 fails a job without a word if the folder of its log is missing.
+    job_logs = logs if logs.is_dir() else Path.cwd()
+    if "\\" in f"{logs}{job_logs}":
+        raise InputError(f"Slurm cannot keep logs under a backslash, in {logs} or {job_logs}. Set cluster.logs.")
+    settings = {
+        "work_folder": quote(Path.cwd()),
+        "run_folder": quote(run),
+        "log_folder": quote(logs),
+        "job_log": f"{quote(job_logs)}/slurm-$SLURM_JOB_ID.out",
+        "max_starts_without_progress": cluster.max_starts_without_progress,
+        "pause_at_step": pauses.pause_at_step or '""',
+        # The trainer's clock may be a second ahead of the shell's.
+        "pause_after_seconds": f"{60 * min(minutes, 1e9) - 2:.0f}" if (minutes := pauses.pause_after_minutes) else '""',
+    }
+    plain = values_of(recipe)
+    plugin_folders = [Path(plugin).parent for plugin in recipe.plugins or () if plugin.endswith(".py")]
+    parts = {
+        "VERSION": __version__,
+        "DIRECTIVES": "\n".join(f"#SBATCH {option}" for option in _directives(cluster, run.name, job_logs)),
+        "SETTINGS": "\n".join(f"{name}={value}" for name, value in settings.items()),
+        "PORT": str(cluster.port or "$((20000 + SLURM_JOB_ID % 10000))"),
+        "SETUP": "\n".join(_setup(cluster)),
+        "RECIPE": yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=110).rstrip(),
+        "TASK": "\n".join(_task(cluster)),
+        "SRUN": " \\\n        ".join(
+            _srun(cluster) + _container(cluster.container, [Path.cwd(), run, logs, *plugin_folders])
+        ),
+    }
+    return re.sub("@([A-Z]+)@", lambda match: parts[match[1]], TEMPLATE.read_text("utf-8"))
+
+
+def log_folder(recipe: Recipe, cluster: Cluster) -> Path:
+    run = RunFolder.of(recipe).path
+    logs = Path(absolute(cluster.logs)) if cluster.logs else run / SLURM
+    if logs.is_relative_to(run) and not logs.is_relative_to(run / SLURM):
+        raise InputError(f"Within the run's folder, only {run / SLURM} may hold logs. Change cluster.logs.")
+    return logs
+
+
+def quote(value: object) -> str:
+    """Bash and sbatch read this form alike. shlex's differs: sbatch takes a backslash in single quotes as an escape."""
+    if not re.fullmatch(f"{PLAIN}*", text := str(value)):
+        raise InputError(f"{text!r} holds a line break or another unprintable character. Choose a name without it.")
+    return text if re.fullmatch(r"[\w%+=:,./@-]+", text, re.ASCII) else '"' + re.sub(r'([\\"$`])', r"\\\1", text) + '"'
+
+
+def _check_layout(recipe: Recipe, cluster: Cluster) -> None:
+    tasks = f"{cluster.nodes} x {cluster.node_tasks} tasks (cluster.nodes x tasks on each)"
+    try:
+        check_layout(recipe, own_limits(recipe), cluster.tasks)
+    except InputError as error:
+        raise InputError(f"On {tasks}: {error}") from None
+
+
+def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
+    values = {
+        "job-name": cluster.name or run_name,
+        "account": cluster.account,
+        "partition": cluster.partition,
+        "nodes": cluster.nodes,
+        "ntasks-per-node": cluster.node_tasks,
+        "cpus-per-task": cluster.cpus_per_task,
+        "gpus-per-node": ":".join(map(str, filter(None, (cluster.gpu_type, cluster.gpus_per_node)))),
+        "exclusive": cluster.exclusive,
+        "exclude": ",".join(cluster.exclude),
+        "time": cluster.time,
+        "signal": f"B:USR1@{cluster.warning_seconds}",
+        "requeue": True,
+        "output": str(job_logs).replace("%", "%%") + "/slurm-%j.out",
+        "open-mode": "append",
+    }
+    own = [f"--{name}" if value is True else f"--{name}={quote(value)}" for name, value in values.items() if value]
+    return own + cluster.sbatch
+
+
+def _exports(cluster: Cluster) -> list[str]:
+    return [f"export {name}={quote(value)}" for name, value in cluster.env.items()]
+
+
+def _setup(cluster: Cluster) -> list[str]:
+    lines = ["export PYTHONUNBUFFERED=1"]
+    if cluster.cpus_per_task:
+        lines.append(f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{cluster.cpus_per_task}}}")
+    if container := cluster.container:
+        user_base = quote(absolute(container.user_base)) if container.user_base else "$job_folder/python-user-base"
+        lines += ["# Keeps the packages in ~/.local out of the container.", f"export PYTHONUSERBASE={user_base}"]
+        lines.append('mkdir -p "$PYTHONUSERBASE"')
+    return lines + _exports(cluster) + cluster.setup
+
+
+def _task(cluster: Cluster) -> list[str]:
+    if "END_OF_TASK" in "\n".join(cluster.task_setup).splitlines():
+        raise InputError("A line of cluster.task_setup is END_OF_TASK, which the script uses itself. Rename it.")
+    python = quote(os.path.expanduser(cluster.python or ("python3" if cluster.container else sys.executable)))
+    again = _exports(cluster) if cluster.container else []  # an image's own variables replace those from outside
+    return [*again, *cluster.task_setup, f'exec {python} -P -m tokenmill.train.pretrain "$1"']
+
+
+def _srun(cluster: Cluster) -> list[str]:
+    lines = ["srun --label --kill-on-bad-exit=1 --export=ALL"]
+    if cluster.cpus_per_task:  # Slurm 22.05's srun does not take it over from the job
+        lines[0] += f" --cpus-per-task={cluster.cpus_per_task}"
+    if cluster.cpu_masks:
+        lines.append(f"--cpu-bind=mask_cpu:{','.join(cluster.cpu_masks)}")
+    return lines + [quote(option) for option in cluster.srun]
+
+
+def _container(container: Container | None, folders: list[Path]) -> list[str]:
+    if container is None:
+        return []
+    folders = sorted({*folders, *([Path(absolute(container.user_base))] if container.user_base else [])})
+    own = [str(folder) for folder in folders if not any(other in folder.parents for other in folders)]
+    if odd := [folder for folder in own if re.search("[,:]", folder)]:
+        raise InputError(f"{odd[0]} cannot be bound into a container, since it holds , or :. Use another folder.")
+    return [
+        " ".join(map(quote, [container.program, "exec", *container.options])),
+        *(f"--bind {quote(bind)}" for bind in dict.fromkeys([*map(os.path.expanduser, container.binds), *own])),
+        quote(absolute(container.image)),
+    ]

@@ -1,0 +1,52 @@
+"""Handing the script to sbatch, after the checks that would otherwise come only after the wait in the queue."""
+
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tokenmill import InputError
+from tokenmill.common.files import write_text
+from tokenmill.common.paths import absolute, expand, is_glob
+from tokenmill.tools.slurm.cluster import Cluster
+from tokenmill.tools.slurm.script import batch_script, log_folder
+from tokenmill.train.config.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def submit(recipe: Recipe, cluster: Cluster) -> str:
+    """Gives the job's id."""
+    batch_script(recipe, cluster)  # its refusals come before anything is written
+    if not shutil.which("sbatch"):
+        raise InputError("There is no sbatch here. Submit on a login node, or leave out --submit to print the script.")
+    if cluster.container and "://" not in (image := absolute(cluster.container.image)) and not os.path.exists(image):
+        raise InputError(f"There is no image {image}. Set cluster.container.image, or cluster.container=null.")
+    _warn_of_missing_data(recipe)
+    logs = log_folder(recipe, cluster)
+    try:
+        logs.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{logs} cannot be made: {error}. Change output or cluster.logs.") from None
+    script = batch_script(recipe, cluster)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_text(file := Path(scratch) / "job.sh", script)
+        answer = subprocess.run(["sbatch", "--parsable", file], capture_output=True, text=True, errors="replace")
+    if answer.returncode or not answer.stdout.strip():
+        raise InputError(f"Slurm refused the job. Change the cluster file to suit this:\n{answer.stderr.strip()}")
+    if answer.stderr.strip():
+        log.warning(answer.stderr.strip())
+    job = answer.stdout.split()[-1].partition(";")[0]  # on several clusters, the cluster's name follows
+    (logs / f"job-{job}").mkdir(exist_ok=True)
+    write_text(logs / f"job-{job}" / "job.sh", script)
+    return job
+
+
+def _warn_of_missing_data(recipe: Recipe) -> None:
+    """No refusal: the nodes or the container may see disks that this machine does not."""
+    for path in sorted({spec.path for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid}):
+        is_there = os.path.exists(path) or os.path.exists(f"{path}.idx") or (is_glob(path) and any(expand(path)))
+        if not ("://" in path or is_there):
+            log.warning(f"{path} is not to be seen from here. The job will fail unless its nodes see it.")

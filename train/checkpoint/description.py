@@ -1,0 +1,86 @@
+"""What a run writes about itself: its progress, the facts for its model card, and the files around its tensors."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokenmill.common.display import duration
+from tokenmill.common.run_layout import RECIPE, STATE, Status
+from tokenmill.common.schema import to_plain
+from tokenmill.data.order import Order
+from tokenmill.release.assets import Assets
+from tokenmill.release.card import Training
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.checkpoint.state import RunState
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.models.adapter import ModelAdapter
+from tokenmill.train.recipe_files import save_recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunDescription:
+    recipe: Recipe
+    order: Order
+    runtime: Runtime
+    model: ModelAdapter
+    assets: Assets
+    device_name: str
+    flops_per_token: list[int]  # by stage
+
+    def progress(self, state: RunState, status: Status) -> dict[str, Any]:
+        return {
+            "status": status,
+            "step": state.step,
+            "tokens": state.tokens,
+            "seconds": round(state.seconds, 2),
+            "skipped_steps": state.guard.skipped,
+            "overflows": state.guard.overflows,
+            "engine": self.runtime.engine,
+            "world_size": self.runtime.devices,
+            "parallel": to_plain(self.recipe.parallel),
+        }
+
+    def training(self, state: RunState, valid_loss: float | None = None) -> Training:
+        """What a model card says of the weights at `state`."""
+        recipe = self.recipe
+        flops = self._flops(state.step)
+        facts = {
+            "Parameters": f"{self.model.parameter_count:,}",
+            "Context": f"{recipe.longest_seq_len:,} tokens",
+            # A resumed run reads its precision from the end of this. See Checkpoint.precision.
+            "Trained on": f"{state.tokens:,} tokens in {state.step:,} steps, in {self.runtime.precision}",
+            "Compute": f"{flops:.2e} FLOPs by {self.model.flops_formula}, in {duration(state.seconds)}",
+            "Hardware": f"{self.runtime.devices} x {self.device_name}",
+        }
+        if recipe.init_from:
+            facts["Started from"] = Path(recipe.init_from).name
+        if valid_loss is not None:
+            facts["Validation loss"] = f"{valid_loss:.4f}" + (", with retrieval" if recipe.retrieval else "")
+        if recipe.retrieval:
+            facts["Retrieval"] = (
+                f"{recipe.retrieval.neighbors} neighbours for each {recipe.retrieval.chunk_length} tokens. "
+                "The store is not included, and without it this is a plain model with a higher loss"
+            )
+        tokens_by_name = Counter[str]()
+        for key, tokens in self.order.tokens_by_source(state.step).items():
+            tokens_by_name[self.order.sources[key].name] += tokens
+        return Training(Path(str(recipe.output)).name, state.step, facts, dict(tokens_by_name))
+
+    def _flops(self, step: int) -> int:
+        total = 0
+        for segment in self.order.up_to(step).segments:
+            stage = min(segment.stage, len(self.flops_per_token) - 1)  # a branch may have fewer stages
+            total += segment.steps * segment.batch_size * segment.seq_len * self.flops_per_token[stage]
+        return total
+
+    def write_around_tensors(self, checkpoint: Path, state: RunState, status: Status) -> None:
+        self.model.write_description(checkpoint, self.assets, torch.float32)
+        self.training(state).save(checkpoint)
+        RunFolder(checkpoint).write_progress(self.progress(state, status))
+        state.save(checkpoint / STATE)
+        self.order.save(checkpoint / STATE)
+        save_recipe(self.recipe, checkpoint / STATE / RECIPE)

@@ -1,0 +1,83 @@
+"""The private names of torch and Transformers that the trainer uses.
+
+tests/train/test_compat.py holds each to its contract.
+DeepSpeed's are in engines/zero.py, and lm-eval's in eval/compat.py.
+"""
+
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch._dynamo.utils
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._inductor.runtime import cache_dir_utils
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _triton
+
+# One launch for a list of tensors.
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_addcmul_ = torch._foreach_addcmul_
+
+scaled_mm = torch._scaled_mm  # the matmul of two FP8 matrices
+softmax_backward = torch._softmax_backward_data
+compile_counters = torch._dynamo.utils.counters
+
+
+def set_step_conditions(optimizer: Any, grad_scale: Tensor, discard: Tensor) -> None:
+    """Fused AdamW divides the gradients by `grad_scale`, and changes nothing if `discard` is 1. Neither waits."""
+    optimizer.grad_scale = grad_scale
+    optimizer.found_inf = discard
+
+
+def step_conditions(optimizer: Any) -> tuple[Tensor, Tensor]:
+    return optimizer.grad_scale, optimizer.found_inf
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """Where a module looks its own parameters up. Any tensor that is put there is found under that name."""
+    return module._parameters
+
+
+def set_attention(config: Any, kernel: str) -> None:
+    """For the model that will be built from `config`."""
+    config._attn_implementation = kernel
+
+
+def has_comm_hook(model: DistributedDataParallel) -> bool:
+    return bool(model._comm_hooks)
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def rendezvous_store() -> Any:
+    """A connection of its own to the store at which the ranks met."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()
+
+
+def collectives_begun(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def all_gather(whole: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
+    # torch renamed this within the range of versions that we support.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(whole, own, group)
+
+
+def dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(settings)
+
+
+def default_compile_cache() -> str:
+    return cache_dir_utils.default_cache_dir()
+
+
+def has_triton() -> bool:
+    """Whether it is installed, and supports this GPU."""
+    return _triton.has_triton()

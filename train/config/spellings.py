@@ -1,0 +1,80 @@
+"""The other ways in which a recipe may write a value, each turned into the one that its field takes."""
+
+import functools
+import os
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
+
+import tokenmill
+from tokenmill.common import schema
+from tokenmill.common.paths import absolute
+from tokenmill.common.policies import LOWER_CASE, Spelling
+
+PACKAGE = Path(tokenmill.__file__).parent
+OLDER_ROPE_FIELDS = {"rope_theta": float, "partial_rotary_factor": float, "rope_scaling": dict[str, Any]}
+
+
+@functools.cache
+def architecture_module() -> dict[str, Any]:
+    """The names in modeling/architecture.py. Importing it as part of its package would load torch, for seconds."""
+    return runpy.run_path(str(PACKAGE / "modeling" / "architecture.py"))
+
+
+def _model_fields(given: Any) -> dict[str, Any]:
+    kinds = schema.fields_of(architecture_module()["Architecture"]) | OLDER_ROPE_FIELDS
+    kinds["layer_pattern"] = list[Annotated[str, LOWER_CASE]]
+    return _with_one_rope(schema.convert_fields(kinds, given or {}, "model"))
+
+
+def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """Transformers 4's fields, which most published configurations still use, go into `rope_parameters`."""
+    rope = dict(fields.pop("rope_parameters", None) or {})
+    rope |= fields.pop("rope_scaling", {})
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in fields:
+            rope[name] = fields.pop(name)
+    if "type" in rope:
+        rope["rope_type"] = rope.pop("type")
+    if rope:
+        fields["rope_parameters"] = rope
+    return fields
+
+
+def _sources(given: Any) -> list[Any]:
+    """One path, a list of paths or of mappings, or Megatron's "0.7 a 0.3 b", as a list of mappings."""
+    if given is None:
+        return []
+    items = given if isinstance(given, list) else [given]
+    if isinstance(given, str) and _is_megatron_blend(given):
+        items = given.split()
+
+    weights = [schema.parse_number(str(item)) for item in items[0::2]]
+    alternates = len(items) % 2 == 0 and None not in weights
+    all_are_paths = all(os.path.exists(str(item)) for item in items)  # as in [2023, 2024]
+    if alternates and not all_are_paths:
+        return [{"path": path, "weight": weight} for weight, path in zip(weights, items[1::2], strict=True)]
+    return [item if isinstance(item, dict) else {"path": item} for item in items]
+
+
+def _is_megatron_blend(text: str) -> bool:
+    words = text.split()
+    return len(words) > 1 and schema.parse_number(words[0]) is not None and not os.path.exists(text)
+
+
+def _shares(given: Any) -> Any:
+    return ",".join(map(str, given)) if isinstance(given, list) else given
+
+
+def _plugins(given: Any) -> Any:
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    if not isinstance(given, list):
+        return given
+    return [absolute(str(name)) if str(name).endswith(".py") else name for name in given]
+
+
+MODEL_FIELDS = Spelling(_model_fields)
+SOURCES = Spelling(_sources)
+SHARES = Spelling(_shares)
+PLUGINS = Spelling(_plugins)

@@ -1,0 +1,1 @@
+"""The machine and the processes: devices, launchers, the mesh, signals and heartbeats."""

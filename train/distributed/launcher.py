@@ -1,0 +1,216 @@
+"""What the launcher asked for: processes, engine and offload. Several wrong launches look right, so this checks."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tokenmill import InputError
+from tokenmill.train.config.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+LEAST_CPU_SHARE = 0.2  # of a core, that a process gets while it starts up
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+ROCM_DRIVER = Path("/dev/kfd")
+LAUNCHERS = re.compile(r"accelerate(.commands)?.launch|torchrun|torch\.distributed\.run")
+ACCELERATE_SETTINGS = re.compile("ACCELERATE_(USE_DEEPSPEED|USE_FSDP|DEEPSPEED_|MIXED_PRECISION|GRADIENT_|DYNAMO_)")
+DECIDED_BY_THE_RECIPE = {  # Accelerate's setting, and our key
+    "MIXED_PRECISION": "precision",
+    "GRADIENT_ACCUMULATION_STEPS": "batch",
+    "GRADIENT_CLIPPING": "optimizer.clip",
+    "DYNAMO_BACKEND": "compile",
+}
+SLURM_VARIABLES = {
+    "RANK": "SLURM_PROCID",
+    "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
+    "LOCAL_RANK": "SLURM_LOCALID",
+    "LOCAL_WORLD_SIZE": "SLURM_NTASKS_PER_NODE",
+}
+
+
+def is_launched() -> bool:
+    """Whether something else has started this process as one of a group."""
+    return "WORLD_SIZE" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def adopt_slurm_ranks() -> None:
+    """Give the tasks of `srun` the variables that torchrun would."""
+    if not is_launched() or "RANK" in os.environ or "SLURM_PROCID" not in os.environ:
+        return
+    for ours, slurms in SLURM_VARIABLES.items():
+        if slurms in os.environ:
+            os.environ[ours] = os.environ[slurms]
+    sees_one_gpu = any(os.environ.get(f"{kind}_VISIBLE_DEVICES", "").isdigit() for kind in ("CUDA", "ROCR"))
+    if sees_one_gpu:  # as under --gpus-per-task=1
+        os.environ["LOCAL_RANK"] = "0"
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    if "MASTER_ADDR" not in os.environ:
+        raise InputError("The tasks do not know where to meet. Export MASTER_ADDR, the first node's name.")
+    os.environ.setdefault("MASTER_PORT", "29500")
+
+
+def seconds_since_launch() -> float:
+    """A deadline includes the launcher's own start-up.
+
+    A process keeps its age through `exec`, as at the end of `bash -c "pack && train"`. The shell's wait took no CPU
+    time, which tells it from start-up.
+    """
+    process = _launcher() or psutil.Process()
+    age = time.time() - process.create_time()
+    spent = process.cpu_times()
+    return max(0.0, min(age, (spent.user + spent.system) / LEAST_CPU_SHARE))
+
+
+def choose_allocator() -> None:
+    """Call before CUDA starts. Segments that can grow keep its memory from fragmenting. ROCm may lack them."""
+    if not ROCM_DRIVER.exists() and not any(variable in os.environ for variable in ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def withheld_threads() -> int | None:
+    """This rank's share of the cores, if it was the launcher and not the user that set OMP_NUM_THREADS=1."""
+    launcher = _launcher()
+    if launcher is None or os.environ.get("OMP_NUM_THREADS") != "1":
+        return None
+    if "OMP_NUM_THREADS" in launcher.environ():  # as it was when the launcher started
+        return None
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def spread_over_gpus(arguments: list[str]) -> None:
+    """With several GPUs and no launcher yet, become one that runs `python ARGUMENTS` on each. Otherwise return."""
+    if is_launched() or not any(map(shutil.which, ("nvidia-smi", "rocm-smi", "amd-smi"))):
+        return
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if gpus > 1:
+        # After a signal, torchrun would give the ranks only 30 seconds to save.
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"} | dict(os.environ)
+        os.execve(sys.executable, torchrun_command(gpus) + arguments, environment)
+
+
+def join(arguments: list[str]) -> None:
+    """For commands that share work out but train nothing: become one of the ranks that run `tokenmill ARGUMENTS`."""
+    spread_over_gpus(["-m", "tokenmill.cli", *arguments])
+    adopt_slurm_ranks()
+    take_accelerate_settings()
+
+
+def leave() -> None:
+    distributed = sys.modules.get("torch.distributed")  # a command that was refused has not loaded torch
+    if distributed and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def torchrun_command(processes: int, port: int | None = None) -> list[str]:
+    """What `accelerate launch` runs on one node, but passing on SIGUSR1, which would kill that."""
+    if port is None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+    signals = "SIGTERM,SIGINT,SIGUSR1"
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signals += ",SIGHUP"
+    return [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        f"--signals-to-handle={signals}",
+    ]
+
+
+def take_accelerate_settings() -> dict[str, str]:
+    """By name, without the prefix. The variables are consumed, or Accelerate would set up an engine of its own."""
+    _check_process_count()
+    names = [name for name in os.environ if ACCELERATE_SETTINGS.match(name)]
+    return {name.removeprefix("ACCELERATE_"): os.environ.pop(name).lower() for name in names}
+
+
+def with_launcher_choices(recipe: Recipe) -> Recipe:
+    """Settle `engine` and `offload`."""
+    settings = take_accelerate_settings()
+    for name, key in DECIDED_BY_THE_RECIPE.items():
+        value = settings.get(name, "no")
+        if value not in ("no", "none", "auto", "1", recipe.precision):
+            log.warning(f"The launcher's {name.lower()} ({value}) is ignored: the recipe's {key} decides.")
+
+    if settings.get("USE_DEEPSPEED") == "true":
+        engine = _zero_engine(settings)
+        recipe = _with_offload(recipe, settings)
+    elif settings.get("USE_FSDP") == "true":
+        engine = "fsdp2"
+    else:
+        return recipe
+    if recipe.engine not in ("auto", engine):
+        raise InputError(
+            f"The launcher asks for {engine}, the recipe for {recipe.engine}. Set engine=auto, or match it."
+        )
+    return replace(recipe, engine=engine)
+
+
+def _zero_engine(settings: dict[str, str]) -> str:
+    stage = settings.get("DEEPSPEED_ZERO_STAGE", "2")
+    if stage not in ("1", "2", "3") or settings.get("DEEPSPEED_CONFIG_FILE", "none") != "none":
+        raise InputError("Of DeepSpeed's settings, a launcher may give only zero_stage (1, 2 or 3) and CPU offload.")
+    return f"zero{stage}"
+
+
+def _with_offload(recipe: Recipe, settings: dict[str, str]) -> Recipe:
+    optimizer = settings.get("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none")
+    weights = settings.get("DEEPSPEED_OFFLOAD_PARAM_DEVICE", "none")
+    for device in (optimizer, weights):
+        if device not in ("none", "cpu"):
+            raise InputError(f"The launcher asks for offload to {device}. Only cpu is supported.")
+    if weights == "cpu":
+        return replace(recipe, offload="all")
+    if optimizer == "cpu":
+        return replace(recipe, offload="optimizer")
+    return recipe
+
+
+def _launcher() -> psutil.Process | None:
+    """This process's parent, if that is `accelerate launch` or torchrun."""
+    try:
+        parent = psutil.Process().parent()
+        if parent is None or "python" not in Path(parent.exe()).name.lower():
+            return None
+        command = " ".join(parent.cmdline()[:4])
+    except psutil.Error:  # another user's process is no launcher of ours
+        return None
+    return parent if LAUNCHERS.search(command) else None
+
+
+def _check_process_count() -> None:
+    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` starts one process whatever it was asked."""
+    under_mpi = {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys()
+    if is_launched() or under_mpi:
+        return
+    launcher = _launcher()
+    if launcher is None:
+        return
+    words = [part for word in launcher.cmdline() for part in word.split("=", 1)]
+    flags = {flag.replace("-", "_"): value for flag, value in pairwise(words)}
+    asked = flags.get("__num_processes")
+    if asked is None and "__config_file" in flags:
+        asked = yaml.safe_load(Path(flags["__config_file"]).read_bytes()).get("num_processes")
+    if int(asked or 1) > 1:
+        raise InputError(
+            f"{asked} processes were asked for, but Accelerate started one. "
+            "Launch with --config_file accelerate_configs/cpu-ddp.yaml on CPUs, or with --multi_gpu on GPUs."
+        )

@@ -1,0 +1,78 @@
+"""Each step's micro-batches, read ahead and put on the device."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenmill.data.batches import Batch, in_threads
+from tokenmill.data.negatives import Candidates, sample_candidates
+from tokenmill.data.order import Order
+from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.distributed.world import World
+from tokenmill.train.inputs.stage_data import StageData
+from tokenmill.train.models.micro_batch import MicroBatch
+from tokenmill.train.ops.selection import FLEX, takes_document_offsets
+
+STEPS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Feed:
+    stages: list[StageData]
+    order: Order
+    runtime: Runtime
+    replicas: World  # each takes an equal share of a step's sequences
+    negatives: int | None = None  # of the sampled softmax
+
+    @property
+    def keeps_shape(self) -> bool:
+        """A smaller micro-batch would be compiled anew by FlexAttention, and not fit a pipeline's buffers."""
+        return self.runtime.attention == FLEX or self.runtime.parallel.pipeline > 1
+
+    def steps(self, first: int) -> Generator[list[MicroBatch], None, None]:
+        """This rank's micro-batches for each step from `first` on, read ahead in threads."""
+        for parts in in_threads(self._read, range(first, self.order.steps + 1), STEPS_AHEAD):
+            yield [self.micro_batch(batch, candidates) for batch, candidates in parts]
+
+    def _read(self, step: int) -> list[tuple[Batch, Candidates | None]]:
+        segment = self.order.segment_of(step)
+        data = self.stages[segment.stage]
+        share = segment.batch_size // self.replicas.size
+        own = range(self.replicas.rank * share, (self.replicas.rank + 1) * share)
+
+        streams = {source.key: source.stream for source in data.train}
+        windows = [(streams[key], start) for key, start in self.order.windows(step, own)]
+        parts = data.sequences.read(windows).split(self.runtime.micro_batch_sizes[segment.stage])
+        if self.negatives is None:
+            return [(part, None) for part in parts]
+        random = np.random.default_rng([self.order.seed, step, self.replicas.rank])
+        vocab_size = data.sequences.vocab_size
+        return [(part, sample_candidates(part.targets, vocab_size, self.negatives, random)) for part in parts]
+
+    def micro_batch(self, batch: Batch, candidates: Candidates | None = None) -> MicroBatch:
+        arrays = {
+            "input_ids": batch.inputs,
+            "targets": batch.targets,
+            "positions": batch.positions,
+            "neighbor_ids": batch.neighbors,
+        }
+        if batch.positions is not None and takes_document_offsets(self.runtime.attention):
+            starts_or_ends = np.append(batch.positions, 0) == 0
+            arrays["document_offsets"] = np.flatnonzero(starts_or_ends).astype(np.int32)
+        if candidates is not None:
+            arrays |= {
+                "targets": candidates.targets,
+                "sampled_ids": candidates.ids,
+                "sampled_offsets": candidates.offsets,
+            }
+        tensors = {name: self._to_device(array) for name, array in arrays.items() if array is not None}
+        return MicroBatch(**tensors)  # type: ignore[arg-type]
+
+    def _to_device(self, array: NDArray[np.generic]) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self.replicas.device.type != "cuda":
+            return tensor
+        return tensor.pin_memory().to(self.replicas.device, non_blocking=True)  # so that the host does not wait

@@ -1,0 +1,176 @@
+"""What the trainer asks of a model.
+
+A `ModelAdapter` describes the whole model without holding a value of it, and builds a `ModelPart`: the module that
+one rank trains. Parameters go by their names in the whole model, under every engine and in every checkpoint.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+
+from tokenmill.release.assets import Assets
+from tokenmill.train.config.layout import LayoutLimits
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.distributed.hardware import Device
+from tokenmill.train.models.micro_batch import MicroBatch
+
+Reader = Callable[[str], Tensor]  # a whole tensor, by its parameter's name
+
+
+class Role(Enum):
+    """What a parameter is to the optimizer."""
+
+    EMBEDDING = auto()  # also a head that is tied to it
+    HEAD = auto()
+    MATRIX = auto()
+    DECAY = auto()  # of a recurrent state: it stays in fp32, and gets no weight decay
+    OTHER = auto()  # gains, biases and learned factors
+
+
+class ModelPart(nn.Module, ABC):
+    """All of a model, or in a pipeline some of its layers."""
+
+    blocks: list[nn.Module]  # the units that are compiled, sharded and recomputed
+    is_first = True
+    is_last = True
+
+    @abstractmethod
+    def forward(self, micro: MicroBatch, hidden: Tensor | None = None) -> Tensor:
+        """The last part gives the loss, summed over the targets. Any other gives the `hidden` of the next."""
+
+    @property
+    @abstractmethod
+    def embedding(self) -> nn.Module: ...
+
+    @property
+    @abstractmethod
+    def head(self) -> nn.Module: ...
+
+    @abstractmethod
+    def allocate(self, device: torch.device) -> None:
+        """Give it storage. Its parameters are left unfilled."""
+
+    @abstractmethod
+    def speed_up(self, runtime: Runtime) -> None:
+        """Put faster forms of the same function in place. Call before sharding, whose hooks are not to be compiled."""
+
+    @abstractmethod
+    def split_over(self, mesh: DeviceMesh) -> None:
+        """Tensor parallelism."""
+
+    def fused_projections(self) -> dict[nn.Module, list[Tensor]]:
+        """The modules that run several weights as one matmul, and read them from `joined_weight` if that is set."""
+        return {}
+
+    def recompute_blocks(self) -> None:
+        """Activation checkpointing. It wraps what each block's `forward` is by now, and none of its hooks."""
+        for block in self.blocks:
+            block.forward = _recomputed(block.forward)
+
+    def compile_blocks(self, runtime: Runtime) -> None:
+        """One at a time, so that blocks which are alike share a compilation."""
+        if runtime.recompute:  # within the graph, where the compiler drops what the backward pass does not need
+            self.recompute_blocks()
+        options: dict[str, Any] = {}
+        if not runtime.on_gpu:
+            # Having met oneDNN's convolutions, the compiler would copy attention's tensors into the layout of images.
+            options["layout_optimization"] = False
+        for block in self.blocks:
+            block.forward = torch.compile(block.forward, options=options)
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def forward_without_activations(*arguments: Any, **options: Any) -> Any:
+        return checkpoint(forward, *arguments, use_reentrant=False, **options)
+
+    return forward_without_activations
+
+
+class ModelAdapter(ABC):
+    config: Any  # Transformers'
+    roles: dict[str, Role]  # by parameter name. A tied tensor has one.
+    shapes: dict[str, torch.Size]
+    tied_names: dict[str, str]  # a tied tensor's other names, each with the one that it goes by
+    hidden_size: int
+    real_vocab_size: int  # without padding
+    layout_limits: LayoutLimits
+    flops_formula: str  # for the model card
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    @property
+    def layers(self) -> int:
+        return self.layout_limits.layers
+
+    # Before the first tensor.
+
+    @abstractmethod
+    def recipe_fields(self) -> dict[str, Any]:
+        """The `model` of a recipe that leaves nothing to be derived."""
+
+    @abstractmethod
+    def check(self, recipe: Recipe) -> None:
+        """Refuse what the model cannot do for this recipe, and warn of keys that mean nothing to it."""
+
+    @abstractmethod
+    def trained_names(self, freeze: Sequence[str]) -> list[str]: ...
+
+    @abstractmethod
+    def layers_of(self, name: str) -> set[int]:
+        """Those that a pipeline keeps a parameter with."""
+
+    @abstractmethod
+    def choose_attention(self, recipe: Recipe, device: Device, precision: str) -> str: ...
+
+    @abstractmethod
+    def gains_from_compiling(self, runtime: Runtime) -> bool: ...
+
+    @abstractmethod
+    def flops_per_token(self, seq_len: int, trained: Collection[str]) -> int:
+        """Of the forward and backward passes."""
+
+    def flops_spared(self, micro: MicroBatch) -> int:
+        """Of those, by a sampled softmax, so that MFU counts only the part of the head that was used."""
+        if micro.sampled_ids is None:
+            return 0
+        unused_weights = (self.config.vocab_size - len(micro.sampled_ids)) * self.hidden_size
+        return 6 * unused_weights * micro.input_ids.numel()
+
+    @abstractmethod
+    def activation_bytes(self, runtime: Runtime, batch_size: int, seq_len: int, layers: int) -> float:
+        """An estimate for one micro-batch, of which `layers` forward passes wait for their backward pass."""
+
+    @abstractmethod
+    def describe(self, runtime: Runtime) -> list[str]:
+        """Lines for the log, on what is particular to this model."""
+
+    # Training.
+
+    @abstractmethod
+    def build(self, attention: str, trained: Collection[str], layers: range | None = None) -> ModelPart:
+        """On the default device, which the engine chooses. Only the `trained` parameters want a gradient."""
+
+    @abstractmethod
+    def initial_weights(self, recipe: Recipe) -> Reader:
+        """Drawn from the seed and the name, or read from `init_from`."""
+
+    def sums_gradient_over_heads(self, name: str) -> bool:
+        """Whether each tensor-parallel rank holds this whole, but has the gradient of its own heads only."""
+        return False
+
+    # Saving.
+
+    @abstractmethod
+    def write_description(self, folder: Path, assets: Assets, dtype: torch.dtype) -> None:
+        """All of a model folder but its weights."""

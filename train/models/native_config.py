@@ -1,0 +1,139 @@
+"""The configuration that a recipe describes, by its own fields or on top of a model that exists."""
+
+import math
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import torch
+
+from tokenmill import InputError
+from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
+from tokenmill.modeling.architecture import ADJUSTABLE, Architecture
+from tokenmill.release.load import stored_config
+from tokenmill.train.config.recipe import Recipe
+
+Fields = dict[str, Any]
+
+VOCAB_MULTIPLE = 64  # GPU kernels are much slower on sizes that are not
+SCALED_FROM_TRAINED_LENGTH = ("yarn", "llama3", "longrope")
+
+
+def resolve_config(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None) -> TokenmillConfig:
+    """`base` is the model that supplies the fields which the recipe leaves out."""
+    fields = _on_top_of(base, recipe) if base else {"max_position_embeddings": recipe.longest_seq_len} | recipe.model
+    fields |= _retrieval_fields(recipe, fields)
+    fields |= _vocabulary_fields(recipe, fields, tokenizer)
+    try:
+        config = TokenmillConfig(**fields)
+        config.validate_rope()
+        empty_model(config)
+    except (ValueError, KeyError) as error:
+        cause = error.args[0]
+        if cause == fields.get("hidden_act"):
+            cause = f"hidden_act {error} is not one of Transformers' activations. Try silu or gelu."
+        raise InputError(f"In the recipe's model: {cause}") from error
+    if config.position_embedding_type == "learned" and recipe.longest_seq_len > config.max_position_embeddings:
+        raise InputError(
+            f"The model has learned positions for {config.max_position_embeddings} tokens, and data.seq_len is "
+            f"{recipe.longest_seq_len}. Lower data.seq_len."
+        )
+    return config
+
+
+def architecture_of(config: TokenmillConfig) -> Fields:
+    return {name: getattr(config, name) for name in Architecture.__dataclass_fields__}
+
+
+def empty_model(config: TokenmillConfig) -> TokenmillForCausalLM:
+    """Shapes without storage."""
+    with torch.device("meta"):
+        return TokenmillForCausalLM(config)
+
+
+def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | None) -> Fields:
+    if tokenizer is None:
+        if "vocab_size" not in fields:
+            raise InputError(
+                "The size of the vocabulary is unknown. Name the data's `tokenizer`, or set model.vocab_size."
+            )
+        if recipe.data.separator is None or fields.get("eos_token_id") is not None:
+            return {}
+        return {"bos_token_id": recipe.data.separator, "eos_token_id": recipe.data.separator}
+
+    size = fields.get("vocab_size", math.ceil(tokenizer.size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE)
+    if size < tokenizer.size:
+        raise InputError(
+            f"model.vocab_size is {size:,}, but the tokenizer has {tokenizer.size:,} entries. "
+            "Leave model.vocab_size out, or use the tokenizer that belongs to the model."
+        )
+    found = {f"{role}_id": tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")}
+    if size > tokenizer.size and not fields.get("unpadded_vocab_size"):
+        found["unpadded_vocab_size"] = tokenizer.size
+    return found | {"vocab_size": size}
+
+
+def _retrieval_fields(recipe: Recipe, fields: Fields) -> Fields:
+    retrieval = recipe.retrieval
+    if retrieval is None:
+        if fields.get("retrieval_layers"):
+            raise InputError("The model has retrieval layers, but the recipe has no `retrieval`. Set retrieval.store.")
+        return {}
+    count = fields.get("num_hidden_layers", Architecture.num_hidden_layers)
+    layers = retrieval.layers or fields.get("retrieval_layers") or _usual_retrieval_layers(count)
+    asked = {
+        "layers": sorted(set(layers)),
+        "chunk_length": retrieval.chunk_length,
+        "encoder_layers": retrieval.encoder_layers,
+    }
+    for key, value in asked.items():
+        own = fields.get(f"retrieval_{key}")
+        if own not in (None, value):
+            raise InputError(f"retrieval.{key} is {value}, but the model has {own}. Set it to that.")
+    return {f"retrieval_{key}": value for key, value in asked.items()}
+
+
+def _usual_retrieval_layers(count: int) -> range:
+    """Megatron's, or in a model too shallow for any of those, the upper half."""
+    first = 5 if count <= 15 else 8
+    return range(first, count, 3) or range(count // 2, count)
+
+
+def _on_top_of(base: str | Path, recipe: Recipe) -> Fields:
+    config = stored_config(base)
+    try:
+        fields = stock.fields_from(config)
+        original = architecture_of(TokenmillConfig(**fields))
+    except ValueError as error:
+        raise InputError(f"A run cannot start from {base}: {error}. Choose another model.") from error
+
+    given = {name: value for name, value in recipe.model.items() if value is not None}
+    for name, value in given.items():
+        if value != original[name] and not _is_adjustable(name, original):
+            raise InputError(f"model.{name} is {value}, but the weights of {base} have {original[name]}. Leave it out.")
+    fields |= original
+    if _is_adjustable("max_position_embeddings", original):
+        fields["max_position_embeddings"] = max(original["max_position_embeddings"], recipe.longest_seq_len)
+    rope = changed_rope(original, given.get("rope_parameters", {}), base)
+    return fields | given | {"rope_parameters": rope}
+
+
+def _is_adjustable(name: str, original: Fields) -> bool:
+    if name == "max_position_embeddings" and original["position_embedding_type"] == "learned":
+        return False
+    if name.startswith("retrieval_"):  # a retrofit
+        return not original["retrieval_layers"]
+    annotation = get_type_hints(Architecture, include_extras=True)[name]
+    return ADJUSTABLE in getattr(annotation, "__metadata__", ())
+
+
+def changed_rope(original: Fields, changes: Fields, base: str | Path) -> Fields:
+    rope = dict(original["rope_parameters"])
+    share = rope.get("partial_rotary_factor", 1.0)
+    if changes.get("partial_rotary_factor", share) != share:
+        raise InputError(f"The weights of {base} were trained with a partial_rotary_factor of {share}. Leave it out.")
+    if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:  # the old type's settings no longer apply
+        rope = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        if changes["rope_type"] in SCALED_FROM_TRAINED_LENGTH:
+            rope["original_max_position_embeddings"] = original["max_position_embeddings"]
+    return rope | changes

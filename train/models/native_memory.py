@@ -1,0 +1,108 @@
+"""What the native model keeps for its backward pass, estimated from its shapes. All sizes are bytes per token."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tokenmill.modeling import fla_kernels
+from tokenmill.modeling.masks import TILED
+from tokenmill.modeling.recurrence import CHUNK
+from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.models.head_loss import HeadLoss
+from tokenmill.train.ops import banded_attention
+
+KEY_FLOATS = {"kda": 45, "gdn": 16, "gla": 30}  # what the PyTorch scan keeps for each number of a key
+RECOMPUTED_BLOCKS = 3  # one block is recomputed at a time, but its gradients and the holes that it leaves add to that
+
+
+@dataclass(frozen=True)
+class NativeActivations:
+    config: Any  # a completed TokenmillConfig
+    runtime: Runtime
+    seq_len: int
+    neighbors: int
+
+    def total_bytes(self, batch_size: int, layers: int) -> float:
+        config = self.config
+        tokens = batch_size * self.seq_len
+        if self.runtime.recompute:
+            body = layers * self.hidden + RECOMPUTED_BLOCKS * self.block
+        else:
+            body = layers * self.block
+        kept = tokens * (body + self.retrieval + 4 * self.hidden)
+        # The loss and the backward pass of an MLP each need room for a moment, but not the same moment.
+        head = HeadLoss.peak_bytes(self.runtime, tokens, config.vocab_size, config.hidden_size)
+        return kept + max(head, tokens * self.mlp)
+
+    @property
+    def itemsize(self) -> int:
+        return self.runtime.dtype.itemsize
+
+    @property
+    def hidden(self) -> int:
+        return self.itemsize * self.config.hidden_size
+
+    @property
+    def block(self) -> float:
+        config = self.config
+        norms = 4 * self.hidden
+        shortcuts = self.hidden * (config.embedding_shortcut + config.unet_shortcuts / 2)
+        mean_mixer = sum(map(self.mixer, config.mixers)) / len(config.mixers)
+        return norms + shortcuts + self.mlp + mean_mixer / self.runtime.parallel.tensor
+
+    @property
+    def mlp(self) -> float:
+        copies = 2  # before and after the activation
+        if self.config.gated_mlp:
+            is_fused = self.runtime.compiled or self.runtime.attention == TILED
+            copies = 3 if is_fused else 4
+        return self.itemsize * copies * self.config.intermediate_size / self.runtime.parallel.tensor
+
+    @property
+    def retrieval(self) -> float:
+        config = self.config
+        if not config.retrieval_layers:
+            return 0
+        encoder = (config.retrieval_encoder_layers + 0.5) * (10 * self.hidden + self.mlp)
+        cross_attention = 4 * self.hidden * len(config.retrieval_layers)
+        retrieved_tokens = 2 * self.neighbors  # each neighbour comes with its continuation
+        return retrieved_tokens * (encoder + cross_attention)
+
+    def mixer(self, kind: str) -> float:
+        return self.attention if kind in ("attention", "none") else self.recurrent(kind)
+
+    @property
+    def attention(self) -> float:
+        config = self.config
+        heads = config.num_attention_heads
+        queries = heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
+        before_norms = queries + keys if config.qk_norm else 0
+
+        if self.runtime.attention == TILED:  # the values keep the whole output of the fused matmul alive
+            numbers = 3 * (queries + keys)
+        elif self.runtime.attention == banded_attention.NAME:
+            numbers = 4 * queries + before_norms + heads * (self.seq_len + banded_attention.BAND) // 2
+        else:
+            numbers = 2 * (queries + keys) + before_norms
+            if config.attention_dropout and not self.runtime.on_gpu:  # SDPA then falls back to plain matmuls
+                numbers += 3 * heads * self.seq_len
+        return self.itemsize * numbers
+
+    def recurrent(self, kind: str) -> float:
+        config = self.config
+        keys = config.linear_num_heads * config.linear_key_head_dim
+        values = config.linear_num_heads * config.linear_value_head_dim
+        if self.runs_on_fla:  # which recomputes what lies within a chunk
+            return self.itemsize * (10 * keys + 12 * values)
+        per_key = KEY_FLOATS.get(kind, max(KEY_FLOATS.values()))
+        per_value = 10 + config.linear_key_head_dim / CHUNK
+        return 4 * (per_key * keys + per_value * values)
+
+    @property
+    def runs_on_fla(self) -> bool:
+        if not self.runtime.on_gpu or self.config.linear_key_head_dim > fla_kernels.LONGEST_KEY:
+            return False
+        is_only_planned = not torch.cuda.is_available()  # and then taken to have the extra
+        return is_only_planned or fla_kernels.fla_runs_on("cuda", fla_kernels.LONGEST_KEY)

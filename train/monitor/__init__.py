@@ -1,0 +1,1 @@
+"""Watching a run: metrics, validation, evaluation, profiles, the deadline and callbacks."""

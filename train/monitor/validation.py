@@ -1,0 +1,142 @@
+"""Validation: summed loss over summed tokens, on windows that depend on neither the ranks nor the micro-batch."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.data.batches import IGNORE, in_threads
+from tokenmill.data.blend import Blend
+from tokenmill.data.sources import Source
+from tokenmill.data.stream import TokenStream
+from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.train.engines import Engine
+from tokenmill.train.inputs.feed import STEPS_AHEAD, Feed
+from tokenmill.train.inputs.stage_data import StageData
+from tokenmill.train.models.micro_batch import MicroBatch
+from tokenmill.train.ops.selection import FLEX
+
+LOSS, TARGETS, BYTES = range(3)  # the columns of a tally
+LARGEST_EXPONENT = 700  # of a float
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What is scored of one source."""
+
+    source: Source
+    starts: list[int]  # of its sequences
+    excess: int = 0  # targets at the end of the last one that are left out
+
+
+def choose_windows(data: StageData, count: int, length: int) -> list[list[int]]:
+    """Each source's windows: all if they fit in `count`, else its share, evenly spaced or, unshuffled, the first."""
+    available = [math.ceil((len(source.stream) - 1) / length) for source in data.valid]
+    shares = available
+    if sum(available) > count:
+        shares = Blend([source.weight for source in data.valid]).counts(count)
+    windows = []
+    for share, total in zip(shares, available, strict=True):
+        taken = min(max(share, 1), total)
+        spread_over = taken if data.stage.data.shuffle == "none" else total
+        windows.append([index * spread_over // taken * length for index in range(taken)])
+    return windows
+
+
+def select(data: StageData, tokens: int, block: int) -> list[Selection]:
+    """Sequences are chosen in blocks of the run's longest length, so that every stage scores the same tokens."""
+    seq_len = data.sequences.seq_len
+    blocks = choose_windows(data, math.ceil(tokens / block), block)
+    too_many = max(0, sum(map(len, blocks)) * block - tokens) % block
+    surplus_sequences, excess = divmod(too_many, seq_len)
+
+    selections = []
+    for source, block_starts in zip(data.valid, blocks, strict=True):
+        starts = [start + offset for start in block_starts for offset in range(0, block, seq_len)]
+        is_last = source is data.valid[-1]
+        if is_last:
+            del starts[len(starts) - surplus_sequences :]
+        within = [start for start in starts if start < len(source.stream) - 1]
+        selections.append(Selection(source, within, excess if is_last and within == starts else 0))
+    return selections
+
+
+class Validator:
+    def __init__(self, engine: Engine, feed: Feed, tokenizer: Tokenizer | None) -> None:
+        self.engine = engine
+        self.feed = feed
+        self.byte_lengths = None  # by id
+        if tokenizer:
+            self.byte_lengths = torch.from_numpy(tokenizer.byte_lengths()).to(engine.world.device)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Compiling each block a second time costs more than it gains, but FlexAttention is fused only then."""
+        return self.feed.runtime.attention == FLEX
+
+    def check_data(self, stage: int) -> None:
+        """Raises SourceChanged before any rank has begun to validate, which would leave the others waiting."""
+        for source in self.feed.stages[stage].valid:
+            for shard in source.stream.shards:
+                shard.tokens.require_unchanged()
+
+    def validate(self, stage: int, tokens: int, window: int | None) -> dict[str, float]:
+        data = self.feed.stages[stage]
+        if not data.valid:
+            return {}
+        order = self.feed.order
+        block = order.block if order.validation else data.sequences.seq_len  # as format 1 did
+        tallies = torch.zeros(len(data.valid), 3, dtype=torch.float64, device=self.engine.world.device)
+
+        self.engine.model.eval()
+        with torch.no_grad(), torch.compiler.set_stance("default" if self.is_compiled else "force_eager"):
+            for tally, selection in zip(tallies, select(data, tokens, block), strict=True):
+                micro_batches = self._counting(self._micro_batches(stage, selection, window), tally)
+                tally[LOSS] += self.engine.evaluate(micro_batches)
+        self.engine.model.train()
+        return _scores(data.valid, self.engine.replicas.sum(tallies))
+
+    def _micro_batches(self, stage: int, selection: Selection, window: int | None) -> Iterator[MicroBatch]:
+        feed = self.feed
+        replicas = feed.replicas
+        size = feed.runtime.micro_batch_sizes[stage]
+        own: list[tuple[TokenStream, int] | None]
+        own = [(selection.source.stream, start) for start in selection.starts[replicas.rank :: replicas.size]]
+        # Sharded engines need every rank in every pass, so some get empty sequences.
+        own += [None] * (math.ceil(len(selection.starts) / replicas.size) - len(own))
+        if feed.keeps_shape:
+            own += [None] * (-len(own) % size)
+
+        groups = [own[at : at + size] for at in range(0, len(own), size)]
+        batches = in_threads(feed.stages[stage].sequences.read, groups, STEPS_AHEAD)
+        for group, batch in zip(groups, batches, strict=True):
+            for targets, sequence in zip(batch.targets, group, strict=True):
+                if selection.excess and sequence and sequence[1] == selection.starts[-1]:
+                    targets[-selection.excess :] = IGNORE
+            yield feed.micro_batch(batch)._replace(window=window)
+
+    def _counting(self, micro_batches: Iterable[MicroBatch], tally: Tensor) -> Iterator[MicroBatch]:
+        for micro in micro_batches:
+            is_target = micro.targets != IGNORE
+            tally[TARGETS] += is_target.sum()
+            if self.byte_lengths is not None:
+                tally[BYTES] += (self.byte_lengths[micro.targets * is_target] * is_target).sum()
+            yield micro
+
+
+def _scores(sources: list[Source], tallies: Tensor) -> dict[str, float]:
+    nats, targets, text_bytes = tallies.sum(0).tolist()
+    loss = nats / max(targets, 1)
+    scores = {
+        "valid_loss": loss,
+        "valid_perplexity": math.exp(min(loss, LARGEST_EXPONENT)),
+        "valid_tokens": int(targets),
+    }
+    if text_bytes:
+        scores["valid_bits_per_byte"] = nats / math.log(2) / text_bytes
+    for source, tally in zip(sources, tallies.tolist(), strict=True):
+        if tally[TARGETS]:
+            scores[f"valid_loss/{source.name}"] = tally[LOSS] / tally[TARGETS]
+    return scores

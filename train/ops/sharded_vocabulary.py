@@ -1,0 +1,78 @@
+"""The embedding and the loss, for a vocabulary that is shared out over tensor-parallel ranks."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from tokenmill.modeling.fused_loss import IGNORE, fused_cross_entropy, score_logits
+from tokenmill.modeling.layers import look_up
+
+
+class ShardedEmbedding(nn.Module):
+    """Each rank looks up its own ids. DTensor's own way would form the whole table's gradient on every rank."""
+
+    def __init__(self, whole: Tensor, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.first_id = _widest_share(len(whole), mesh) * mesh.get_local_rank()
+        sharded = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
+        self.weight: Any = nn.Parameter(sharded, whole.requires_grad)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        table = self.weight.to_local()
+        places = ids - self.first_id
+        is_own = (places >= 0) & (places < len(table))
+        found = look_up(places.clamp(0, len(table) - 1), table) * is_own[..., None]
+        return DTensor.from_local(found, self.mesh, [Partial()], run_check=False).full_tensor()
+
+
+def sharded_cross_entropy(
+    hidden: Tensor, head: Any, targets: Tensor, mesh: DeviceMesh, real_vocab_size: int, cap: float | None
+) -> Tensor:
+    """As `fused_cross_entropy`, for a `head` that is a DTensor, sharded by ids."""
+    widest = _widest_share(len(head), mesh)
+    first_id = widest * mesh.get_local_rank()
+    # Each rank's gradient of the hidden states covers only its own ids, so the ranks' are summed.
+    replicated = DTensor.from_local(hidden, mesh, [Replicate()], run_check=False)
+    softmax_loss = partial(_softmax_loss, first_id=first_id, group=mesh.get_group())
+    return fused_cross_entropy(
+        replicated.to_local(grad_placements=[Partial()]),
+        head.to_local(),
+        targets,
+        real_vocab_size=max(0, real_vocab_size - first_id),
+        score=partial(score_logits, softmax_loss=softmax_loss),
+        cap=cap,
+        widest=widest,
+    )
+
+
+def _widest_share(vocab_size: int, mesh: DeviceMesh) -> int:
+    return math.ceil(vocab_size / mesh.size())
+
+
+def _softmax_loss(
+    logits: Tensor, targets: Tensor, real: int, first_id: int, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    """The loss and its gradient for this rank's `real` ids. Three numbers per token travel."""
+    logits[:, real:] = -torch.inf  # [tokens, own ids]
+    top = logits.amax(-1, keepdim=True)
+    dist.all_reduce(top, dist.ReduceOp.MAX, group)
+    logits.sub_(top)
+
+    columns = targets[:, None] - first_id
+    is_own = (columns >= 0) & (columns < real)
+    columns = columns.clamp(0, max(0, real - 1))
+    target_logit = torch.where(is_own, logits.gather(1, columns), 0.0)
+    sums = torch.stack((logits.exp_().sum(-1, keepdim=True), target_logit))
+    dist.all_reduce(sums, group=group)
+    normalizer, target_logit = sums
+
+    losses = (normalizer.log() - target_logit)[:, 0]
+    gradient = logits.div_(normalizer).scatter_add_(1, columns, -is_own.float())
+    return torch.where(targets != IGNORE, losses, 0.0).sum(), gradient

@@ -1,0 +1,1 @@
+"""How the weights change: parameter groups, Muon, the schedule, and the guard against bad steps."""

@@ -1,0 +1,82 @@
+"""Which parameter is updated how, and the one torch optimizer that holds them all."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.train.choices import OPTIMIZERS, moments_of
+from tokenmill.train.config.recipe import OptimizerConfig
+from tokenmill.train.models.adapter import Role
+
+ADAMW = "adamw"
+# What the log leaves out of a parameter's name.
+UNSAID = re.compile(r"^model\.(layers\.\d+\.)?|\.\d+(?=\.)|\.weight$|(?<=retrieval)\..*")
+
+
+@dataclass(frozen=True)
+class Group:
+    """How a tensor is updated."""
+
+    method: str
+    lr_scale: float
+    weight_decay: float
+    updates: int = 0  # that its moments have seen, for Adam's bias correction
+
+
+def group_of(role: Role, settings: OptimizerConfig, updates: int = 0) -> Group:
+    scales = settings.lr_scale
+    if role is Role.MATRIX:
+        # Only Adam counts its updates, and another optimizer needs all its matrices in one group.
+        counted = updates if settings.name == ADAMW else 0
+        return Group(settings.name, scales.matrices, settings.weight_decay, counted)
+    lr_scale, decays = {
+        Role.EMBEDDING: (scales.embeddings, settings.decay_embeddings),
+        Role.HEAD: (scales.head, True),
+        Role.DECAY: (scales.others, False),
+        Role.OTHER: (scales.others, settings.decay_norms),
+    }[role]
+    return Group(ADAMW, lr_scale, settings.weight_decay if decays else 0.0, updates)
+
+
+def _members(groups: Mapping[str, Group]) -> dict[Group, list[str]]:
+    members = defaultdict(list)
+    for name, group in groups.items():
+        members[group].append(name)
+    return members
+
+
+def describe_groups(roles: Mapping[str, Role], settings: OptimizerConfig, trained: Sequence[str]) -> list[str]:
+    lines = []
+    for group, names in _members({name: group_of(roles[name], settings) for name in trained}).items():
+        kinds = Counter(UNSAID.sub("", name) for name in names)
+        tensors = ", ".join(kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items())
+        lr = settings.lr * group.lr_scale
+        lines.append(f"  {OPTIMIZERS[group.method].title} at {lr:.3g}, decay {group.weight_decay:g}: {tensors}")
+    return lines
+
+
+def build_optimizer(
+    tensors: Mapping[str, Tensor], groups: Mapping[str, Group], settings: OptimizerConfig
+) -> torch.optim.Optimizer:
+    """Fused AdamW, whose kernel also unscales the gradients and can discard a step, both on the device."""
+    members = _members({name: group for name, group in groups.items() if name in tensors})
+    listed = [vars(group) | {"params": [tensors[name] for name in names]} for group, names in members.items()]
+    return torch.optim.AdamW(listed, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+
+
+def allocate_state(optimizer: torch.optim.Optimizer, masters: list[tuple[Tensor, int]] | None = None) -> None:
+    """Create what the first step would, so that a checkpoint has a place to be loaded into.
+
+    `masters` has each tensor that is stepped, with the number of its group, where those are not the groups' own.
+    """
+    groups = optimizer.param_groups
+    if masters is None:
+        masters = [(master, number) for number, group in enumerate(groups) for master in group["params"]]
+    for master, number in masters:
+        step = torch.full((), groups[number]["updates"], dtype=torch.float32, device=master.device)
+        moments = {moment: torch.zeros_like(master) for moment in moments_of(groups[number]["method"])}
+        optimizer.state[master] = {"step": step} | moments

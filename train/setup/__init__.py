@@ -1,0 +1,1 @@
+"""All that is checked and settled before the first tensor exists."""

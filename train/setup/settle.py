@@ -1,0 +1,169 @@
+"""Settling every `auto` of a recipe for a device: precision, engine, attention, compilation, micro-batch."""
+
+import importlib.util
+import logging
+from dataclasses import replace
+
+from tokenmill import InputError
+from tokenmill.train.config import pipeline
+from tokenmill.train.config.layout import check_layout
+from tokenmill.train.config.pipeline import PipelineLayout
+from tokenmill.train.config.recipe import Recipe, Stage
+from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.distributed.hardware import GIB, Device
+from tokenmill.train.models.adapter import ModelAdapter
+from tokenmill.train.ops import selection
+from tokenmill.train.setup.memory import MEMORY_FIXES, Footprint
+
+log = logging.getLogger(__name__)
+
+USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}  # the share that batch.micro=auto fills
+
+
+def settle_runtime(
+    recipe: Recipe, model: ModelAdapter, device: Device, *, devices: int, tokens: int, trained_in: str | None = None
+) -> Runtime:
+    """`tokens` is the length of the whole run, so that a resume chooses as the first launch did.
+
+    `trained_in` is the precision of the checkpoint that the run goes on from, which `auto` keeps.
+    """
+    check_layout(recipe, model.layout_limits, devices)
+    _check_every_part_trains(recipe, model)
+    precision = _precision(recipe, device, trained_in)
+    runtime = Runtime(
+        device_type=device.kind,
+        devices=devices,
+        engine="ddp" if recipe.engine == "auto" else recipe.engine,
+        offload=recipe.offload,
+        parallel=recipe.parallel,
+        precision=precision,
+        tf32=recipe.tf32 and device.kind == "cuda" and device.has_bf16,
+        fp8=recipe.fp8,
+        fp8_head=recipe.fp8_head,
+        attention=model.choose_attention(recipe, device, precision),
+        recompute=recipe.activation_checkpointing,
+        compiled=False,
+        micro_batch_sizes=[stage.batch.smallest_micro for stage in recipe.all_stages],
+    )
+    _check_engine(runtime)
+    _check_fp8(runtime, device)
+    model.check(recipe)
+    _note_idle_keys(recipe, model)
+
+    # Each of these depends on the memory that the one before leaves.
+    runtime = _with_engine(Footprint(recipe, runtime, model), device)
+    runtime = _with_compilation(Footprint(recipe, runtime, model), device, tokens)
+    footprint = Footprint(recipe, runtime, model)
+    runtime = replace(
+        runtime, micro_batch_sizes=[_micro_batch(stage, footprint, device) for stage in recipe.all_stages]
+    )
+
+    needed = Footprint(recipe, runtime, model).peak()
+    if needed > device.memory:
+        log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
+    return runtime
+
+
+def fastest_precision(device: Device) -> str:
+    if device.has_bf16:
+        return "bf16"
+    return "fp32" if device.kind == "cpu" else "fp16"
+
+
+def _precision(recipe: Recipe, device: Device, trained_in: str | None) -> str:
+    if recipe.precision == "auto":
+        return trained_in or fastest_precision(device)
+    if recipe.precision == "bf16" and device.kind == "cuda" and not device.has_bf16:
+        raise InputError(f"{device.name} has no bf16 units. Use precision=fp16.")
+    return recipe.precision
+
+
+def _check_every_part_trains(recipe: Recipe, model: ModelAdapter) -> None:
+    """A pipeline's schedule runs the backward pass of every part."""
+    if recipe.parallel.pipeline == 1:
+        return
+    size = PipelineLayout(recipe.parallel, model.layers).layers_per_part
+    for stage in recipe.all_stages:
+        trained = {layer for name in model.trained_names(stage.freeze) for layer in model.layers_of(name)}
+        for first in range(0, model.layers, size):
+            if trained.isdisjoint(range(first, first + size)):
+                raise InputError(
+                    f"freeze leaves nothing to train in the pipeline's part that begins with layer {first}. "
+                    "Set parallel.pipeline=1 parallel.layers_per_virtual_stage=null, "
+                    "with engine=fsdp2 if memory is short."
+                )
+
+
+def _check_engine(runtime: Runtime) -> None:
+    kind = runtime.engine_kind
+    if runtime.offload == "optimizer" and not kind.on_deepspeed:
+        raise InputError("offload=optimizer needs engine=zero2.")
+    if runtime.offload == "all" and not kind.swaps_weights:
+        raise InputError("offload=all needs engine=zero3.")
+    if kind.on_deepspeed and runtime.precision == "fp16" and not runtime.on_gpu:
+        raise InputError("DeepSpeed has no fp16 on a CPU. Use precision=bf16 or fp32, or engine=ddp.")
+
+
+def _check_fp8(runtime: Runtime, device: Device) -> None:
+    if runtime.fp8:
+        if importlib.util.find_spec("torchao") is None:
+            raise InputError("fp8=true needs the torchao extra: pip install 'tokenmill[torchao]'")
+        if runtime.on_gpu and not device.has_fp8:
+            raise InputError(f"{device.name} has no FP8 units. Set fp8=false.")
+        if runtime.engine_kind.swaps_weights:
+            raise InputError("ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or fp8=false.")
+    if runtime.fp8_head and runtime.on_gpu and (device.is_amd or not device.has_fp8):
+        raise InputError(f"fp8_head needs NVIDIA's FP8 units, which {device.name} lacks. Set fp8_head=false.")
+
+
+def _note_idle_keys(recipe: Recipe, model: ModelAdapter) -> None:
+    optimizers = [stage.optimizer for stage in recipe.all_stages]
+    if model.tied_names and any(optimizer.lr_scale.head != 1 for optimizer in optimizers):
+        log.warning("optimizer.lr_scale.head does nothing, since a tied head goes with the embeddings.")
+    if recipe.schedule.momentum_warmup_steps and all(optimizer.name == "adamw" for optimizer in optimizers):
+        log.warning("schedule.momentum_warmup_steps does nothing without optimizer.name=muon.")
+
+
+def _with_engine(footprint: Footprint, device: Device) -> Runtime:
+    runtime = footprint.runtime
+    may_shard = footprint.recipe.engine == "auto" and runtime.parallel.is_used and runtime.replicas > 1
+    if may_shard and footprint.peak() > device.memory:
+        log.info(f"Plain replicas would not fit {device}, so engine=auto is fsdp2.")
+        return replace(runtime, engine="fsdp2")
+    return runtime
+
+
+def _with_compilation(footprint: Footprint, device: Device, tokens: int) -> Runtime:
+    recipe = footprint.recipe
+    runtime = footprint.runtime
+    model = footprint.model
+    flops = tokens * model.flops_per_token(recipe.longest_seq_len, model.shapes)
+    is_long = selection.earns_back_compiling(flops / runtime.devices, recipe.budget.minutes, device)
+    # Compiling also saves memory, which a micro-batch that the recipe insists on may need.
+    fixed = [stage for stage in recipe.all_stages if stage.batch.micro != "auto"]
+    needs_the_room = any(footprint.total(stage, stage.batch.smallest_micro) > device.memory for stage in fixed)
+    pays = (is_long or needs_the_room) and model.gains_from_compiling(runtime)
+
+    compiled = selection.should_compile(recipe, runtime, device, pays)
+    if (runtime.fp8 or runtime.fp8_head) and runtime.on_gpu and not compiled:
+        log.warning("FP8 without compilation is slower than bf16. Set compile=true.")
+    return replace(runtime, compiled=compiled)
+
+
+def _micro_batch(stage: Stage, footprint: Footprint, device: Device) -> int:
+    """Under `auto`, the largest that divides each step's batch, fills a pipeline and fits."""
+    if stage.batch.micro != "auto":
+        return stage.batch.micro
+    runtime = footprint.runtime
+    room = USABLE_MEMORY[device.kind] * device.memory
+    if not runtime.on_gpu:  # the processes share it
+        room /= runtime.devices
+    layout = footprint.pipeline
+    fewest = pipeline.FULL_PIPELINE * layout.stages if layout.stages > 1 else 1
+
+    for micro in reversed(pipeline.divisors(stage.batch.per_process(runtime.replicas))):
+        counts = [size // runtime.replicas // micro for size in stage.batch.sizes]
+        fills = all(count >= fewest and layout.takes(count) for count in counts)
+        if fills and footprint.total(stage, micro) <= room:
+            return micro
+    return 1

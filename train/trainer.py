@@ -1,0 +1,375 @@
+"""The one owner of a launch: it checks, builds an engine, runs the loop, and writes final/ or says how to go on.
+
+A stage with another optimizer or other frozen tensors gets a new engine, filled from the checkpoint at its boundary.
+So crossing a boundary and resuming at one are the same code.
+"""
+
+import gc
+import logging
+import shlex
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+
+from tokenmill import InputError, RunFailed, __version__
+from tokenmill.common.allocator import keep_freed_memory
+from tokenmill.common.display import duration
+from tokenmill.common.logs import Messages
+from tokenmill.common.run_layout import LOG, RECIPE, STOP, Status, checkpoints_of
+from tokenmill.common.terminal import progress_bar, stdout
+from tokenmill.data.sources import Catalog
+from tokenmill.release.card import Training
+from tokenmill.release.scores import set_aside_after
+from tokenmill.train.callbacks import Event, callbacks_for, notify
+from tokenmill.train.checkpoint import final, search
+from tokenmill.train.checkpoint.mirror import Mirror, Uploader
+from tokenmill.train.checkpoint.retention import Retention
+from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.checkpoint.saver import Saver
+from tokenmill.train.checkpoint.state import RunState
+from tokenmill.train.checkpoint.stored import Checkpoint
+from tokenmill.train.choices import MOMENTS
+from tokenmill.train.config.changes import with_remembered
+from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.config.stages import boundaries, last_chosen_step, restarts_optimizer, stage_at
+from tokenmill.train.distributed import hardware
+from tokenmill.train.distributed.heartbeat import Heartbeat
+from tokenmill.train.distributed.interrupts import Interrupts
+from tokenmill.train.distributed.world import World
+from tokenmill.train.engines import Engine, engine_for
+from tokenmill.train.engines.base import WEIGHT, OptionalReader
+from tokenmill.train.inputs.stage_data import scan_all
+from tokenmill.train.loop import Launch, Loop, Outcome
+from tokenmill.train.models.adapter import Reader
+from tokenmill.train.monitor import evaluations
+from tokenmill.train.monitor.metrics import Recorder, forgiving
+from tokenmill.train.monitor.trackers import check_trackers, start_tracker
+from tokenmill.train.ops.selection import kernel_settings
+from tokenmill.train.recipe_files import save_recipe
+from tokenmill.train.setup import disk
+from tokenmill.train.setup.job import Job, prepare_job
+from tokenmill.train.setup.memory import MEMORY_FIXES
+from tokenmill.train.setup.preamble import describe_job
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Every rank has one, and all go through `run` together."""
+
+    # Set in this order, as `run` gets to them.
+    job: Job
+    state: RunState
+    engine: Engine
+    launch: Launch
+
+    def __init__(self, recipe: Recipe, messages: Messages, interrupts: Interrupts, began: float) -> None:
+        """`began` is the launch's start on the monotonic clock."""
+        self.recipe = recipe
+        self.messages = messages
+        self.interrupts = interrupts
+        self.began = began
+        self.folder = RunFolder.of(recipe)
+
+        device = hardware.find_device()
+        log.info(
+            f"tokenmill {__version__}, torch {torch.__version__}, transformers {transformers.__version__}, on {device}"
+        )
+        hardware.check_requirements(recipe.requires, device)
+        check_trackers(recipe.log.trackers)
+        if device.kind == "cpu":
+            keep_freed_memory()
+        self.world = World(device, recipe.guard.timeout_minutes)
+        # Nodes of unlike kinds need one precision.
+        self.device = replace(device, has_bf16=all(self.world.gather(device.has_bf16)))
+
+        self.mirror = Mirror(recipe, self.folder.path) if recipe.checkpoint.mirror else None
+        self.uploader: Uploader | None = None
+        self.has_opened_folder = False
+
+    def run(self) -> Status:
+        with ExitStack() as stack:
+            self.world.on_main(lambda: stack.enter_context(self.folder.locked()))
+            self.prepare()
+            status = self.status_if_idle()
+            if status:
+                return status
+            for line in describe_job(self.job, self.state):
+                log.info(line)
+
+            heartbeat = Heartbeat(self.world, stall_seconds=self.recipe.guard.timeout_minutes * 60 / 2)
+            stack.enter_context(closing(heartbeat))
+            try:
+                stack.enter_context(kernel_settings(self.job.runtime))
+                self.engine = self.build_engine(self.job.origin)
+                self.start_recording(heartbeat, stack)
+                status = self.train()
+            except BaseException as error:
+                self.fail(error, heartbeat)
+                raise
+        self.say_how_it_ended(status)
+        return status
+
+    # Before the first step. Nothing is written until `start_recording`.
+
+    def prepare(self) -> None:
+        world = self.world
+        disk.require_shared_folder(self.folder.path, world)
+        own = search.find_own(self.folder.path, self.mirror, world)
+        if own is None and self.recipe.resume_from:
+            damage = search.branch_point(self.recipe.resume_from).damage(world)
+            if damage:
+                raise InputError(f"{self.recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint.")
+
+        recipe = with_remembered(self.recipe, world.on_main(self.folder.recipe))
+        as_in_format_1 = search.began_in_format_1(own or search.likely_origin(recipe))
+        catalog = Catalog(world.on_main(lambda: scan_all(recipe, as_in_format_1)), as_in_format_1)
+        self.job, self.state = world.together(lambda: prepare_job(recipe, catalog, self.device, world.size, own))
+        self.recipe = self.job.recipe
+        if own is None and self.folder.final.exists():
+            raise InputError(
+                f"{self.folder.path} has a final model but no checkpoint. Choose a new output, with init_from."
+            )
+        self.require_same_data()
+
+        progress = world.on_main(self.folder.progress) or {}
+        self.state.seconds = max(self.state.seconds, progress.get("seconds", 0.0))  # minutes lost to a kill count too
+
+    def require_same_data(self) -> None:
+        """Ranks may read copies of it."""
+        order = self.job.order
+        digests = {key: source.content.digest for key, source in order.seen.items()}
+        views = self.world.gather((order.request, digests))
+        for rank, view in enumerate(views):
+            if view != views[0]:
+                raise InputError(
+                    f"Rank {rank} sees other data or another recipe than rank 0. Copy them to its node again."
+                )
+
+    def status_if_idle(self) -> Status | None:
+        """None if there is work to do."""
+        if not self.job.steps_left(self.state):
+            if not self.world.on_main(lambda: self.folder.is_finished):
+                return None  # the last launch ended between its last checkpoint and final/
+            log.info(f"This run is finished, and the recipe leaves nothing more to train: {self.folder.final}")
+            return Status.FINISHED
+        if self.state.step >= last_chosen_step(self.recipe, self.job.order):
+            log.info(
+                f"Stage {self.recipe.only_stage} is done. Choose the next with only_stage, or all with only_stage=null."
+            )
+            return Status.PAUSED
+        return None
+
+    def build_engine(self, origin: Checkpoint | None) -> Engine:
+        job = self.job
+        stage = stage_at(job.recipe, job.order, self.state.step + 1)
+        readers: dict[str, OptionalReader] = {}
+        with_moments = set[str]()
+        if origin is None:
+            readers[WEIGHT] = self.world.together(lambda: job.model.initial_weights(job.recipe))
+        else:
+            readers[WEIGHT] = origin.tensors(WEIGHT).read
+            if self.state.step not in boundaries(job.recipe, job.order, restarts_optimizer):
+                with_moments = set(origin.tensors(MOMENTS[0]).files)
+                readers |= {kind: _only(with_moments, origin.tensors(kind).read) for kind in MOMENTS}
+
+        updates = self.state.begin_training(job.model.trained_names(stage.freeze), with_moments)
+        engine = engine_for(job.runtime)(job.model, job.runtime, stage.optimizer, self.world, updates)
+        engine.load(readers)
+        return engine
+
+    def start_recording(self, heartbeat: Heartbeat, stack: ExitStack) -> None:
+        is_main = self.world.is_main
+        self.world.on_main(self.open_folder)
+        self.has_opened_folder = True
+        self.messages.file = self.folder.path / LOG
+        self.messages.share(self.world.gather)
+
+        trackers = [start_tracker(name, self.recipe, self.state) for name in self.recipe.log.trackers if is_main]
+        recorder = stack.enter_context(closing(Recorder(self.folder.path, self.state.step, is_main, trackers)))
+        if self.mirror and is_main:
+            self.uploader = stack.enter_context(closing(Uploader(self.mirror, self.state.run_id, self.retention)))
+        self.launch = Launch(
+            folder=self.folder,
+            recorder=recorder,
+            interrupts=self.interrupts,
+            heartbeat=heartbeat,
+            callbacks=callbacks_for(self.recipe.plugins or ()) if is_main else [],
+            clock=lambda: time.monotonic() - self.began,
+            earlier_seconds=self.state.seconds,
+        )
+
+    def open_folder(self) -> None:
+        job = self.job
+        folder = self.folder
+        reached = (folder.progress() or {}).get("step")
+        if reached and job.origin is None:
+            log.warning(f"The last launch reached step {reached} but left no valid checkpoint; starting afresh.")
+        folder.clear_leftovers()  # first, since on a full disk that may make room
+        folder.write_progress(job.description.progress(self.state, Status.RUNNING))
+        save_recipe(job.recipe, folder.path / RECIPE, with_secrets=True)
+        job.order.save(folder.path)
+
+        resumes_itself = job.origin and job.origin.path.is_relative_to(folder.path)
+        set_aside_after(folder.path, self.state.step if resumes_itself else 0)
+        disk.warn_if_disk_is_short(
+            folder.path, job.recipe.checkpoint, job.steps_left(self.state), job.footprint.checkpoint
+        )
+        if job.recipe.evaluation:
+            evaluations.warn_if_it_will_fail(job.recipe.evaluation)
+
+    @property
+    def retention(self) -> Retention:
+        return Retention(self.recipe.checkpoint, self.job.engine_boundaries, self.state.kept_by_launch)
+
+    @property
+    def last_checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.folder.checkpoint_at(self.state.step))
+
+    # Training.
+
+    def train(self) -> Status:
+        outcome = self.run_loop() if self.job.steps_left(self.state) else Outcome.FINISHED
+        while outcome is Outcome.NEEDS_NEW_ENGINE:
+            self.begin_next_stage()
+            outcome = self.run_loop()
+        status = Status.PAUSED
+        if outcome is Outcome.FINISHED:
+            self.world.on_main(self.release)
+            status = Status.FINISHED
+
+        self.state.seconds = self.launch.earlier_seconds + self.launch.clock()
+        if self.world.is_main:
+            (self.folder.path / STOP).unlink(missing_ok=True)
+            with forgiving("progress.json"):
+                self.folder.write_progress(self.job.description.progress(self.state, status))
+        self.messages.share(self.world.gather)
+        return status
+
+    def run_loop(self) -> Outcome:
+        saver = Saver(self.engine, self.folder, self.job.description, self.retention, self.uploader, self.after_save)
+        loop = Loop(self.job, self.state, self.engine, saver, self.launch)
+        gc.freeze()  # spares each later collection the libraries' million objects, a pause that ranks would wait out
+        try:
+            with progress_bar("Training", stdout, show=self.world.is_main) as update:
+                outcome = loop.run(update)
+        finally:
+            gc.unfreeze()
+
+        save_problem = saver.wait()
+        if outcome is Outcome.DIVERGED:
+            raise RunFailed(self.advice_after_divergence())
+        if save_problem:
+            way_on = "Fix that, then run the same command."
+            if outcome is Outcome.FINISHED and self.rescue_final():
+                way_on = f"The model is whole in {self.folder.final}."
+            raise RunFailed(f"The last checkpoint was not saved: {save_problem}. {way_on}")
+        return outcome
+
+    def after_save(self, state: RunState, checkpoint: Path) -> None:
+        event = Event(self.folder.path, state.step, state.tokens, checkpoint=checkpoint)
+        notify(self.launch.callbacks, "after_save", event)
+
+    def begin_next_stage(self) -> None:
+        self.engine.close()
+        del self.engine  # two would not fit
+        gc.collect()
+        stage = self.job.order.segment_of(self.state.step + 1).stage
+        log.info(f"Stage {self.recipe.stage_names[stage]} begins.")
+        self.engine = self.build_engine(self.last_checkpoint)
+
+    # The end.
+
+    def release(self) -> None:
+        """On the main rank."""
+        self.write_final(self.last_checkpoint.tensors(WEIGHT).read)
+        if self.recipe.evaluation:  # after final/ is whole, so that it only adds to the card
+            scores = evaluations.evaluate(self.recipe.evaluation, self.folder.final, self.interrupts)
+            if scores:
+                self.add_final_scores(scores)
+        if self.uploader:  # a run that says "finished" is left alone, so nothing would complete the copy later
+            self.uploader.close()
+
+    def write_final(self, read: Reader) -> None:
+        final.write_final(self.folder.final, self.job.description, self.training_record(), read)
+        if self.uploader:
+            self.uploader.send(self.folder.final)
+
+    def add_final_scores(self, scores: dict[str, float]) -> None:
+        self.launch.recorder.amend(self.state.step, scores)
+        try:
+            final.add_scores_to_card(self.folder.final, self.training_record())
+        except (OSError, InputError) as error:
+            log.warning(f"The scores did not reach the model card: {error}.")
+        if self.uploader:
+            self.uploader.send(self.folder.final)
+
+    def training_record(self) -> Training:
+        return self.job.description.training(self.state, self.launch.recorder.latest.get("valid_loss"))
+
+    def rescue_final(self) -> bool:
+        """final/ is a fraction of a checkpoint, so it may fit on a disk that had no room for that."""
+        weights = {}
+        for name in self.engine.shapes:
+            tensor = self.engine.read(name, WEIGHT)
+            if self.world.is_main:
+                weights[name] = tensor.to("cpu", self.job.runtime.dtype)
+        try:
+            self.world.on_main(lambda: self.write_final(weights.__getitem__))
+        except RunFailed:
+            return False
+        return True
+
+    def say_how_it_ended(self, status: Status) -> None:
+        step = self.state.step
+        if status is Status.FINISHED:
+            log.info(f"Finished {step:,} steps in {duration(self.state.seconds)}. The model: {self.folder.final}")
+        elif step == last_chosen_step(self.recipe, self.job.order):
+            log.info(
+                f"Stage {self.recipe.only_stage} ended at step {step}. The later ones will write {self.folder.final}"
+            )
+        else:
+            log.info(f"Paused at step {step}. The same command goes on from there, and will write {self.folder.final}")
+
+    def fail(self, error: BaseException, heartbeat: Heartbeat) -> None:
+        """Record the failure. If there is a better message than the error's own, raise that."""
+        explanation = _explain(error, heartbeat)
+        if self.has_opened_folder:
+            progress = self.job.description.progress(self.state, Status.FAILED)
+            self.folder.write_failure(progress, explanation or str(error) or repr(error), self.world.rank)
+        if explanation:
+            raise RunFailed(explanation) from error
+
+    def advice_after_divergence(self) -> str:
+        saved = checkpoints_of(self.folder.path)
+        good = Checkpoint(saved[max(saved)]) if saved else self.job.origin
+        kept = f"The last good checkpoint is {good.path}." if good else "There is no checkpoint yet."
+        skips = self.state.guard.recent_skips
+        if not skips:
+            return f"The model has diverged: its validation loss is not finite. {kept} Lower optimizer.lr."
+        first_retaken = good.state().step + 1 if good else 1
+        first = max(skips[0], first_retaken)
+        batches = self.recipe.data.skip_batches.get(first, 0) + self.state.step - first + 1
+        return (
+            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. {kept} "
+            f"If the model has diverged, lower optimizer.lr. If the data is at fault "
+            f"(`tokenmill data inspect RUN --step {first}` shows it), go on past those batches with:\n"
+            f"  tokenmill train {shlex.quote(str(self.folder.path / RECIPE))} data.skip_batches.{first}={batches}"
+        )
+
+
+def _only(names: set[str], read: Reader) -> OptionalReader:
+    return lambda name: read(name) if name in names else None
+
+
+def _explain(error: BaseException, heartbeat: Heartbeat) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        return f"Out of memory. {MEMORY_FIXES}"
+    is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    if is_from_gloo or isinstance(error, torch.distributed.DistError):
+        return heartbeat.missing()
+    return None
