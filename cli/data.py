@@ -18,7 +18,7 @@ app = typer.Typer(help="Look at token data, or rewrite it.", no_args_is_help=Tru
 DtypeOption = Annotated[str | None, typer.Option(help="The type of a headerless array, such as uint16 or uint32.")]
 
 
-class Target(StrEnum):
+class TokenFormat(StrEnum):
     llmc = "llmc"
     megatron = "megatron"
 
@@ -78,7 +78,7 @@ def _inspect_step(run: Path, step: int, as_json: bool) -> None:
 @app.command(cls=Command)
 def convert(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Token data, joined in this order.")],
-    to: Annotated[Target, typer.Option(help="The format to write.")],
+    to: Annotated[TokenFormat, typer.Option(help="The format to write.")],
     output: Annotated[Path, typer.Option(metavar="PATH", help="The shard, or Megatron's prefix.")],
     max_tokens: Annotated[int | None, count_option("Write exactly this many; fewer in the input is an error.")] = None,
     separator: Annotated[

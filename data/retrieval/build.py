@@ -19,7 +19,7 @@ from tokenmill.data.retrieval import layout
 from tokenmill.data.retrieval.documents import OwnChunks
 from tokenmill.data.retrieval.embedder import Embedder
 from tokenmill.data.retrieval.index import TARGET_RECALL, Index, exact_nearest
-from tokenmill.data.retrieval.layout import NONE, Manifest, Samples, Settings, Vectors
+from tokenmill.data.retrieval.layout import NONE, Samples, Settings, StoreManifest, Vectors
 from tokenmill.data.retrieval.parts import Parts, progress
 from tokenmill.data.retrieval.prepare import earlier_build, prepare
 from tokenmill.data.retrieval.store import Database, Store, Use, window_chunks
@@ -50,7 +50,7 @@ def build(
 ) -> dict[str, float]:
     """Gives the chunks per second of each phase that had work left. Every process must see the same `folder`."""
 
-    def begin() -> Manifest:
+    def begin() -> StoreManifest:
         earlier = earlier_build(folder, settings, uses)
         if earlier is None or not earlier.finished:
             busy = f"Another process is building {folder}. Wait for it, or choose another store."
@@ -76,7 +76,9 @@ def build(
 
 
 class _Builder:
-    def __init__(self, folder: Path, manifest: Manifest, uses: Sequence[Use], tokenizer: Tokenizer, team: Team) -> None:
+    def __init__(
+        self, folder: Path, manifest: StoreManifest, uses: Sequence[Use], tokenizer: Tokenizer, team: Team
+    ) -> None:
         if not (folder / layout.CHUNKS).exists():
             raise InputError(f"Process {team.rank} does not see {folder}. Put the store on a disk that all share.")
         self.folder, self.manifest, self.settings, self.team = folder, manifest, manifest.settings, team

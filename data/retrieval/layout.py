@@ -56,7 +56,7 @@ def neighbors_file(fingerprint: str, seq_len: int) -> str:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class StoreManifest:
     settings: Settings
     samples: list[Samples]
     chunks: int
@@ -80,7 +80,7 @@ class Manifest:
         write_json(folder / NAME, {"version": VERSION, **asdict(self)})
 
     @classmethod
-    def of(cls, folder: Path) -> "Manifest | None":
+    def of(cls, folder: Path) -> "StoreManifest | None":
         if not (folder / NAME).is_file():
             return None
         try:

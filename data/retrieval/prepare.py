@@ -12,15 +12,15 @@ from tokenmill.data.retrieval.documents import cut
 from tokenmill.data.retrieval.embedder import Embedder
 from tokenmill.data.retrieval.factory import choose_factory, vectors_needed
 from tokenmill.data.retrieval.index import Index
-from tokenmill.data.retrieval.layout import Manifest, Settings
+from tokenmill.data.retrieval.layout import Settings, StoreManifest
 from tokenmill.data.retrieval.parts import progress
 from tokenmill.data.retrieval.store import Use, digests_of, has_other_content, samples_of
 from tokenmill.data.tokenizer import Tokenizer
 
 
-def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> Manifest | None:
+def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> StoreManifest | None:
     """What this same build has left in the folder. Anything else there is refused."""
-    if (manifest := Manifest.of(folder)) is None:
+    if (manifest := StoreManifest.of(folder)) is None:
         require_vacant(folder)
         return None
     stored = asdict(manifest.settings)
@@ -32,7 +32,7 @@ def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> Mani
     return manifest
 
 
-def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: Tokenizer, encoder: str) -> Manifest:
+def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: Tokenizer, encoder: str) -> StoreManifest:
     """Nothing shows in the folder before the last check has passed. The chunks appear last, and mark this as done."""
     embedder = Embedder(encoder, tokenizer)
     if settings.index != "auto":
@@ -69,7 +69,7 @@ def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: To
                 f"retrieval.index {factory} needs at least {needed:,} vectors to be fitted, and the training data has "
                 f"{chunks:,} chunks. Use auto, or a smaller index."
             )
-        manifest = Manifest(settings, samples_of(uses), chunks, documents, factory, digests=digests_of(uses))
+        manifest = StoreManifest(settings, samples_of(uses), chunks, documents, factory, digests=digests_of(uses))
         manifest.save(folder)
         tokenizer.save(folder / layout.TOKENIZER)
         embedder.save(folder / layout.EMBEDDER)

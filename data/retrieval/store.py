@@ -11,7 +11,7 @@ from tokenmill import InputError
 from tokenmill.data.formats.shard import Integers, StoredArray
 from tokenmill.data.identity import Content
 from tokenmill.data.retrieval import layout
-from tokenmill.data.retrieval.layout import NONE, Manifest, Samples
+from tokenmill.data.retrieval.layout import NONE, Samples, StoreManifest
 from tokenmill.data.stream import TokenStream
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def digests_of(uses: Sequence[Use]) -> dict[str, str]:
     return {fingerprint: Content.of(stream).digest for fingerprint, stream in streams.items()}
 
 
-def has_other_content(manifest: Manifest, uses: Sequence[Use]) -> bool:
+def has_other_content(manifest: StoreManifest, uses: Sequence[Use]) -> bool:
     return any(manifest.digests.get(fingerprint, digest) != digest for fingerprint, digest in digests_of(uses).items())
 
 
@@ -42,7 +42,7 @@ def _stored(path: Path, dtype: str, length: int) -> StoredArray:
 class Database:
     """The chunks of the training documents. Both count from 0."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: StoreManifest) -> None:
         self.size, self.chunk_length = manifest.chunks, manifest.settings.chunk_length
         self._tokens = _stored(folder / layout.CHUNKS, "<i4", self.size * self.chunk_length)
         self._documents = _stored(folder / layout.CHUNK_DOCUMENTS, "<i8", self.size)
@@ -80,7 +80,7 @@ class Database:
 
 
 class Store:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: StoreManifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.chunk_length, self.stored_neighbors = manifest.settings.chunk_length, manifest.settings.stored_neighbors
         self.database = Database(folder, manifest)
@@ -96,7 +96,7 @@ class Store:
     @classmethod
     def open(cls, folder: str | Path) -> "Store":
         folder = Path(folder).absolute()
-        if (manifest := Manifest.of(folder)) is None:
+        if (manifest := StoreManifest.of(folder)) is None:
             raise InputError(f"There is no retrieval store at {folder}. Run `tokenmill retro build` on the recipe.")
         if not manifest.finished:
             raise InputError(f"The store {folder} is unfinished. Run the same `tokenmill retro build` to complete it.")

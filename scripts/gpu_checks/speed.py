@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters
 
 from tokenmill.common.run_layout import read_metrics
 from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs
 from tokenmill.scripts.measure import memory, throughput
+from tokenmill.train.compat import compile_counters as counters
 from tokenmill.train.distributed import hardware
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe

@@ -12,7 +12,7 @@ from torch._inductor.runtime import triton_helpers, triton_heuristics
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tokenmill.scripts.rehearsal.lowering import Graph, Kernel
+from tokenmill.scripts.rehearsal.lowering import Graph, TritonKernel
 from tokenmill.scripts.rehearsal.runtime_api import replace, returning
 
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx90a": GPUTarget("hip", "gfx90a", 64)}
@@ -42,7 +42,7 @@ def _keeping_options(kind: str) -> Any:
     return lambda **options: lambda function: (function, options | {"kind": kind})
 
 
-def _load(kernel: Kernel, file: Path) -> tuple[Any, dict[str, Any]]:
+def _load(kernel: TritonKernel, file: Path) -> tuple[Any, dict[str, Any]]:
     """Triton reads a function's source from its file."""
     file.write_text(kernel.source)
     spec = importlib.util.spec_from_file_location(file.stem, file)

@@ -26,7 +26,7 @@ from tokenmill.scripts.rehearsal.runtime_api import replace
 
 
 @dataclass
-class Kernel:
+class TritonKernel:
     name: str
     source: str
     ledger: Ledger
@@ -47,7 +47,7 @@ class Graph:
     name: str
     is_backward: bool
     code: str
-    kernels: list[Kernel]
+    kernels: list[TritonKernel]
 
 
 class Lowering:
@@ -72,11 +72,11 @@ class Lowering:
             generate_kernel_call(wrapper, kernel_name, *args, **kwargs)
 
         replace(PythonWrapperCodegen, generate_kernel_call=note_launch)
-        replace(AsyncCompile, triton=lambda _, name, source, *args, **kwargs: Kernel(name, source, self.ledger))
+        replace(AsyncCompile, triton=lambda _, name, source, *args, **kwargs: TritonKernel(name, source, self.ledger))
         replace(GraphLowering, compile_to_module=lambda graph: self._adopt(graph, compile_to_module(graph)))
 
     def _adopt(self, lowered: GraphLowering, module: Any) -> Any:
-        kernels = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
+        kernels = {name: value for name, value in vars(module).items() if isinstance(value, TritonKernel)}
         for node, names in self.launches.items():
             for name in kernels.keys() & names:
                 kernels[name].traffic = node.get_read_write_buffers_sizes() / len(names)

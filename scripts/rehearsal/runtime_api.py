@@ -84,20 +84,20 @@ def _install_streams(ledger: Ledger) -> None:
     def synchronize(*args: Any) -> None:
         ledger.add_sync("synchronize")
 
-    class Event:
+    class CudaEvent:
         __init__ = record = wait = returning(None)
         query = returning(True)
 
     class Stream:
         device = GPU
         __init__ = wait_event = wait_stream = __enter__ = __exit__ = returning(None)
-        record_event = returning(Event())
+        record_event = returning(CudaEvent())
 
-    replace(Event, synchronize=synchronize)
+    replace(CudaEvent, synchronize=synchronize)
     replace(Stream, synchronize=synchronize)
     replace(
         torch.cuda,
-        Event=Event,
+        Event=CudaEvent,
         Stream=Stream,
         current_stream=returning(Stream()),
         stream=returning(nullcontext()),
