@@ -1,4 +1,7 @@
-"""The tokenmill command. It parses and prints; each command imports what it needs, so that --help comes at once."""
+"""The tokenmill command.
+
+It parses and prints; each command imports what it needs, so that --help comes at once.
+"""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -13,7 +16,12 @@ from tokenmill.common.logs import messages_to
 from tokenmill.common.plugins import load_plugins
 from tokenmill.common.terminal import stderr, stdout
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "tokenizer": text.tokenizer,
@@ -48,13 +56,20 @@ def _show_version(asked: bool) -> None:
 def _options(
     context: typer.Context,
     plugin: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Import a plug-in, for a command without a recipe.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Import a plug-in, for a command without a recipe."),
     ] = None,
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     """From raw text or token shards to a Hub-ready language model."""
-    if plugin and context.invoked_subcommand in WITH_A_RECIPE:  # whose other ranks and later launches need it too
-        raise InputError(f"This command takes its plug-ins from the recipe. Add `plugins={plugin[0]}` to it instead.")
+    # Whose other ranks and later launches need it too.
+    if plugin and context.invoked_subcommand in WITH_A_RECIPE:
+        raise InputError(
+            f"This command takes its plug-ins from the recipe. Add `plugins={plugin[0]}` to it "
+            "instead."
+        )
     load_plugins(plugin or ())
 
 

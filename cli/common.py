@@ -15,7 +15,9 @@ from tokenmill.common.terminal import stdout
 def count(text: str | int) -> int:
     number = parse_number(str(text))
     if not isinstance(number, int) or number < 1:
-        raise typer.BadParameter(f"{text} is no count. Write a whole number above 0, such as 8192, 2_000 or 2B.")
+        raise typer.BadParameter(
+            f"{text} is no count. Write a whole number above 0, such as 8192, 2_000 or 2B."
+        )
     return number
 
 
@@ -23,7 +25,9 @@ def count_option(help_text: str) -> Any:
     return typer.Option(parser=count, metavar="N", help=help_text)
 
 
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a Hub id.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a Hub id.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 
@@ -34,7 +38,9 @@ class Command(TyperCommand):
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
             if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
-                raise InputError(f"{option.opts[0]} is given {times} times, but takes one value. Give it once.")
+                raise InputError(
+                    f"{option.opts[0]} is given {times} times, but takes one value. Give it once."
+                )
         return super().parse_args(ctx, args)
 
 
@@ -50,7 +56,9 @@ def print_facts(facts: dict[str, Any]) -> None:
 
 def printable(text: str) -> str:
     """Text from data or a model, with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text
+    )
 
 
 def one_line(text: str) -> str:

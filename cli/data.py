@@ -15,7 +15,9 @@ from tokenmill.data.spec import Dtype, SourceSpec
 
 app = typer.Typer(help="Look at token data, or rewrite it.", no_args_is_help=True)
 
-DtypeOption = Annotated[str | None, typer.Option(help="The type of a headerless array, such as uint16 or uint32.")]
+DtypeOption = Annotated[
+    str | None, typer.Option(help="The type of a headerless array, such as uint16 or uint32.")
+]
 
 
 class TokenFormat(StrEnum):
@@ -29,11 +31,19 @@ def _spec(path: str, dtype: str | None) -> SourceSpec:
 
 @app.command(cls=Command)
 def inspect(
-    path: Annotated[str, typer.Argument(help="A file, prefix, folder, glob or hf:// path; with --step, a run.")],
-    tokenizer: Annotated[str | None, typer.Option(metavar="T", help="Decode the start with this tokenizer.")] = None,
-    step: Annotated[int | None, typer.Option(help="Show what this step of the run trained on.")] = None,
+    path: Annotated[
+        str, typer.Argument(help="A file, prefix, folder, glob or hf:// path; with --step, a run.")
+    ],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="T", help="Decode the start with this tokenizer.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(help="Show what this step of the run trained on.")
+    ] = None,
     dtype: DtypeOption = None,
-    scan_all: Annotated[bool, typer.Option("--scan-all", help="Read even huge data whole for its largest id.")] = False,
+    scan_all: Annotated[
+        bool, typer.Option("--scan-all", help="Read even huge data whole for its largest id.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the format, the counts, the largest id and some text."""
@@ -47,14 +57,18 @@ def inspect(
 
     catalog, spec = Catalog(), _spec(path, dtype)
     decoder = tokenizer or catalog.scan(spec).tokenizer
-    summary = summarize(catalog.open([spec]), load_tokenizer(decoder) if decoder else None, scan_all)
+    summary = summarize(
+        catalog.open([spec]), load_tokenizer(decoder) if decoder else None, scan_all
+    )
     if as_json:
         return print_json(summary)
     facts = {key: summary[key] for key in ("format", "shards", "tokens")}
     facts["documents"] = "not stored" if summary["documents"] is None else summary["documents"]
     if summary["target_share"] < 1:
         facts["targets"] = f"{summary['target_share']:.1%} of a sample of the tokens"
-    facts["largest id" if summary["max_token_is_exact"] else "largest id in a sample"] = summary["max_token"]
+    facts["largest id" if summary["max_token_is_exact"] else "largest id in a sample"] = summary[
+        "max_token"
+    ]
     for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
         facts[f"source {name}"] = f"{source['tokens']:,} tokens, weight {source['weight']:.3f}"
     print_facts(facts)
@@ -72,15 +86,23 @@ def _inspect_step(run: Path, step: int, as_json: bool) -> None:
         stdout.print(f"{name}: {len(samples)} rows of step {step}", style="bold")
         for sample in samples:
             stdout.print(f"  row {sample['row']}, {sample['file']} from token {sample['offset']:,}")
-            stdout.print(f"    {sample['text'][:200]!r}" if "text" in sample else f"    {sample['tokens'][:24]}")
+            stdout.print(
+                f"    {sample['text'][:200]!r}"
+                if "text" in sample
+                else f"    {sample['tokens'][:24]}"
+            )
 
 
 @app.command(cls=Command)
 def convert(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Token data, joined in this order.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Token data, joined in this order.")
+    ],
     to: Annotated[TokenFormat, typer.Option(help="The format to write.")],
     output: Annotated[Path, typer.Option(metavar="PATH", help="The shard, or Megatron's prefix.")],
-    max_tokens: Annotated[int | None, count_option("Write exactly this many; fewer in the input is an error.")] = None,
+    max_tokens: Annotated[
+        int | None, count_option("Write exactly this many; fewer in the input is an error.")
+    ] = None,
     separator: Annotated[
         int | None, typer.Option(help="The id that ends a document, if the input has no index.")
     ] = None,
@@ -90,5 +112,13 @@ def convert(
     from tokenmill.data import convert as converting
     from tokenmill.data.sources import Catalog
 
-    shards = [shard for path in paths for part in Catalog().scan(_spec(path, dtype)).parts for shard in part.train]
-    stdout.print(f"Wrote {converting.convert(shards, to.value, output, max_tokens, separator):,} tokens: {output}")
+    shards = [
+        shard
+        for path in paths
+        for part in Catalog().scan(_spec(path, dtype)).parts
+        for shard in part.train
+    ]
+    stdout.print(
+        f"Wrote {converting.convert(shards, to.value, output, max_tokens, separator):,} tokens: "
+        f"{output}"
+    )

@@ -1,4 +1,6 @@
-"""`demo`: the whole path on Python's standard library, through the commands that a user would run."""
+"""`demo`: the whole path on Python's standard library, through the commands that a user
+would run.
+"""
 
 import json
 from pathlib import Path
@@ -20,11 +22,14 @@ PROMPT = "def read(self, size):"
 
 
 def demo(
-    output: Annotated[Path, typer.Option(metavar="DIR", help="Where everything goes.")] = Path("runs/demo"),
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Where everything goes.")] = Path(
+        "runs/demo"
+    ),
     minutes: Annotated[float, typer.Option(min=0.05, metavar="M", help="How long to train.")] = 3.0,
 ) -> None:
     """Tokenize, pack, train and sample, on text that needs no download."""
-    # The text lies in a hidden folder of the run, so that the run's own files are where the docs say.
+    # The text lies in a hidden folder of the run, so that the run's own files are where the docs
+    # say.
     inputs = output / ".inputs"
     source, tokenizer, packed = inputs / "stdlib.jsonl", inputs / "tokenizer", inputs / "packed"
     if not inputs.is_dir():
@@ -33,14 +38,20 @@ def demo(
 
     _heading("1/4 Training a tokenizer on Python's standard library")
     if not source.exists():
-        write_text(source, "".join(json.dumps({"text": module}) + "\n" for module in standard_library()))
+        write_text(
+            source, "".join(json.dumps({"text": module}) + "\n" for module in standard_library())
+        )
     if not (tokenizer / "tokenizer_config.json").exists():
         text.tokenizer([str(source)], VOCAB_SIZE, tokenizer)
     _heading("2/4 Packing it")
     text.pack([str(source)], str(tokenizer), packed, valid_fraction=0.03)
 
     _heading(f"3/4 Training for {minutes:g} minutes; Ctrl-C pauses, and the same command goes on")
-    overrides = [setting("output", output), setting("data.train", [packed]), f"budget.minutes={minutes}"]
+    overrides = [
+        setting("output", output),
+        setting("data.train", [packed]),
+        f"budget.minutes={minutes}",
+    ]
     if api.train(api.load_recipe("demo", overrides)) == "paused":
         return
 

@@ -17,7 +17,9 @@ from tokenmill.common.ownership import require_replaceable
 from tokenmill.common.terminal import stdout
 from tokenmill.eval.request import SUITES, Request
 
-Tasks = Annotated[list[str] | None, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")]
+Tasks = Annotated[
+    list[str] | None, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")
+]
 SuiteName = Annotated[str | None, typer.Option(metavar="S", help=f"{', '.join(SUITES)}.")]
 IncludePath = Annotated[str | None, typer.Option(metavar="DIR", help="Further task files.")]
 
@@ -46,20 +48,37 @@ def evaluate(
     model: ModelName,
     tasks: Tasks = None,
     suite: SuiteName = None,
-    data: Annotated[str | None, typer.Option(metavar="DIR", help="From `tokenmill data fetch`.")] = None,
-    limit: Annotated[int | None, count_option("Examples per task; for perplexity, windows.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="The scores, as JSON.")] = None,
-    text: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Text, for perplexity.")] = None,
-    tokens: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")] = None,
-    reference: Annotated[str | None, typer.Option(metavar="MODEL", help="With --text, for LongPPL.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="DIR", help="From `tokenmill data fetch`.")
+    ] = None,
+    limit: Annotated[
+        int | None, count_option("Examples per task; for perplexity, windows.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The scores, as JSON.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Text, for perplexity.")
+    ] = None,
+    tokens: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="With --text, for LongPPL.")
+    ] = None,
     short_context: Annotated[int, count_option("LongPPL's short context.")] = 4096,
-    prompts: Annotated[str | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and reference.")] = None,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and reference.")
+    ] = None,
     metric: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="For --prompts: a Hub name or a script.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="For --prompts: a Hub name or a script."),
     ] = None,
     max_new_tokens: Annotated[int, count_option("For --prompts.")] = 64,
     context: Annotated[int | None, count_option("By default the model's, up to 4,096.")] = None,
-    lengths: Annotated[list[str] | None, typer.Option(metavar="N,N", help="For RULER and passkey.")] = None,
+    lengths: Annotated[
+        list[str] | None, typer.Option(metavar="N,N", help="For RULER and passkey.")
+    ] = None,
     batch_size: Annotated[int | None, count_option("For lm-eval's tasks.")] = None,
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
     include_path: IncludePath = None,
@@ -97,7 +116,10 @@ def evaluate(
         style = "bold" if task in scores["averages"] else None
         table.add_row(task, name, as_text(value, stderr), examples.pop(task, ""), style=style)
     stdout.print(table)
-    stdout.print(f"Zero-shot, in {precision}, with a context of {scores['context_length']:,}; ± is one standard error.")
+    stdout.print(
+        f"Zero-shot, in {precision}, with a context of {scores['context_length']:,}; ± is one "
+        "standard error."
+    )
     if limit:
         stdout.print(f"With --limit {limit}, these do not compare with published scores.")
     if output:
@@ -129,13 +151,24 @@ def generate(
     top_k: Annotated[int, typer.Option(min=0, help="0 is no limit.")] = 40,
     top_p: Annotated[float, typer.Option(min=1e-6, max=1)] = 1.0,
     repetition_penalty: Annotated[float, typer.Option(min=0.01)] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63, help="By default a new one each time.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63, help="By default a new one each time.")
+    ] = None,
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
-    store: Annotated[Path | None, typer.Option(metavar="DIR", help="For retrieval; by default the run's.")] = None,
-    neighbors: Annotated[int | None, typer.Option(min=0, max=1000, help="For each chunk; 0 retrieves nothing.")] = None,
-    show_passages: Annotated[bool, typer.Option("--show-passages", help="List what was retrieved.")] = False,
+    store: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For retrieval; by default the run's.")
+    ] = None,
+    neighbors: Annotated[
+        int | None, typer.Option(min=0, max=1000, help="For each chunk; 0 retrieves nothing.")
+    ] = None,
+    show_passages: Annotated[
+        bool, typer.Option("--show-passages", help="List what was retrieved.")
+    ] = False,
 ) -> None:
-    """Stream a continuation of a prompt. A model with retrieval layers looks up each chunk as it is completed."""
+    """Stream a continuation of a prompt.
+
+    A model with retrieval layers looks up each chunk as it is completed.
+    """
     _precision(precision)
     from tokenmill.eval import sample
     from tokenmill.eval.live_retrieval import passages, retrieving
@@ -151,31 +184,43 @@ def generate(
     sampling = sample.Sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed)
     subject = Subject.of(model, precision=precision)
     searcher = None
-    may_retrieve = store or neighbors or show_passages or getattr(subject.config, "retrieval_layers", None)
+    may_retrieve = (
+        store or neighbors or show_passages or getattr(subject.config, "retrieval_layers", None)
+    )
     if may_retrieve and neighbors != 0:
         from tokenmill.tools.retro import searcher_for
 
         searcher, usual = searcher_for(subject, store, is_wanted=bool(neighbors or show_passages))
     with ExitStack() as stack:
-        searches = stack.enter_context(retrieving(subject.model, searcher, neighbors or usual)) if searcher else []
+        searches = (
+            stack.enter_context(retrieving(subject.model, searcher, neighbors or usual))
+            if searcher
+            else []
+        )
         sample.generate(subject, prompt, sampling, show)
     show("\n")
     if searcher and show_passages:
         for chunk, document, text in passages(searcher, searches):
             stdout.print(
-                f"\nAfter token {(chunk + 1) * searcher.store.chunk_length}, from document {document}:", style="bold"
+                "\n"
+                f"After token {(chunk + 1) * searcher.store.chunk_length}, from document "
+                f"{document}:",
+                style="bold",
             )
             stdout.print(f"  {one_line(text)}")
         if not searches:
             stdout.print(
-                f"Nothing was retrieved: the text is shorter than a chunk of {searcher.store.chunk_length} tokens."
+                "Nothing was retrieved: the text is shorter than a chunk of "
+                f"{searcher.store.chunk_length} tokens."
             )
 
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished or still going.")],
     output: Annotated[Path, typer.Option(metavar="FILE.html")] = Path("report.html"),
-    png: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save each figure there.")] = None,
+    png: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save each figure there.")
+    ] = None,
 ) -> None:
     """Plot a run, or several together, on one self-contained page."""
     stdout.print(f"The report: {api.report(runs, output, png)}")

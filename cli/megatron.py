@@ -16,13 +16,19 @@ if TYPE_CHECKING:
 def import_megatron(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="FILE | -- FLAGS...", help="A file or job log with the command line, or the flags."),
+        typer.Argument(
+            metavar="FILE | -- FLAGS...",
+            help="A file or job log with the command line, or the flags.",
+        ),
     ],
     output: Annotated[Path, typer.Option(metavar="RECIPE", help="The YAML file to write.")],
     overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, on top of the flags.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, on top of the flags."),
     ] = None,
-    train: Annotated[bool, typer.Option("--train", help="Then train, as one of the launcher's ranks.")] = False,
+    train: Annotated[
+        bool, typer.Option("--train", help="Then train, as one of the launcher's ranks.")
+    ] = False,
 ) -> None:
     """Turn the arguments of Megatron or Megatron-DeepSpeed into a recipe."""
     from tokenmill.tools.megatron import importer
@@ -30,8 +36,13 @@ def import_megatron(
 
     has_flags = any(word.startswith("--") for word in arguments)
     if not has_flags and len(arguments) > 1:
-        raise InputError(f"{arguments[1]!r} is one word too many. Give one FILE, and --set before each KEY=VALUE.")
-    imported = importer.import_flags(arguments if has_flags else read_command(Path(arguments[0])), overrides or ())
+        raise InputError(
+            f"{arguments[1]!r} is one word too many. Give one FILE, and --set before each "
+            "KEY=VALUE."
+        )
+    imported = importer.import_flags(
+        arguments if has_flags else read_command(Path(arguments[0])), overrides or ()
+    )
     if train:
         importer.check_trainable(imported.recipe)
     is_new = importer.write_once(imported, output)
@@ -49,6 +60,9 @@ def _print_account(imported: "Imported") -> None:
             if verdict.status == status:
                 stdout.print(printable(f"{status:<11}  {flag:<{width}}  {verdict.reason}"))
     if imported.defaults:
-        stdout.print("Megatron's defaults: " + ", ".join(f"--{n} {value}" for n, value in imported.defaults.items()))
+        stdout.print(
+            "Megatron's defaults: "
+            + ", ".join(f"--{n} {value}" for n, value in imported.defaults.items())
+        )
     for note in imported.notes:
         stdout.print(printable(f"Note: {note}"), style="yellow")

@@ -20,13 +20,24 @@ class Form(StrEnum):
 
 def export(
     model: ModelName,
-    to: Annotated[Form, typer.Option(help="A folder with its own code, a stock architecture, or a GGUF file.")],
-    output: Annotated[Path, typer.Option(metavar="PATH", help="A new folder, or for gguf a new file.")],
-    scores: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Further scores for the card.")] = None,
-    license_id: Annotated[str | None, typer.Option("--license", metavar="ID", help="As in apache-2.0.")] = None,
-    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to this Hub repository.")] = None,
+    to: Annotated[
+        Form, typer.Option(help="A folder with its own code, a stock architecture, or a GGUF file.")
+    ],
+    output: Annotated[
+        Path, typer.Option(metavar="PATH", help="A new folder, or for gguf a new file.")
+    ],
+    scores: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Further scores for the card.")
+    ] = None,
+    license_id: Annotated[
+        str | None, typer.Option("--license", metavar="ID", help="As in apache-2.0.")
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to this Hub repository.")
+    ] = None,
     public: Annotated[
-        bool, typer.Option("--public", help="A repository that --push creates is otherwise private.")
+        bool,
+        typer.Option("--public", help="A repository that --push creates is otherwise private."),
     ] = False,
 ) -> None:
     """Write a model in a form for others, and check that its logits are the same."""
@@ -35,7 +46,10 @@ def export(
     if push:
         pushing.check_access(push, is_folder=to != Form.gguf)
     error = api.export(model, to.value, output, scores or (), license_id)
-    stdout.print(f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: {output}")
+    stdout.print(
+        f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: "
+        f"{output}"
+    )
     if push:
         stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
 
@@ -45,12 +59,20 @@ def quantize(
     bits: Annotated[int, typer.Option(metavar="8|4")],
     output: Annotated[Path, typer.Option(metavar="DIR")],
     text: Annotated[
-        str | None, typer.Option(metavar="PATH", help="To measure the cost on; by default Python code.")
+        str | None,
+        typer.Option(metavar="PATH", help="To measure the cost on; by default Python code."),
     ] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="PATH", help="Token data to measure it on instead.")] = None,
-    group_size: Annotated[int | None, count_option("Weights that share a scale; 32 for 4 bits, a row for 8.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Token data to measure it on instead.")
+    ] = None,
+    group_size: Annotated[
+        int | None, count_option("Weights that share a scale; 32 for 4 bits, a row for 8.")
+    ] = None,
     calibration_tokens: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="For GPTQ: 8192 for 4 bits. 0 only rounds, as for 8.")
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="For GPTQ: 8192 for 4 bits. 0 only rounds, as for 8."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(no_args_is_help=True, help="Build a retrieval store, look into it, and score a model with it.")
+app = typer.Typer(
+    no_args_is_help=True, help="Build a retrieval store, look into it, and score a model with it."
+)
 
 
 def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "RetrievalConfig"]:
@@ -25,13 +27,18 @@ def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "RetrievalC
 
     recipe = load_recipe(name, overrides or ())
     if (retrieval := recipe.retrieval) is None:
-        raise InputError(f"{name} has no `retrieval`. Name the store's folder, as in retrieval.store=stores/small.")
+        raise InputError(
+            f"{name} has no `retrieval`. Name the store's folder, as in "
+            "retrieval.store=stores/small."
+        )
     return recipe, retrieval
 
 
 @app.command(cls=Command)
 def build(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Store the neighbours of every sample, on all visible GPUs, or go on with a build that was stopped."""
+    """Store the neighbours of every sample, on all visible GPUs, or go on with a build that was
+    stopped.
+    """
     from tokenmill.train.distributed import launcher
 
     loaded, retrieval = _load(recipe, overrides)
@@ -46,7 +53,9 @@ def build(recipe: RecipeName, overrides: Overrides = None) -> None:
 @app.command(cls=Command)
 def inspect(
     recipe: RecipeName,
-    sample: Annotated[int, typer.Option(min=0, metavar="N", help="Counted from 0, in the order stored.")],
+    sample: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Counted from 0, in the order stored.")
+    ],
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -58,14 +67,18 @@ def inspect(
     if as_json:
         return print_json(shown)
     documents = ", ".join(map(str, shown["documents"]))
-    print_facts({key: shown[key] for key in ("sample", "source", "start")} | {"documents": documents})
+    print_facts(
+        {key: shown[key] for key in ("sample", "source", "start")} | {"documents": documents}
+    )
     for number, chunk in enumerate(shown["chunks"]):
         stdout.print(f"\nChunk {number}, overlap {chunk['overlap']:.0%}", style="bold")
         stdout.print(f"  {one_line(chunk['text'])}")
         for neighbor in chunk["neighbors"]:
             stdout.print(f"  From document {neighbor['document']}", style="bold")
             stdout.print(f"    match  {one_line(neighbor['text'])}")
-            stdout.print(f"    then   {one_line(neighbor['continuation']) or '(the document ends)'}")
+            stdout.print(
+                f"    then   {one_line(neighbor['continuation']) or '(the document ends)'}"
+            )
         if not chunk["neighbors"]:
             stdout.print("  No neighbours.")
 
@@ -74,8 +87,12 @@ def inspect(
 def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
-    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="By default the recipe's run.")] = None,
-    baseline: Annotated[str | None, typer.Option(metavar="MODEL", help="A plain model, on the same tokens.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="By default the recipe's run.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A plain model, on the same tokens.")
+    ] = None,
     limit: Annotated[int | None, count_option("Validation samples; by default all.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -87,10 +104,22 @@ def evaluate(
     _, scores = retro.score(loaded, model, baseline, limit)
     if as_json:
         return print_json(scores)
-    table = Table("", "Tokens", *(name.capitalize() for name in scores["loss"]), box=None, pad_edge=False)
-    table.add_row("Loss", f"{scores['tokens']:,}", *(f"{loss:.4f}" for loss in scores["loss"].values()), style="bold")
+    table = Table(
+        "", "Tokens", *(name.capitalize() for name in scores["loss"]), box=None, pad_edge=False
+    )
+    table.add_row(
+        "Loss",
+        f"{scores['tokens']:,}",
+        *(f"{loss:.4f}" for loss in scores["loss"].values()),
+        style="bold",
+    )
     for row in scores["by_overlap"]:
         title = f"Bits per byte, overlap up to {row['most_overlap']:.1%}"
-        table.add_row(title, f"{row['tokens']:,}", *(f"{bits:.4f}" for bits in row["bits_per_byte"].values()))
+        table.add_row(
+            title, f"{row['tokens']:,}", *(f"{bits:.4f}" for bits in row["bits_per_byte"].values())
+        )
     stdout.print(table)
-    stdout.print(f"With {scores['neighbors']} neighbours. A gain that shows only at high overlap comes from copying.")
+    stdout.print(
+        f"With {scores['neighbors']} neighbours. A gain that shows only at high overlap comes "
+        "from copying."
+    )

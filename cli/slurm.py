@@ -11,13 +11,22 @@ from tokenmill.common.terminal import stdout
 
 def slurm(
     recipe: RecipeName,
-    cluster: Annotated[str, typer.Option(metavar="FILE", help="A YAML file, or a shipped one: lumi or nvidia.")],
+    cluster: Annotated[
+        str, typer.Option(metavar="FILE", help="A YAML file, or a shipped one: lumi or nvidia.")
+    ],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4 or cluster.nodes=4.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4 or cluster.nodes=4."
+        ),
     ] = None,
-    submit: Annotated[bool, typer.Option("--submit", help="Hand the script to sbatch instead of printing it.")] = False,
+    submit: Annotated[
+        bool, typer.Option("--submit", help="Hand the script to sbatch instead of printing it.")
+    ] = False,
 ) -> None:
-    """Print or submit a Slurm job that trains a recipe, and requeues itself until the run is finished."""
+    """Print or submit a Slurm job that trains a recipe, and requeues itself until the run is
+    finished.
+    """
     from tokenmill.tools.slurm import script
     from tokenmill.tools.slurm import submit as submitting
     from tokenmill.tools.slurm.cluster import load_cluster
@@ -25,7 +34,9 @@ def slurm(
     from tokenmill.train.recipe_files import load_recipe
 
     for_cluster = [override for override in overrides or () if override.startswith("cluster.")]
-    loaded = load_recipe(recipe, [override for override in overrides or () if override not in for_cluster])
+    loaded = load_recipe(
+        recipe, [override for override in overrides or () if override not in for_cluster]
+    )
     machines = load_cluster(cluster, for_cluster)
     if not submit:
         sys.stdout.buffer.write(script.batch_script(loaded, machines).encode())
@@ -33,4 +44,7 @@ def slurm(
         stdout.print(f"This run is finished, so nothing was submitted. The model: {folder.final}")
     else:
         job = submitting.submit(loaded, machines)
-        stdout.print(f"Submitted job {job}. Its log will be {script.log_folder(loaded, machines) / 'latest.out'}")
+        stdout.print(
+            f"Submitted job {job}. Its log will be "
+            f"{script.log_folder(loaded, machines) / 'latest.out'}"
+        )

@@ -12,29 +12,44 @@ from tokenmill.common.terminal import stdout
 Texts = Annotated[
     list[str],
     typer.Argument(
-        metavar="[NAME=]TEXT...", help="Files of text or records, folders, globs, or hf://datasets/OWNER/NAME."
+        metavar="[NAME=]TEXT...",
+        help="Files of text or records, folders, globs, or hf://datasets/OWNER/NAME.",
     ),
 ]
 Output = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")]
-Column = Annotated[str, typer.Option("--column", "--text-column", help="The column that holds the text.")]
+Column = Annotated[
+    str, typer.Option("--column", "--text-column", help="The column that holds the text.")
+]
 Subset = Annotated[str | None, typer.Option(help="A dataset's subset.")]
 Split = Annotated[str | None, typer.Option(help="A dataset's split; train by default.")]
 Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag or commit.")]
 Format = Annotated[
-    str | None, typer.Option(metavar="F", help="text, jsonl, csv, tsv, parquet or arrow; by default from the name.")
+    str | None,
+    typer.Option(
+        metavar="F", help="text, jsonl, csv, tsv, parquet or arrow; by default from the name."
+    ),
 ]
 SplitOn = Annotated[
-    str | None, typer.Option(metavar="S", help="What ends a document in plain text: blank, line, none or a marker.")
+    str | None,
+    typer.Option(
+        metavar="S", help="What ends a document in plain text: blank, line, none or a marker."
+    ),
 ]
-Encoding = Annotated[str | None, typer.Option(metavar="E", help="Of text that is not Unicode, such as cp1252.")]
-SkipBroken = Annotated[bool, typer.Option("--skip-broken", help="Count broken records and leave them out.")]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="E", help="Of text that is not Unicode, such as cp1252.")
+]
+SkipBroken = Annotated[
+    bool, typer.Option("--skip-broken", help="Count broken records and leave them out.")
+]
 
 
 def tokenizer(
     texts: Texts,
     vocab_size: Annotated[int, count_option("Entries, the 256 bytes and the separator included.")],
     output: Output,
-    sample_characters: Annotated[int, count_option("Text to learn from, shared equally by the sources.")] = 500_000_000,
+    sample_characters: Annotated[
+        int, count_option("Text to learn from, shared equally by the sources.")
+    ] = 500_000_000,
     column: Column = "text",
     subset: Subset = None,
     split: Split = None,
@@ -59,19 +74,33 @@ def tokenizer(
         split_on=split_on,
         encoding=encoding,
     )
-    shortfall = f" (the text has too few pairs for {vocab_size:,})" if trained.size < vocab_size else ""
+    shortfall = (
+        f" (the text has too few pairs for {vocab_size:,})" if trained.size < vocab_size else ""
+    )
     stdout.print(f"A tokenizer of {trained.size:,} entries{shortfall}: {output}")
 
 
 def pack(
     texts: Texts,
-    tokenizer: Annotated[str, typer.Option(metavar="T", help="A folder, tokenizer.json, vocab.json or Hub id.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="T", help="A folder, tokenizer.json, vocab.json or Hub id.")
+    ],
     output: Output,
-    weight: Annotated[list[str] | None, typer.Option(metavar="NAME=W", help="A source's weight in the blend.")] = None,
-    eos: Annotated[str | None, typer.Option(metavar="TOKEN", help="What follows each document.")] = None,
-    max_tokens: Annotated[int | None, count_option("Training tokens in all, shared out by weight.")] = None,
-    valid_fraction: Annotated[float, typer.Option(help="The share of documents to hold out.")] = 0.0,
-    shard_tokens: Annotated[int, count_option("Tokens per file; a kill loses at most one.")] = 100_000_000,
+    weight: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=W", help="A source's weight in the blend.")
+    ] = None,
+    eos: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="What follows each document.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, count_option("Training tokens in all, shared out by weight.")
+    ] = None,
+    valid_fraction: Annotated[
+        float, typer.Option(help="The share of documents to hold out.")
+    ] = 0.0,
+    shard_tokens: Annotated[
+        int, count_option("Tokens per file; a kill loses at most one.")
+    ] = 100_000_000,
     column: Column = "text",
     subset: Subset = None,
     split: Split = None,
@@ -101,9 +130,14 @@ def pack(
         encoding=encoding,
     )
     for name, source in manifest.sources.items():
-        parts = [f"{source.tokens:,} tokens in {source.documents:,} documents, weight {source.weight:.3f}"]
+        parts = [
+            f"{source.tokens:,} tokens in {source.documents:,} documents, weight "
+            f"{source.weight:.3f}"
+        ]
         if valid_fraction:
-            parts.append(f"{source.valid_tokens:,} tokens in {source.valid_documents:,} documents held out")
+            parts.append(
+                f"{source.valid_tokens:,} tokens in {source.valid_documents:,} documents held out"
+            )
         if source.empty_documents:
             parts.append(f"{source.empty_documents:,} empty dropped")
         if source.broken_records:

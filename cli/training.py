@@ -10,17 +10,27 @@ from tokenmill.cli.common import AsJson, count_option, print_facts, print_json
 from tokenmill.common.display import duration
 from tokenmill.common.terminal import stdout
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4.")]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4.")
+]
 
 
 def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
-    devices: Annotated[int | None, count_option("Devices to plan for; by default those here.")] = None,
-    mfu: Annotated[float | None, typer.Option(min=0.001, max=1, help="The MFU to assume, from 0 to 1.")] = None,
+    devices: Annotated[
+        int | None, count_option("Devices to plan for; by default those here.")
+    ] = None,
+    mfu: Annotated[
+        float | None, typer.Option(min=0.001, max=1, help="The MFU to assume, from 0 to 1.")
+    ] = None,
     as_json: AsJson = False,
-    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU to plan for, such as H100 or MI250X.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A GPU to plan for, such as H100 or MI250X.")
+    ] = None,
 ) -> None:
     """Show what a recipe will do and cost, without training."""
     result = api.plan(api.load_recipe(recipe, overrides or ()), devices, mfu, gpu)
@@ -32,9 +42,13 @@ def plan(
     if result["flops"]:
         facts["FLOPs"] = f"{result['flops']:.2e}"
     facts["devices"] = f"{result['devices']} x {result['device']}"
-    facts["engine"] = f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}"
+    facts["engine"] = (
+        f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}"
+    )
     facts |= _stages_and_layout(result)
-    facts["time"] = f"{duration(3600 * result['hours'])} at {result['assumed_mfu']:.0%} of the peak throughput"
+    facts["time"] = (
+        f"{duration(3600 * result['hours'])} at {result['assumed_mfu']:.0%} of the peak throughput"
+    )
     facts["memory"] = f"{result['memory_bytes'] / 2**30:.1f} GiB per device"
     facts["checkpoint"] = f"{result['checkpoint_bytes'] / 1e9:.3g} GB"
     for form, obstacles in result["export_obstacles"].items():
@@ -51,10 +65,14 @@ def _stages_and_layout(result: dict[str, Any]) -> dict[str, str]:
             f"{steps}, {stage['optimizer']}, frozen: {', '.join(stage['freeze']) or 'nothing'}"
         )
     if parallel["data"] < result["devices"]:
-        facts["layout"] = " x ".join(f"{kind} {parallel[kind]}" for kind in ("tensor", "pipeline", "data"))
+        facts["layout"] = " x ".join(
+            f"{kind} {parallel[kind]}" for kind in ("tensor", "pipeline", "data")
+        )
     if parallel["pipeline"] > 1:
         facts["bubble"] = f"{result['pipeline_bubble']:.1%} of a step"
-    if sent := [f"{size / 1e9:.3g} GB {kind}" for kind, size in result["traffic_bytes"].items() if size]:
+    if sent := [
+        f"{size / 1e9:.3g} GB {kind}" for kind, size in result["traffic_bytes"].items() if size
+    ]:
         facts["traffic"] = f"{', '.join(sent)}, from each device in a step"
     return facts
 
@@ -84,7 +102,10 @@ def doctor(
 
     folders = disk or [Path.cwd()]
     if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"--disk {missing[0]} is no folder. Name one on the disk that will hold data or checkpoints.")
+        raise InputError(
+            f"--disk {missing[0]} is no folder. Name one on the disk that will hold data or "
+            "checkpoints."
+        )
     if bench:
         flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
         launcher.join(["doctor", "--bench", *flags])
@@ -103,8 +124,9 @@ def doctor(
     for row in rows:
         link = f", all-reduce {row['all_reduce_gb_s']:.2f} GB/s" if row["all_reduce_gb_s"] else ""
         stdout.print(
-            f"{row['host']} rank {row['rank']}: {row['matmul_tflops']:.3g} TFLOP/s{link}; {row['folder']} writes "
-            f"{row['write_gb_s']:.2f} GB/s, reads {row['read_gb_s']:.2f} GB/s, has {row['free_gib']:.0f} GiB free"
+            f"{row['host']} rank {row['rank']}: {row['matmul_tflops']:.3g} TFLOP/s{link}; "
+            f"{row['folder']} writes {row['write_gb_s']:.2f} GB/s, reads {row['read_gb_s']:.2f} "
+            f"GB/s, has {row['free_gib']:.0f} GiB free"
         )
     if len(rows) > len(folders):
         stdout.print("\n".join(f"Outlier: {line}" for line in slow) or "No outliers.")

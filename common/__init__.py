@@ -1,1 +1,3 @@
-"""What every folder needs, without torch: files, the terminal, YAML and its schema, a run's layout."""
+"""What every folder needs, without torch: files, the terminal, YAML and its schema, a
+run's layout.
+"""

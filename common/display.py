@@ -3,10 +3,13 @@
 import re
 from typing import Any
 
-# Control characters but for tabs and line breaks, the marks that reverse text, and bytes that are no text.
+# Control characters but for tabs and line breaks, the marks that reverse text, and bytes that are
+# no text.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 URL_LOGIN = re.compile(r"(?<=://)([^\s/:@]*:)[^\s]*@")
-URL_QUERY = re.compile(r"(?i)([?&][\w.-]*(?:sig|token|key|secret|password|credential)[\w.-]*=)[^\s&'\"]+")
+URL_QUERY = re.compile(
+    r"(?i)([?&][\w.-]*(?:sig|token|key|secret|password|credential)[\w.-]*=)[^\s&'\"]+"
+)
 FOLDERS_OF_PATH = re.compile(r"""(?<![\w:/.*~-])/(?:[^/\n'",;:]+/)+(?=[^/\s]+/[^/\s])""")
 
 

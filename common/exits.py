@@ -1,4 +1,6 @@
-"""How an error ends a command: with a message and an exit status, and with its traceback only on request."""
+"""How an error ends a command: with a message and an exit status, and with its traceback only on
+request.
+"""
 
 import errno
 import os
@@ -17,7 +19,14 @@ FAILED, BAD_INPUT = 1, 2
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NO_PERMISSION = (errno.EACCES, errno.EPERM, errno.EROFS)
-BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP)
+BAD_PATH = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+)
 
 
 @contextmanager

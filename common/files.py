@@ -25,7 +25,10 @@ def digest_of(*facts: Any) -> str:
 
 @contextmanager
 def locked(folder: Path, when_busy: str) -> Iterator[None]:
-    """Create a folder, and keep other processes out. The system drops the lock with the process, even after a kill."""
+    """Create a folder, and keep other processes out.
+
+    The system drops the lock with the process, even after a kill.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock", timeout=0).acquire()
@@ -70,12 +73,17 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
             f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path."
         ) from None
     if version > newest:
-        raise InputError(f"{path} has format version {version}, and this release reads {newest}. Upgrade tokenmill.")
+        raise InputError(
+            f"{path} has format version {version}, and this release reads {newest}. Upgrade "
+            "tokenmill."
+        )
     return content
 
 
 def sync_folder(folder: Path) -> None:
-    """Put a folder's files and entries on the disk, so that a power cut after its renaming finds it whole."""
+    """Put a folder's files and entries on the disk, so that a power cut after its renaming finds it
+    whole.
+    """
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:

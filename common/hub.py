@@ -9,12 +9,16 @@ HUB = "hf://"
 
 
 def download(url: str) -> str:
-    """Fetch hf://[datasets/]OWNER/NAME[@REVISION][/PATH] into the Hub's cache, and give the same path there."""
+    """Fetch hf://[datasets/]OWNER/NAME[@REVISION][/PATH] into the Hub's cache, and give the same
+    path there.
+    """
     from huggingface_hub import snapshot_download
 
     match = re.fullmatch(r"hf://(datasets/)?([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)", url)
     if match is None:
-        raise InputError(f"{url} is no Hub path. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+        raise InputError(
+            f"{url} is no Hub path. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH."
+        )
     is_dataset, repository, revision, inner = match.groups()
     stem = re.sub(r"\.(bin|idx|ds)$", "", inner.rstrip("/"))  # a shard needs its index too
     try:

@@ -14,7 +14,8 @@ from tokenmill.common.terminal import Terminal
 class Messages(logging.Handler):
     """Says each thing once, on the main rank. Lines wait for the file until the run has a folder.
 
-    Another rank says its errors at once, since the main one may hang. Its warnings wait for `share`.
+    Another rank says its errors at once, since the main one may hang. Its warnings wait for
+    `share`.
     """
 
     def __init__(self, terminal: Terminal) -> None:
@@ -50,7 +51,9 @@ class Messages(logging.Handler):
 
     def _say(self, text: str, style: str | None = None) -> None:
         self.terminal.print(text, style=style)
-        self.unwritten.append(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {inert(without_secrets(text))}\n")
+        self.unwritten.append(
+            f"{datetime.now():%Y-%m-%d %H:%M:%S}  {inert(without_secrets(text))}\n"
+        )
         if self.file:
             with suppress(OSError), self.file.open("a", encoding="utf-8") as file:
                 file.writelines(self.unwritten)  # on a full disk, they wait for the next try
@@ -81,6 +84,8 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 
 def quieten_libraries() -> None:
-    """Transformers imports torchao and DeepSpeed wherever they are installed, and they warn of what is not used."""
+    """Transformers imports torchao and DeepSpeed wherever they are installed, and they warn of what
+    is not used.
+    """
     for name in ("torchao", "torch.utils._pytree", "DeepSpeed"):
         logging.getLogger(name).addFilter(_is_error)

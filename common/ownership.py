@@ -1,7 +1,9 @@
-"""The one rule for every writer: replace or delete only what tokenmill provably wrote, and nobody has changed since.
+"""The one rule for every writer: replace or delete only what tokenmill provably wrote, and nobody
+has changed since.
 
-A new folder must be vacant. A folder that will be replaced or deleted lists its files in checksums.json. A single file
-is known by its content. Whatever else is in the way is refused, or kept under another name.
+A new folder must be vacant. A folder that will be replaced or deleted lists its files in
+checksums.json. A single file is known by its content. Whatever else is in the way is refused, or
+kept under another name.
 """
 
 import glob
@@ -24,8 +26,8 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 CHECKSUMS = "checksums.json"
-# A model folder has no checksums if its copy was cut off, or if it is a final/ of format 1. Its files are then known by
-# their names, apart from those that people edit.
+# A model folder has no checksums if its copy was cut off, or if it is a final/ of format 1. Its
+# files are then known by their names, apart from those that people edit.
 UNEDITED_NAMES = re.compile(
     r"(model|exp_avg|exp_avg_sq)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|recipe\.yaml"
     r"|(tokenizer|training|progress|state|data_order)\.json"
@@ -39,7 +41,9 @@ Digests = Mapping[str, str]  # SHA-256, by a file's path within its folder
 def require_vacant(folder: Path) -> None:
     """Refuse an output folder that holds anything but hidden files."""
     if folder.exists() and (not folder.is_dir() or any(glob.iglob("*", root_dir=folder))):
-        raise InputError(f"{folder} already holds something else. Choose a new or empty output folder.")
+        raise InputError(
+            f"{folder} already holds something else. Choose a new or empty output folder."
+        )
 
 
 def is_replaceable(file: Path, is_ours: Callable[[Path], bool]) -> bool:
@@ -51,18 +55,29 @@ def is_replaceable(file: Path, is_ours: Callable[[Path], bool]) -> bool:
 def require_replaceable(file: Path, is_ours: Callable[[Path], bool], kind: str) -> None:
     """Call before the work whose result goes to `file`."""
     if not is_replaceable(file, is_ours):
-        raise InputError(f"{file} exists, and is no {kind} that tokenmill wrote. Name another --output.")
+        raise InputError(
+            f"{file} exists, and is no {kind} that tokenmill wrote. Name another --output."
+        )
     file.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=file.parent).close()
 
 
 def free_name(name: str, exists: Callable[[str], bool]) -> str:
-    return next(each for number in count(1) if not exists(each := name if number == 1 else f"{name}-{number}"))
+    return next(
+        each
+        for number in count(1)
+        if not exists(each := name if number == 1 else f"{name}-{number}")
+    )
 
 
 def seal(folder: Path, known: Digests | None = None) -> None:
-    """Claim every file of a folder that was just written. Those in `known` were hashed as they were written."""
-    names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    """Claim every file of a folder that was just written.
+
+    Those in `known` were hashed as they were written.
+    """
+    names = sorted(
+        file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
+    )
     digests = {name: (known or {}).get(name) or sha256_of(folder / name) for name in names}
     write_json(folder / CHECKSUMS, {"version": VERSION, "sha256": digests})
 
@@ -78,7 +93,9 @@ def claimed(folder: Path) -> dict[str, str]:
 
 
 def clear(files: Any, folder: str, incoming: Digests) -> None:
-    """Delete our files from a folder on an fsspec file system, and move others' out of the way of `incoming`."""
+    """Delete our files from a folder on an fsspec file system, and move others' out of the way of
+    `incoming`.
+    """
     if not files.exists(folder):
         return
     digests = _claimed(files, folder)
@@ -97,10 +114,13 @@ def clear(files: Any, folder: str, incoming: Digests) -> None:
         if _sha256(files, path) != incoming.get(name):
             kept = free_name(f"{path}.kept", files.exists)
             files.cp_file(path, kept)
-            log.warning(f"{name} may hold changes of yours, so it is kept as {PurePosixPath(kept).name}.")
+            log.warning(
+                f"{name} may hold changes of yours, so it is kept as {PurePosixPath(kept).name}."
+            )
         files.rm_file(path)
     if digests is not None:
-        files.rm_file(f"{folder}/{CHECKSUMS}")  # last, so that a second try after a kill still knows the rest
+        # Last, so that a second try after a kill still knows the rest.
+        files.rm_file(f"{folder}/{CHECKSUMS}")
     for empty in (f"{folder}/state", folder):
         with suppress(OSError):
             files.rmdir(empty)
@@ -114,12 +134,15 @@ def delete(folder: Path) -> bool:
 
 @contextmanager
 def replacing(output: Path) -> Iterator[Path]:
-    """Gives an empty folder that takes the place of `output` only when the block ends without an error.
+    """Gives an empty folder that takes the place of `output` only when the block ends without an
+    error.
 
     What others have put into `output` is there afterwards too.
     """
     output = output.resolve()
-    partial, replaced = (output.with_name(f".{output.name}.{ending}") for ending in ("partial", "replaced"))
+    partial, replaced = (
+        output.with_name(f".{output.name}.{ending}") for ending in ("partial", "replaced")
+    )
     shutil.rmtree(partial, ignore_errors=True)
     if replaced.exists() and not output.exists():  # a kill came between the two renames below
         replaced.rename(output)
@@ -157,7 +180,11 @@ def _claimed(files: Any, folder: str) -> dict[str, str] | None:
     try:
         digests = json.loads(files.cat_file(f"{folder}/{CHECKSUMS}"))["sha256"]
         # The list may come from someone else, and must not reach out of its folder.
-        return {name: digest for name, digest in digests.items() if ".." not in PurePosixPath(name).parts}
+        return {
+            name: digest
+            for name, digest in digests.items()
+            if ".." not in PurePosixPath(name).parts
+        }
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -166,7 +193,9 @@ def _known_by_name(files: Any, folder: str) -> set[str]:
     code = {file.name for file in MODEL_CODE.glob("*.py")}
     found = set()
     for inner in ("", "state/"):
-        listed = files.ls(f"{folder}/{inner}", detail=False) if files.isdir(f"{folder}/{inner}") else []
+        listed = (
+            files.ls(f"{folder}/{inner}", detail=False) if files.isdir(f"{folder}/{inner}") else []
+        )
         names = (PurePosixPath(path).name for path in listed)
         found |= {inner + name for name in names if UNEDITED_NAMES.fullmatch(name) or name in code}
     return found

@@ -8,7 +8,10 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """For the length of the block. An attribute that the library has dropped raises, so no patch goes idle unseen."""
+    """For the length of the block.
+
+    An attribute that the library has dropped raises, so no patch goes idle unseen.
+    """
     with ExitStack() as stack:
         for name, value in attributes.items():
             stack.callback(setattr, owner, name, getattr(owner, name))
@@ -18,7 +21,10 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def environment(**variables: str) -> Iterator[None]:
-    """Sets environment variables for the length of the block. Whatever the block itself sets is undone too."""
+    """Sets environment variables for the length of the block.
+
+    Whatever the block itself sets is undone too.
+    """
     earlier = dict(os.environ)
     os.environ.update(variables)
     try:

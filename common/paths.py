@@ -12,7 +12,10 @@ from tokenmill import InputError
 
 
 def absolute(path: str) -> str:
-    """A URL stays as it is. Links are not followed, since another machine may lay them differently."""
+    """A URL stays as it is.
+
+    Links are not followed, since another machine may lay them differently.
+    """
     if "://" in path:
         return path
     return os.path.abspath(os.path.expanduser(path))
@@ -26,14 +29,23 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
     """shard_2 before shard_10."""
 
     def key(path: Path) -> tuple[list[Any], str]:
-        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))], str(path)
+        return [
+            int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))
+        ], str(path)
 
     return sorted(paths, key=key)
 
 
 def expand(pattern: str) -> Iterator[Path]:
-    """What a glob matches. The folders that it starts with are taken as they are named, brackets and all."""
-    root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder) or folder == folder.parent)
+    """What a glob matches.
+
+    The folders that it starts with are taken as they are named, brackets and all.
+    """
+    root = next(
+        folder
+        for folder in Path(pattern).parents
+        if os.path.isdir(folder) or folder == folder.parent
+    )
     return _globbed(str(Path(pattern).relative_to(root)), root)
 
 
@@ -42,19 +54,29 @@ def matches(path: str) -> list[Path]:
     if is_glob(path):
         if found := natural_order(expand(path)):
             return found
-        raise InputError(f"Nothing matches {path}. Check the pattern; relative paths start at {Path.cwd()}.")
+        raise InputError(
+            f"Nothing matches {path}. Check the pattern; relative paths start at {Path.cwd()}."
+        )
     if not os.path.exists(path):
-        raise InputError(f"{path} does not exist. Check the path; relative paths start at {Path.cwd()}.")
+        raise InputError(
+            f"{path} does not exist. Check the path; relative paths start at {Path.cwd()}."
+        )
     return [Path(path)]
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Every file below `folder`, links followed, hidden ones left out. Through links, one file may come many times."""
+    """Every file below `folder`, links followed, hidden ones left out.
+
+    Through links, one file may come many times.
+    """
     return natural_order(path for path in _globbed("**", folder) if not path.is_dir())
 
 
 def _globbed(pattern: str, root: Path) -> Iterator[Path]:
-    """A link to a folder above it is followed until the system gives up. The path at which it does is no match."""
+    """A link to a folder above it is followed until the system gives up.
+
+    The path at which it does is no match.
+    """
     for name in glob.iglob(pattern, root_dir=root, recursive=True):
         try:
             (root / name).stat()
@@ -65,7 +87,10 @@ def _globbed(pattern: str, root: Path) -> Iterator[Path]:
 
 
 def each_once(paths: Iterable[Path]) -> list[Path]:
-    """Of the paths that lead to one file, the one without links, or else the shortest. The order stays."""
+    """Of the paths that lead to one file, the one without links, or else the shortest.
+
+    The order stays.
+    """
     names_by_file: dict[object, list[Path]] = {}
     paths = list(dict.fromkeys(paths))
     for path in paths:
@@ -74,7 +99,11 @@ def each_once(paths: Iterable[Path]) -> list[Path]:
         names_by_file.setdefault(file, []).append(path)
 
     def plainest(names: list[Path]) -> Path:
-        return names[0] if len(names) == 1 else min(names, key=lambda name: (len(name.parts), name.is_symlink()))
+        return (
+            names[0]
+            if len(names) == 1
+            else min(names, key=lambda name: (len(name.parts), name.is_symlink()))
+        )
 
     kept = {plainest(names) for names in names_by_file.values()}
     return [path for path in paths if path in kept]

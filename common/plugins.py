@@ -1,4 +1,7 @@
-"""Importing the files and modules that a user names as plug-ins. Nothing that is stored can name one."""
+"""Importing the files and modules that a user names as plug-ins.
+
+Nothing that is stored can name one.
+"""
 
 import hashlib
 import importlib
@@ -11,11 +14,15 @@ from pathlib import Path
 from tokenmill import InputError
 
 imported: dict[str, str] = {}  # by each plug-in as it was named, its module's name
-importing: list[str] = []  # the module whose code is running, so that what it registers can be told from the rest
+# The module whose code is running, so that what it registers can be told from the rest.
+importing: list[str] = []
 
 
 def load_plugins(plugins: Iterable[str]) -> None:
-    """Each is a .py file, or a module on the path. Its code runs once in a process, and again if its file changes."""
+    """Each is a .py file, or a module on the path.
+
+    Its code runs once in a process, and again if its file changes.
+    """
     for plugin in plugins:
         is_file = plugin.endswith(".py")
         name = _module_name_of(Path(plugin)) if is_file else plugin
@@ -36,7 +43,9 @@ def load_plugins(plugins: Iterable[str]) -> None:
 
 
 def _module_name_of(file: Path) -> str:
-    """The same on every rank, so that the plug-in's objects can travel between them, and unlike any package's."""
+    """The same on every rank, so that the plug-in's objects can travel between them, and unlike any
+    package's.
+    """
     if not file.is_file():
         raise InputError(f"The plug-in {file} does not exist. Put it back, or correct `plugins`.")
     stem = re.sub(r"\W", "_", file.stem)

@@ -1,4 +1,5 @@
-"""What a field's annotation can say of its key beside the type, as in `seed: Annotated[int, FixedOnResume(...)]`.
+"""What a field's annotation can say of its key beside the type, as in
+`seed: Annotated[int, FixedOnResume(...)]`.
 
 A policy on a section holds for all the keys in it.
 """
@@ -28,7 +29,10 @@ class Spelling:
 
 @dataclass(frozen=True)
 class NameFrom:
-    """A name from a registry. Plug-ins add to that, so a recipe that is only read back may hold any name."""
+    """A name from a registry.
+
+    Plug-ins add to that, so a recipe that is only read back may hold any name.
+    """
 
     names: Callable[[], list[str]]
 
@@ -48,12 +52,17 @@ class WholeRun:
 
 @dataclass(frozen=True)
 class Inherited:
-    """A stored stage holds only what it overrides of this, so that a later change of the recipe reaches the stage."""
+    """A stored stage holds only what it overrides of this, so that a later change of the recipe
+    reaches the stage.
+    """
 
 
 @dataclass(frozen=True)
 class Incidental:
-    """It says where or how a run is carried out. A change of any other key makes it another experiment."""
+    """It says where or how a run is carried out.
+
+    A change of any other key makes it another experiment.
+    """
 
 
 def _absolute_paths(value: Any) -> Any:
@@ -72,7 +81,9 @@ def _absolute_if_local(value: Any) -> Any:
         return [_absolute_if_local(item) for item in value]
     if isinstance(value, dict):  # a tokenizer's files
         return {name: _absolute_paths(path) for name, path in value.items()}
-    if isinstance(value, str | int | float | os.PathLike) and os.path.exists(os.path.expanduser(str(value))):
+    if isinstance(value, str | int | float | os.PathLike) and os.path.exists(
+        os.path.expanduser(str(value))
+    ):
         return _absolute_paths(value)
     return value
 

@@ -1,4 +1,6 @@
-"""The names in a run's folder, and reading what needs no torch. docs/runs.md describes each file."""
+"""The names in a run's folder, and reading what needs no torch. docs/runs.md describes
+each file.
+"""
 
 import json
 import re

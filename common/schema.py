@@ -21,7 +21,13 @@ SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 INFINITIES = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf}
 LARGEST_INTEGER = 2**64 - 1
-NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
+NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    types.NoneType: "null",
+}
 
 
 class _Mismatch(Exception):
@@ -34,9 +40,13 @@ class _TooLarge(Exception):
 
 def parse_number(text: str) -> int | float | None:
     """Reads 3e-4, 2_000, 2,000,000 and 2B. Gives None for anything else."""
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # with a single comma, it might be a decimal one
+    # With a single comma, it might be a decimal one.
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
         text = text.replace(",", "")
-    match = re.fullmatch(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e-\d{1,3}|e\+?\d{1,2})?) ?([kmbt]?)", text.strip().lower())
+    match = re.fullmatch(
+        r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e-\d{1,3}|e\+?\d{1,2})?) ?([kmbt]?)",
+        text.strip().lower(),
+    )
     if match is None:
         return None
     number = Decimal(match[1].replace("_", "")) * SUFFIXES[match[2]]
@@ -45,29 +55,45 @@ def parse_number(text: str) -> int | float | None:
 
 @functools.cache
 def fields_of(cls: Any) -> dict[str, Any]:
-    """Each key's type. A field that is named after a Python keyword ends in an underscore; its key does not."""
-    return {name.rstrip("_"): kind for name, kind in typing.get_type_hints(cls, include_extras=True).items()}
+    """Each key's type.
+
+    A field that is named after a Python keyword ends in an underscore; its key does not.
+    """
+    return {
+        name.rstrip("_"): kind
+        for name, kind in typing.get_type_hints(cls, include_extras=True).items()
+    }
 
 
 def unknown_key(key: Any, where: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(str(key).lower(), known := list(known), n=1, cutoff=0.5)
     prefix = f"{where}." if where else ""
-    fix = f"Did you mean {prefix}{nearest[0]}?" if nearest else f"The keys there are {', '.join(known)}."
+    fix = (
+        f"Did you mean {prefix}{nearest[0]}?"
+        if nearest
+        else f"The keys there are {', '.join(known)}."
+    )
     return InputError(f"The recipe has an unknown key, {prefix}{key}. {fix}")
 
 
 def convert_fields(kinds: dict[str, Any], values: Any, where: str) -> dict[str, Any]:
     if not isinstance(values, dict):
-        raise InputError(f"{where} must hold keys, such as {next(iter(kinds))}: ..., not {values!r}.")
+        raise InputError(
+            f"{where} must hold keys, such as {next(iter(kinds))}: ..., not {values!r}."
+        )
     for key in values:
         if key not in kinds:
             raise unknown_key(key, where, kinds)
-    return {key: convert(kinds[key], value, f"{where}.{key}".lstrip(".")) for key, value in values.items()}
+    return {
+        key: convert(kinds[key], value, f"{where}.{key}".lstrip("."))
+        for key, value in values.items()
+    }
 
 
 def convert(kind: Any, value: Any, where: str = "") -> Any:
     if where.endswith("minutes") and isinstance(value, str):
-        value = re.sub(r"(?i)(?<=\d) ?m$", "", value.strip())  # 30m is half an hour here, not 30 million
+        # 30m is half an hour here, not 30 million.
+        value = re.sub(r"(?i)(?<=\d) ?m$", "", value.strip())
     try:
         return _convert(kind, value, where)
     except _TooLarge:
@@ -136,9 +162,14 @@ def _one_of(choices: tuple[Any, ...], value: Any) -> Any:
 
 def _container(origin: type, arguments: tuple[Any, ...], value: Any, where: str) -> Any:
     if origin is list and isinstance(value, list | None):
-        return [convert(arguments[0], item, f"{where}.{index}") for index, item in enumerate(value or [])]
+        return [
+            convert(arguments[0], item, f"{where}.{index}")
+            for index, item in enumerate(value or [])
+        ]
     if origin is tuple and isinstance(value, list | tuple) and len(value) == len(arguments):
-        return tuple(convert(arguments[index], item, f"{where}.{index}") for index, item in enumerate(value))
+        return tuple(
+            convert(arguments[index], item, f"{where}.{index}") for index, item in enumerate(value)
+        )
     if origin is dict and isinstance(value, dict | None):
         key_kind, item_kind = arguments
         return {
@@ -208,7 +239,10 @@ def _describe(kind: Any) -> str:
 def to_plain(value: Any) -> Any:
     """What `convert` would turn into `value`."""
     if dataclasses.is_dataclass(value):
-        return {field.name.rstrip("_"): to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name.rstrip("_"): to_plain(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+        }
     if isinstance(value, dict):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -239,7 +273,9 @@ def _policies(kind: Any, path: list[str]) -> Iterator[Any]:
 
 
 def keys_with(section: Any, wanted: type) -> list[str]:
-    """The dotted keys that declare a policy, in a section and in the sections that it always has."""
+    """The dotted keys that declare a policy, in a section and in the sections that it
+    always has.
+    """
     keys = []
     for key, kind in fields_of(section).items():
         inner, *policies = typing.get_args(kind) if typing.get_origin(kind) is Annotated else [kind]

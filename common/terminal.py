@@ -35,7 +35,9 @@ class _Forgiving:
             self._send_nowhere()
 
     def _send_nowhere(self) -> None:
-        """By the descriptor, so that other writers and Python's last flush are spared the error too."""
+        """By the descriptor, so that other writers and Python's last flush are spared the error
+        too.
+        """
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self.stream.fileno())
 
@@ -58,7 +60,9 @@ stderr = Terminal(markup=False, highlight=False, emoji=False, soft_wrap=True, st
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, terminal: Terminal = stderr, show: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(
+    label: str, terminal: Terminal = stderr, show: bool = True
+) -> Iterator[Callable[..., None]]:
     """Gives `update(completed=, total=, note=)`. It draws only on a terminal."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -78,7 +82,9 @@ def progress_bar(label: str, terminal: Terminal = stderr, show: bool = True) -> 
 
 @contextlib.contextmanager
 def without_library_bars() -> Iterator[None]:
-    """Some libraries draw tqdm's bars for steps of a millisecond, into log files too, with no way to turn them off."""
+    """Some libraries draw tqdm's bars for steps of a millisecond, into log files too, with no way
+    to turn them off.
+    """
     from tqdm import tqdm
 
     start = tqdm.__init__

@@ -19,16 +19,22 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Batch:
-    """Each array is [sequences, seq_len]. Targets are already shifted; positions exist only under isolation."""
+    """Each array is [sequences, seq_len].
+
+    Targets are already shifted; positions exist only under isolation.
+    """
 
     inputs: Integers
     targets: Integers
     positions: Integers | None
-    neighbors: Integers | None = None  # [sequences, chunks, neighbours, tokens], with -1 for padding
+    # [sequences, chunks, neighbours, tokens], with -1 for padding.
+    neighbors: Integers | None = None
 
     def split(self, size: int) -> list["Batch"]:
         """Into micro-batches of `size` sequences."""
-        return [self._part(slice(start, start + size)) for start in range(0, len(self.inputs), size)]
+        return [
+            self._part(slice(start, start + size)) for start in range(0, len(self.inputs), size)
+        ]
 
     def _part(self, part: slice) -> "Batch":
         positions = None if self.positions is None else self.positions[part]
@@ -43,19 +49,25 @@ class SequenceFormat:
     separator: int | None = None
     isolate_documents: bool = False
     mask_borders: bool = False
-    separator_first: bool | None = False  # None: wherever the document does not begin with `first_id` already
+    # None: wherever the document does not begin with `first_id` already.
+    separator_first: bool | None = False
     store: Store | None = None
     neighbors: int = 0
     first_id: int | None = None  # that the model's prompts start with, if it is not the separator
-    without_first_id: frozenset[str] = frozenset()  # the fingerprints of the streams whose documents lack it
+    # The fingerprints of the streams whose documents lack it.
+    without_first_id: frozenset[str] = frozenset()
 
     def read(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Batch:
-        """One sequence per stream and first token. What lies past a stream's end, and one for None, has no targets."""
+        """One sequence per stream and first token.
+
+        What lies past a stream's end, and one for None, has no targets.
+        """
         shape = (len(windows), self.seq_len)
         inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         starts_document = np.zeros((len(windows), self.seq_len + 1), bool)
         opens_next = np.zeros(shape, bool)  # the inputs that belong to the document after them
-        for stream, start in filter(None, windows):  # all requests go out at once, which hides a network disk's delay
+        # All requests go out at once, which hides a network disk's delay.
+        for stream, start in filter(None, windows):
             stream.prefetch(start, self.seq_len + 1)
         for row, window in enumerate(windows):
             if window is None:
@@ -67,7 +79,9 @@ class SequenceFormat:
             targets[row, :pairs] = tokens[1:]
             if stream.is_masked:
                 targets[row, :pairs][~stream.is_target(start + 1, pairs)] = IGNORE
-            lacks_first_id = bool(self.without_first_id) and stream.fingerprint in self.without_first_id
+            lacks_first_id = (
+                bool(self.without_first_id) and stream.fingerprint in self.without_first_id
+            )
             if not (self.isolate_documents or self.mask_borders or lacks_first_id):
                 continue
             is_separator = tokens[:-1] == self.separator
@@ -102,11 +116,20 @@ class SequenceFormat:
     def _neighbors(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Integers | None:
         if (store := self.store) is None:
             return None
-        none = np.full((self.seq_len // store.chunk_length, self.neighbors, 2 * store.chunk_length), -1)
-        return np.stack([store.neighbors(at[0], self.seq_len, at[1], self.neighbors) if at else none for at in windows])
+        none = np.full(
+            (self.seq_len // store.chunk_length, self.neighbors, 2 * store.chunk_length), -1
+        )
+        return np.stack(
+            [
+                store.neighbors(at[0], self.seq_len, at[1], self.neighbors) if at else none
+                for at in windows
+            ]
+        )
 
 
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def in_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
     """`map`, with up to `threads` items worked on ahead of the one that is asked for."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()

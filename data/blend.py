@@ -1,7 +1,7 @@
 """Which source gives sample number n, without counting up to n.
 
-The count is split down a Huffman tree of the weights, rounding at each node. Weights at least halve every two
-levels, so the roundings on a source's path add up to less than two samples.
+The count is split down a Huffman tree of the weights, rounding at each node. Weights at least halve
+every two levels, so the roundings on a source's path add up to less than two samples.
 """
 
 import heapq
@@ -24,7 +24,10 @@ class Blend:
     def __init__(self, weights: Sequence[float]) -> None:
         self.size = len(weights)
         # Integers keep the rounding exact at any count.
-        leaves = (_Node(max(1, round(weight / sum(weights) * 2**50)), i) for i, weight in enumerate(weights))
+        leaves = (
+            _Node(max(1, round(weight / sum(weights) * 2**50)), i)
+            for i, weight in enumerate(weights)
+        )
         heap = sorted((leaf.weight, leaf.source, leaf) for leaf in leaves)
         while len(heap) > 1:
             (_, a, first), (_, b, second) = heapq.heappop(heap), heapq.heappop(heap)
@@ -49,5 +52,7 @@ class Blend:
         while node.children is not None:
             first = node.to_first(sample)
             goes_first = node.to_first(sample + 1) > first
-            node, sample = (node.children[0], first) if goes_first else (node.children[1], sample - first)
+            node, sample = (
+                (node.children[0], first) if goes_first else (node.children[1], sample - first)
+            )
         return node.source, sample

@@ -13,17 +13,24 @@ from tokenmill.data.formats.shard import Integers, Shard, release_files
 from tokenmill.data.stream import TokenStream
 
 
-def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | None, separator: int | None) -> int:
+def convert(
+    shards: Sequence[Shard], to: str, output: Path, max_tokens: int | None, separator: int | None
+) -> int:
     """Write the shards' tokens, or exactly the first `max_tokens`, and return how many that is."""
     available = len(TokenStream(shards))
     if available < (max_tokens or 1):
-        raise InputError(f"The input has {available:,} tokens, and {max_tokens or 1:,} are needed. Add shards.")
+        raise InputError(
+            f"The input has {available:,} tokens, and {max_tokens or 1:,} are needed. Add shards."
+        )
     stream = TokenStream(shards, stop=max_tokens)
     if stream.is_masked:
-        raise InputError(f"The input has a loss mask, which {to} files cannot hold. Train on the input as it is.")
+        raise InputError(
+            f"The input has a loss mask, which {to} files cannot hold. Train on the input as it is."
+        )
     if to == "llmc" and len(stream) > llmc.MOST_TOKENS:
         raise InputError(
-            f"An llm.c shard holds at most {llmc.MOST_TOKENS:,} tokens. Use --max-tokens or --to megatron."
+            f"An llm.c shard holds at most {llmc.MOST_TOKENS:,} tokens. Use --max-tokens or --to "
+            "megatron."
         )
     prefix = output.with_suffix("") if output.suffix in (".bin", ".idx") else output
     for file in [output] if to == "llmc" else [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]:
@@ -45,7 +52,10 @@ def convert(shards: Sequence[Shard], to: str, output: Path, max_tokens: int | No
     with megatron.write(prefix, megatron.dtype_for(largest)) as writer:
         for position, tokens in chunks(stream, "Converting"):
             if stream.indexed:
-                writer.add(tokens, [at for at in stream.document_starts(position, len(tokens)) if position + at])
+                writer.add(
+                    tokens,
+                    [at for at in stream.document_starts(position, len(tokens)) if position + at],
+                )
                 release_files()
             else:
                 writer.add(tokens, np.flatnonzero(tokens == separator) + 1)
@@ -60,7 +70,9 @@ def chunks(stream: TokenStream, label: str) -> Iterator[tuple[int, Integers]]:
             for tokens in shard.tokens.chunks():
                 tokens = tokens[: len(stream) - position]
                 if tokens.dtype != np.uint16 and not 0 <= tokens.min() <= tokens.max() < 2**31:
-                    raise InputError(f"{shard.tokens.path} holds values that are no token ids. Check the file.")
+                    raise InputError(
+                        f"{shard.tokens.path} holds values that are no token ids. Check the file."
+                    )
                 yield position, tokens
                 if (position := position + len(tokens)) == len(stream):
                     return

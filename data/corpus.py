@@ -14,7 +14,8 @@ from tokenmill.data.text import TextInput, TextOptions, find_inputs, read_record
 
 log = logging.getLogger(__name__)
 
-LEAST_SHARE = 0.02  # of a file that is read for a sample; below it, reading would take longer than learning
+# Of a file that is read for a sample; below it, reading would take longer than learning.
+LEAST_SHARE = 0.02
 
 Corpus = Mapping[str, Sequence[TextInput]]
 
@@ -27,29 +28,44 @@ def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
         groups.setdefault(match[1] if match else "", []).append(match[2] if match else argument)
     if unnamed := groups.pop("", None):
         stem = Path(unnamed[0].partition("?")[0]).name.partition(".")[0]
-        groups.setdefault(stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text", []).extend(unnamed)
-    corpus = {name: [i for text in texts for i in find_inputs(text, options)] for name, texts in groups.items()}
+        groups.setdefault(
+            stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text", []
+        ).extend(unnamed)
+    corpus = {
+        name: [i for text in texts for i in find_inputs(text, options)]
+        for name, texts in groups.items()
+    }
     seen = set()
     for source in (source for sources in corpus.values() for source in sources):
         status = os.stat(source.location) if os.path.isabs(source.location) else None
         file = (status.st_dev, status.st_ino) if status and status.st_ino else source.location
         if (file, source.options) in seen:
-            raise InputError(f"{source.location} is given twice, so its text would repeat. Give it once.")
+            raise InputError(
+                f"{source.location} is given twice, so its text would repeat. Give it once."
+            )
         seen.add((file, source.options))
-    if (options.split or options.subset) and not any(i.is_dataset for inputs in corpus.values() for i in inputs):
-        log.warning("--split and --subset choose only within a dataset. Every file that is named is read.")
+    if (options.split or options.subset) and not any(
+        i.is_dataset for inputs in corpus.values() for i in inputs
+    ):
+        log.warning(
+            "--split and --subset choose only within a dataset. Every file that is named is read."
+        )
     return corpus
 
 
 def admit(record: Record, skip_broken: bool) -> bool:
     """Whether a record can be used. A broken one is an error, unless skipping was asked for."""
     if record.fault and not skip_broken:
-        raise InputError(f"{record.fault}. Mend it, or pass --skip-broken to leave such records out.")
+        raise InputError(
+            f"{record.fault}. Mend it, or pass --skip-broken to leave such records out."
+        )
     return record.fault is None
 
 
 def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterator[str]:
-    """About `limit` characters, shared equally by the sources, and spread over up to 256 files of each."""
+    """About `limit` characters, shared equally by the sources, and spread over up to 256 files of
+    each.
+    """
     taken = broken = 0
     with progress_bar("Reading text") as update:
         for sources_left, inputs in zip(range(len(corpus), 0, -1), corpus.values(), strict=True):

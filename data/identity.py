@@ -1,6 +1,7 @@
 """Whether a source still holds what a run has read from it.
 
-A fingerprint finds a source again, wherever it lies and in whatever format. This is the closer look that follows.
+A fingerprint finds a source again, wherever it lies and in whatever format. This is the closer look
+that follows.
 """
 
 import fcntl
@@ -21,14 +22,17 @@ FS_IOC_GETVERSION = 0x80087601
 @dataclass(frozen=True)
 class Content:
     digest: str  # of its ids and its mask, so that a copy or a conversion has the same
-    # For a source that is too large to hash whole: when each file was last written, by a name that no copy has.
+    # For a source that is too large to hash whole: when each file was last written, by a name that
+    # no copy has.
     written: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, stream: TokenStream) -> "Content":
         if len(stream) <= HASHED_WHOLE:
             return cls(_digest(stream, [(start, CHUNK) for start in range(0, len(stream), CHUNK)]))
-        arrays = [array for shard in stream.shards for array in (shard.tokens, shard.loss_mask) if array]
+        arrays = [
+            array for shard in stream.shards for array in (shard.tokens, shard.loss_mask) if array
+        ]
         written = {_name_of(array): array.stamp.modified for array in arrays}
         return cls(_digest(stream, stream.probes(PROBES, PROBE_TOKENS)), written)
 
@@ -44,7 +48,9 @@ def _digest(stream: TokenStream, ranges: list[tuple[int, int]]) -> str:
         for shard, at, length in stream.pieces(start, count):
             tokens.update(shard.tokens.read(at, length).astype("<u4").data)
         if stream.is_masked:
-            left_out.update((start + (~stream.is_target(start, count)).nonzero()[0]).astype("<i8").data)
+            left_out.update(
+                (start + (~stream.is_target(start, count)).nonzero()[0]).astype("<i8").data
+            )
     release_files()
     return digest_of(len(stream), tokens.hexdigest(), left_out.hexdigest())
 

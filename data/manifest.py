@@ -23,13 +23,16 @@ class PackedSource:
     valid_shards: list[str] = field(default_factory=list)
     empty_documents: int = 0
     broken_records: int = 0
-    read_up_to: list[int] = field(default_factory=lambda: [0, 0])  # input and record at which packing goes on
-    # Digests of the inputs that were read to their end: of their sizes, their times and their bytes.
+    # Input and record at which packing goes on.
+    read_up_to: list[int] = field(default_factory=lambda: [0, 0])
+    # Digests of the inputs that were read to their end: of their sizes, their times and their
+    # bytes.
     input_sizes: str = ""
     input_times: str = ""
     input_bytes: str = ""
     begun_input: int = 0  # a checksum of the records that were read of the next one
-    sampled: list[float] = field(default_factory=lambda: [0.0, 1.0])  # the range of draws that this pass takes
+    # The range of draws that this pass takes.
+    sampled: list[float] = field(default_factory=lambda: [0.0, 1.0])
     complete: bool = False
 
 
@@ -50,10 +53,16 @@ class Manifest:
         try:
             sources = {name: PackedSource(**source) for name, source in content["sources"].items()}
             return cls(
-                content["tokenizer_fingerprint"], content["separator"], content["request"], sources, content["version"]
+                content["tokenizer_fingerprint"],
+                content["separator"],
+                content["request"],
+                sources,
+                content["version"],
             )
         except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is not what `tokenmill pack` writes ({error}). Pack again.") from None
+            raise InputError(
+                f"{path} is not what `tokenmill pack` writes ({error}). Pack again."
+            ) from None
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest | None":
@@ -61,5 +70,8 @@ class Manifest:
         if (folder / NAME).is_file() and (folder / TOKENIZER).is_dir():
             return cls.load(folder / NAME)
         if (folder / UNFINISHED).is_file():
-            raise InputError(f"Packing {folder} did not finish. Run the same `tokenmill pack` command to complete it.")
+            raise InputError(
+                f"Packing {folder} did not finish. Run the same `tokenmill pack` command to "
+                "complete it."
+            )
         return None

@@ -18,10 +18,13 @@ class Candidates:
     targets: Integers  # as places in `ids`
 
 
-def sample_candidates(targets: Integers, vocab_size: int, negatives: int, random: np.random.Generator) -> Candidates:
+def sample_candidates(
+    targets: Integers, vocab_size: int, negatives: int, random: np.random.Generator
+) -> Candidates:
     """Every id among `targets`, and at least `negatives` of the others, drawn evenly.
 
-    Each drawn id is weighted by how many it stands for, so that the softmax's normaliser is right on average.
+    Each drawn id is weighted by how many it stands for, so that the softmax's normaliser is right
+    on average.
     """
     occurs = np.zeros(vocab_size, bool)
     occurs[targets[targets != IGNORE]] = True
@@ -30,4 +33,6 @@ def sample_candidates(targets: Integers, vocab_size: int, negatives: int, random
     offsets = np.zeros(len(present) + count, np.float32)
     offsets[len(present) :] = np.log(len(absent) / count) if count else 0
     ids = np.concatenate([present, random.choice(absent, count, replace=False)])
-    return Candidates(ids, offsets, np.where(targets == IGNORE, IGNORE, np.searchsorted(present, targets)))
+    return Candidates(
+        ids, offsets, np.where(targets == IGNORE, IGNORE, np.searchsorted(present, targets))
+    )

@@ -1,4 +1,6 @@
-"""The order of a whole run: a short list of segments, from which any step's samples follow at once."""
+"""The order of a whole run: a short list of segments, from which any step's samples
+follow at once.
+"""
 
 import math
 from bisect import bisect_left
@@ -20,7 +22,10 @@ STORED_BATCH_SIZE = "rows"  # what the file calls it
 
 @dataclass(frozen=True)
 class Segment:
-    """Steps with one blend and one batch shape. A stage, a change of weights or a skip starts another."""
+    """Steps with one blend and one batch shape.
+
+    A stage, a change of weights or a skip starts another.
+    """
 
     stage: int
     start: int  # steps before it
@@ -41,7 +46,10 @@ class Segment:
 
     def cursors_after(self, steps: int) -> dict[str, int]:
         counts = self.blend.counts(self.drawn + steps * self.batch_size)
-        moved = {key: self.cursors[key] + n * self.seq_len for key, n in zip(self.weights, counts, strict=True)}
+        moved = {
+            key: self.cursors[key] + n * self.seq_len
+            for key, n in zip(self.weights, counts, strict=True)
+        }
         return self.cursors | moved
 
 
@@ -63,7 +71,9 @@ class Reading:
 
 @dataclass(frozen=True)
 class ValidationSet:
-    """What a run validates on from its first launch, for as long as the recipe asks for the same."""
+    """What a run validates on from its first launch, for as long as the recipe asks for
+    the same.
+    """
 
     request: str  # a digest of the recipe's keys
     tokens: int
@@ -83,7 +93,8 @@ class SeenSource:
 class Order:
     seed: int
     shuffle: Shuffle
-    block: int  # tokens that the shuffle moves together: the longest seq_len, which every other one divides
+    # Tokens that the shuffle moves together: the longest seq_len, which every other one divides.
+    block: int
     sources: dict[str, KnownSource] = field(default_factory=dict)
     segments: list[Segment] = field(default_factory=list)
     request: str = ""  # a digest of what was asked for; while it stays, so does the plan
@@ -103,11 +114,17 @@ class Order:
         return self.segments[bisect_left(self.segments, step, key=lambda segment: segment.end)]
 
     def up_to(self, step: int) -> "Order":
-        kept = [replace(s, steps=min(s.steps, step - s.start)) for s in self.segments if s.start < step]
+        kept = [
+            replace(s, steps=min(s.steps, step - s.start)) for s in self.segments if s.start < step
+        ]
         return replace(self, segments=kept)
 
     def tokens_after(self, step: int) -> int:
-        return sum(min(s.steps, step - s.start) * s.batch_size * s.seq_len for s in self.segments if s.start < step)
+        return sum(
+            min(s.steps, step - s.start) * s.batch_size * s.seq_len
+            for s in self.segments
+            if s.start < step
+        )
 
     def tokens_by_source(self, step: int) -> dict[str, int]:
         """What each source has given up to a step, by its key."""
@@ -124,9 +141,14 @@ class Order:
         return math.inf if math.isinf(max_epochs) else int(self.epoch_tokens(key) * max_epochs)
 
     def windows(self, step: int, sequences: range | None = None) -> list[tuple[str, int]]:
-        """The source key and first token of each sequence of a step's global batch, or of some of them."""
+        """The source key and first token of each sequence of a step's global batch, or of some of
+        them.
+        """
         segment = self.segment_of(step)
-        keys, before = list(segment.weights), segment.drawn + (step - 1 - segment.start) * segment.batch_size
+        keys, before = (
+            list(segment.weights),
+            segment.drawn + (step - 1 - segment.start) * segment.batch_size,
+        )
         windows = []
         for sequence in range(segment.batch_size) if sequences is None else sequences:
             source, count = segment.blend.locate(before + sequence)
@@ -138,9 +160,13 @@ class Order:
     def _block_at(self, key: str, place: int) -> int:
         blocks = self.sources[key].tokens // self.block
         epoch, index = divmod(place, blocks)
-        if epoch == 0 and (earlier := self.inherited.get(key)):  # on through the same shuffle, and round to its start
+        # On through the same shuffle, and round to its start.
+        if epoch == 0 and (earlier := self.inherited.get(key)):
             return shuffled(
-                (math.ceil(earlier.tokens / self.block) + index) % blocks, blocks, self.shuffle, earlier.shuffle_key
+                (math.ceil(earlier.tokens / self.block) + index) % blocks,
+                blocks,
+                self.shuffle,
+                earlier.shuffle_key,
             )
         return shuffled(index, blocks, self.shuffle, self._shuffle_key(key, epoch))
 
@@ -180,7 +206,9 @@ class Order:
                 for key, source in stored.get("seen", {}).items()
             },
             validation=ValidationSet(**validation) if validation else None,
-            inherited={key: Reading(**reading) for key, reading in stored.get("inherited", {}).items()},
+            inherited={
+                key: Reading(**reading) for key, reading in stored.get("inherited", {}).items()
+            },
             salt=stored.get("salt", ""),
             begun_as=stored.get("begun_as", 1),
         )

@@ -1,4 +1,7 @@
-"""Text to token shards. A source's progress is recorded with each shard, so a killed job goes on from there."""
+"""Text to token shards.
+
+A source's progress is recorded with each shard, so a killed job goes on from there.
+"""
 
 import logging
 import math
@@ -49,20 +52,36 @@ class Place(NamedTuple):
 
 
 def pack(
-    corpus: Corpus, tokenizer: Tokenizer, output: Path, options: PackOptions, skip_broken: bool = False
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    output: Path,
+    options: PackOptions,
+    skip_broken: bool = False,
 ) -> Manifest:
     weights = _weights(corpus, options)
     tokenizer = _with_separator(tokenizer, options.eos)
     separator = tokenizer.id_of("eos_token")
     assert separator is not None
     request = request_digest(corpus, options, tokenizer.fingerprint, separator)
-    manifest = Manifest(tokenizer.fingerprint, separator, request, {name: PackedSource() for name in corpus})
+    manifest = Manifest(
+        tokenizer.fingerprint, separator, request, {name: PackedSource() for name in corpus}
+    )
     manifest = earlier_job(output, manifest) or manifest
-    with locked(output, f"Another process is packing into {output}. Wait for it, or choose another."):
+    with locked(
+        output, f"Another process is packing into {output}. Wait for it, or choose another."
+    ):
         packers = []
         for name, inputs in corpus.items():
-            limit = math.inf if options.max_tokens is None else max(1, int(options.max_tokens * weights[name]))
-            packers.append(_SourcePacker(name, inputs, manifest, tokenizer, output, options, skip_broken, limit))
+            limit = (
+                math.inf
+                if options.max_tokens is None
+                else max(1, int(options.max_tokens * weights[name]))
+            )
+            packers.append(
+                _SourcePacker(
+                    name, inputs, manifest, tokenizer, output, options, skip_broken, limit
+                )
+            )
         if (output / layout.NAME).exists():
             return manifest
         manifest.save(output / layout.UNFINISHED)
@@ -84,11 +103,17 @@ def pack(
 def _weights(corpus: Corpus, options: PackOptions) -> dict[str, float]:
     for name, weight in options.weights.items():
         if name not in corpus:
-            raise InputError(f"--weight names {name}, but the sources are {', '.join(corpus)}. Write NAME=TEXT.")
+            raise InputError(
+                f"--weight names {name}, but the sources are {', '.join(corpus)}. Write NAME=TEXT."
+            )
         if not 0 < weight < math.inf:
-            raise InputError(f"The weight of {name} is {weight}. Give a number above 0, or leave the source out.")
+            raise InputError(
+                f"The weight of {name} is {weight}. Give a number above 0, or leave the source out."
+            )
     if not 0 <= options.valid_fraction < 1:
-        raise InputError(f"--valid-fraction is {options.valid_fraction}. Give a share below 1, such as 0.01.")
+        raise InputError(
+            f"--valid-fraction is {options.valid_fraction}. Give a share below 1, such as 0.01."
+        )
     weights = {name: options.weights.get(name, 1.0) for name in corpus}
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
@@ -96,10 +121,19 @@ def _weights(corpus: Corpus, options: PackOptions) -> dict[str, float]:
 def _with_separator(tokenizer: Tokenizer, eos: str | None) -> Tokenizer:
     specials = ", ".join(list(tokenizer.special_tokens)[:8]) or "none"
     if eos is None and tokenizer.id_of("eos_token") is None:
-        raise InputError(f"The tokenizer names no EOS token. Choose one with --eos; its special tokens: {specials}.")
+        raise InputError(
+            "The tokenizer names no EOS token. Choose one with --eos; its special tokens: "
+            f"{specials}."
+        )
     if eos is not None and eos not in tokenizer.vocabulary:
-        raise InputError(f"--eos {eos} is not in the tokenizer's vocabulary. Its special tokens: {specials}.")
-    return tokenizer if eos is None else Tokenizer(tokenizer.backend, tokenizer.settings | {"eos_token": eos})
+        raise InputError(
+            f"--eos {eos} is not in the tokenizer's vocabulary. Its special tokens: {specials}."
+        )
+    return (
+        tokenizer
+        if eos is None
+        else Tokenizer(tokenizer.backend, tokenizer.settings | {"eos_token": eos})
+    )
 
 
 @dataclass
@@ -121,25 +155,33 @@ class _SourcePacker:
         if self.manifest.version == 1:
             self.inputs = [as_read_in_version_1(source) for source in self.inputs]
         else:
-            if (start := self.tokenizer.prompt_start) != [self.manifest.separator]:  # which precedes documents anyway
+            # Which precedes documents anyway.
+            if (start := self.tokenizer.prompt_start) != [self.manifest.separator]:
                 self.opening = np.array(start, np.int32)
             if self.limit < math.inf:
                 self._prepare_sample()
         self.digests = InputDigests(self.inputs)
-        record = self.output / (layout.NAME if (self.output / layout.NAME).exists() else layout.UNFINISHED)
+        record = self.output / (
+            layout.NAME if (self.output / layout.NAME).exists() else layout.UNFINISHED
+        )
         if packed.tokens and not self.digests.fit(packed, record):
             raise text_changed(self.name, self.output)
 
     def _prepare_sample(self) -> None:
         if not all(source.files for source in self.inputs):
-            log.warning(f"{self.name} is streamed, so --max-tokens takes its first documents, not an even sample.")
+            log.warning(
+                f"{self.name} is streamed, so --max-tokens takes its first documents, not an even "
+                "sample."
+            )
             return
         self.inputs = sampling.files_to_sample(self.inputs, self.limit)
         if not self.packed.tokens:
             self.packed.sampled = sampling.first_range(self.inputs, self.limit)
 
     def shards(self) -> Iterator[None]:
-        """Write the source, pausing each time that `packed` describes exactly what is on the disk."""
+        """Write the source, pausing each time that `packed` describes exactly what is
+        on the disk.
+        """
         packed, records = self.packed, self._encoded_records()
         (self.output / self.name).mkdir(exist_ok=True)
         with progress_bar(f"Packing {self.name}") as update:
@@ -147,34 +189,56 @@ class _SourcePacker:
                 with ExitStack() as files:
                     for place in self._fill(records, files):
                         is_limited = self.limit < math.inf
-                        done, total = (packed.tokens, self.limit) if is_limited else (place.input, len(self.inputs))
-                        update(completed=done, total=total if total > 1 else None, note=f"{packed.tokens:,} tokens")
+                        done, total = (
+                            (packed.tokens, self.limit)
+                            if is_limited
+                            else (place.input, len(self.inputs))
+                        )
+                        update(
+                            completed=done,
+                            total=total if total > 1 else None,
+                            note=f"{packed.tokens:,} tokens",
+                        )
                 if not packed.tokens:
                     raise InputError(
-                        f"{self.inputs[0].location} gives no text to train on for {self.name}. Check the files."
+                        f"{self.inputs[0].location} gives no text to train on for {self.name}. "
+                        "Check the files."
                     )
                 if packed.complete:
                     packed.read_up_to = [len(self.inputs), 0]
                 self.digests.record_in(packed)
                 yield
         if packed.tokens < self.limit < math.inf:
-            log.warning(f"{self.name} has only {packed.tokens:,} tokens for its share of {self.limit:,}.")
+            log.warning(
+                f"{self.name} has only {packed.tokens:,} tokens for its share of {self.limit:,}."
+            )
         boundary = self.inputs[0].options.boundary
-        if boundary not in (None, WHOLE_FILE) and packed.documents + packed.valid_documents <= len(self.inputs):
-            log.warning(f"--split-on {boundary} has split nothing in {self.name}. It applies to plain text files.")
+        if boundary not in (None, WHOLE_FILE) and packed.documents + packed.valid_documents <= len(
+            self.inputs
+        ):
+            log.warning(
+                f"--split-on {boundary} has split nothing in {self.name}. It applies to plain "
+                "text files."
+            )
 
     def _encoded_records(self) -> Iterator[tuple[Place, Record, Integers]]:
-        """Pass after pass. A pass begins only when all records of the last one have been counted."""
+        """Pass after pass.
+
+        A pass begins only when all records of the last one have been counted.
+        """
         packed = self.packed
         while True:
-            # Several batches are in work at once, so that the cores stay busy while Python unpacks one.
+            # Several batches are in work at once, so that the cores stay busy while Python unpacks
+            # one.
             yield from chain.from_iterable(in_threads(self._encode, self._batches(), threads=4))
             if (done := packed.sampled[1]) >= 1:
                 return
             packed.sampled = sampling.next_range(done, packed.tokens, packed.documents, self.limit)
             packed.read_up_to, packed.begun_input = [0, 0], 0
 
-    def _fill(self, records: Iterator[tuple[Place, Record, Integers]], files: ExitStack) -> Iterator[Place]:
+    def _fill(
+        self, records: Iterator[tuple[Place, Record, Integers]], files: ExitStack
+    ) -> Iterator[Place]:
         """Take whole documents until a shard is full or the source ends."""
         packed = self.packed
         writers: dict[bool, megatron.Writer] = {}  # by whether they hold the held-out documents
@@ -232,7 +296,9 @@ class _SourcePacker:
         low, high = self.packed.sampled
         for index in range(first_input, len(self.inputs)):
             passed, checksum, number = first_record if index == first_input else 0, 0, 0
-            for number, record in enumerate(read_records(self.inputs[index], self.tokenizer.settings["eos_token"]), 1):
+            for number, record in enumerate(
+                read_records(self.inputs[index], self.tokenizer.settings["eos_token"]), 1
+            ):
                 checksum = zlib.crc32(record.text.encode(), checksum)
                 # What follows the packed part may have been mended, but not that part.
                 if number == passed and begun and checksum != begun:
@@ -241,7 +307,8 @@ class _SourcePacker:
                     continue
                 if (low, high) == (0, 1):
                     yield Place(index, number, checksum), record
-                elif low <= sampling.draw(index, number) < high:  # the pieces of a book are drawn one by one
+                # The pieces of a book are drawn one by one.
+                elif low <= sampling.draw(index, number) < high:
                     yield Place(index, number, checksum), record._replace(ends_document=True)
                 elif record.fault:
                     admit(record, self.skip_broken)
@@ -251,4 +318,7 @@ class _SourcePacker:
     def _encode(self, batch: list[tuple[Place, Record]]) -> list[tuple[Place, Record, Integers]]:
         texts = ["" if record.text.isspace() else record.text for _, record in batch]
         encodings = self.tokenizer.text_backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [(*item, np.array(encoding.ids, np.int32)) for item, encoding in zip(batch, encodings, strict=True)]
+        return [
+            (*item, np.array(encoding.ids, np.int32))
+            for item, encoding in zip(batch, encodings, strict=True)
+        ]

@@ -16,7 +16,12 @@ from tokenmill.data.records import WHOLE_FILE
 from tokenmill.data.text import TextInput
 from tokenmill.data.tokenizer import load_tokenizer
 
-RECORD_SUFFIXES_OF_VERSION_1 = {".jsonl": "jsonl", ".json": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+RECORD_SUFFIXES_OF_VERSION_1 = {
+    ".jsonl": "jsonl",
+    ".json": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,10 @@ class PackOptions:
 
 
 def request_digest(corpus: Corpus, options: PackOptions, tokenizer: str, separator: int) -> str:
-    """Packed folders store this, so its spelling is a format. A new option joins at the end, only where it is set."""
+    """Packed folders store this, so its spelling is a format.
+
+    A new option joins at the end, only where it is set.
+    """
 
     def spelt(source: TextInput) -> str:
         each = source.options
@@ -37,10 +45,13 @@ def request_digest(corpus: Corpus, options: PackOptions, tokenizer: str, separat
         return (
             f"TextInput(location={source.location!r}, options=TextOptions(column={each.column!r}, "
             f"subset={each.subset!r}, split={each.split!r}, revision={each.revision!r}), "
-            f"is_dataset={source.is_dataset})" + "".join(f" {k}={v!r}" for k, v in later.items() if v is not None)
+            f"is_dataset={source.is_dataset})"
+            + "".join(f" {k}={v!r}" for k, v in later.items() if v is not None)
         )
 
-    sources = ", ".join(f"{name!r}: [{', '.join(map(spelt, inputs))}]" for name, inputs in corpus.items())
+    sources = ", ".join(
+        f"{name!r}: [{', '.join(map(spelt, inputs))}]" for name, inputs in corpus.items()
+    )
     request = (
         f"({{{sources}}}, PackOptions(weights={dict(options.weights)}, eos={options.eos!r}, "
         f"max_tokens={options.max_tokens}, valid_fraction={options.valid_fraction}, "
@@ -51,7 +62,10 @@ def request_digest(corpus: Corpus, options: PackOptions, tokenizer: str, separat
 
 def earlier_job(output: Path, manifest: Manifest) -> Manifest | None:
     """The same job's record in `output`, finished or not."""
-    record = next((file for file in (output / layout.NAME, output / layout.UNFINISHED) if file.is_file()), None)
+    record = next(
+        (file for file in (output / layout.NAME, output / layout.UNFINISHED) if file.is_file()),
+        None,
+    )
     if record is None:
         if not (output.is_dir() and _holds_only_tokenizer(output, manifest)):
             require_vacant(output)
@@ -61,7 +75,9 @@ def earlier_job(output: Path, manifest: Manifest) -> Manifest | None:
         return earlier
     has_shards = any(source.tokens for source in earlier.sources.values())
     if has_shards or earlier.tokenizer_fingerprint != manifest.tokenizer_fingerprint:
-        raise InputError(f"{output} was packed from other inputs or options. Choose another folder.")
+        raise InputError(
+            f"{output} was packed from other inputs or options. Choose another folder."
+        )
     return None  # a job that failed before its first shard holds nothing to lose
 
 
@@ -75,7 +91,11 @@ def _holds_only_tokenizer(output: Path, manifest: Manifest) -> bool:
 
 def as_read_in_version_1(source: TextInput) -> TextInput:
     name = Path(
-        source.location.lower().removesuffix(".gz").removesuffix(".bz2").removesuffix(".zstd").removesuffix(".zst")
+        source.location.lower()
+        .removesuffix(".gz")
+        .removesuffix(".bz2")
+        .removesuffix(".zstd")
+        .removesuffix(".zst")
     )
     kind = RECORD_SUFFIXES_OF_VERSION_1.get(name.suffix, "text")
     return replace(source, options=replace(source.options, format=kind, split_on=WHOLE_FILE))
@@ -97,22 +117,33 @@ class InputDigests:
         )
 
     def fit(self, packed: PackedSource, record: Path) -> bool:
-        """Whether the inputs that were read to their end are unchanged. `record` is the manifest's file."""
+        """Whether the inputs that were read to their end are unchanged.
+
+        `record` is the manifest's file.
+        """
         count = self._read(packed)
         if packed.input_sizes != self._sizes(count):
             return False
         if packed.input_bytes:
-            return packed.input_times == self._times(count) or packed.input_bytes == self._bytes(count)
+            return packed.input_times == self._times(count) or packed.input_bytes == self._bytes(
+                count
+            )
         # Version 1 knew only their sizes.
         written = record.stat().st_mtime_ns
-        return all(file.stat().st_mtime_ns <= written for source in self.inputs[:count] for file in source.files)
+        return all(
+            file.stat().st_mtime_ns <= written
+            for source in self.inputs[:count]
+            for file in source.files
+        )
 
     def _read(self, packed: PackedSource) -> int:
         is_later_pass = packed.sampled[0] > 0
         return len(self.inputs) if is_later_pass else packed.read_up_to[0]
 
     def _sizes(self, count: int) -> str:
-        return hashlib.sha256(str([source.size for source in self.inputs[:count]]).encode()).hexdigest()[:16]
+        return hashlib.sha256(
+            str([source.size for source in self.inputs[:count]]).encode()
+        ).hexdigest()[:16]
 
     def _times(self, count: int) -> str:
         statuses = (file.stat() for source in self.inputs[:count] for file in source.files)
@@ -125,4 +156,6 @@ class InputDigests:
 
 
 def text_changed(name: str, output: Path) -> InputError:
-    return InputError(f"The text of {name} changed since it was packed into {output}. Choose another folder.")
+    return InputError(
+        f"The text of {name} changed since it was packed into {output}. Choose another folder."
+    )

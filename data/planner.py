@@ -32,7 +32,9 @@ class Demand:
         return self.steps is None and self.tokens is None
 
     def batches_left(self, done: Sequence[Segment] = ()) -> list[tuple[int, int]]:
-        """What follows the stage's segments that are done: batch sizes, and the steps that are taken with them."""
+        """What follows the stage's segments that are done: batch sizes, and the steps that are
+        taken with them.
+        """
         batches, steps, tokens = [], sum(segment.steps for segment in done), _tokens_in(done)
         for batch_size, until in (*self.ramp, (self.batch_size, None)):
             limits = [(self.steps or ENDLESS) - steps]
@@ -54,20 +56,34 @@ def _tokens_in(segments: Sequence[Segment]) -> int:
 
 
 def request_digest(demands: Sequence[Demand], skips: Mapping[int, int]) -> str:
-    """Runs store this, so its spelling is a format. A new field joins at the end, and only where it is set."""
+    """Runs store this, so its spelling is a format.
+
+    A new field joins at the end, and only where it is set.
+    """
     stages = ", ".join(
-        f"Demand(rows={each.batch_size}, seq_len={each.seq_len}, steps={each.steps}, tokens={each.tokens}, "
-        f"weights={each.weights}, max_epochs={each.max_epochs})"
+        f"Demand(rows={each.batch_size}, seq_len={each.seq_len}, steps={each.steps}, "
+        f"tokens={each.tokens}, weights={each.weights}, max_epochs={each.max_epochs})"
         for each in demands
     )
-    parts = [f"[{stages}]", str(sorted(skips.items())), *(str(each.ramp) for each in demands if each.ramp)]
+    parts = [
+        f"[{stages}]",
+        str(sorted(skips.items())),
+        *(str(each.ramp) for each in demands if each.ramp),
+    ]
     return hashlib.sha256(f"({', '.join(parts)})".encode()).hexdigest()[:16]
 
 
 def plan_order(
-    earlier: Order, step: int, sources: Mapping[str, KnownSource], demands: Sequence[Demand], skips: Mapping[int, int]
+    earlier: Order,
+    step: int,
+    sources: Mapping[str, KnownSource],
+    demands: Sequence[Demand],
+    skips: Mapping[int, int],
 ) -> Order:
-    """Keep the first `step` steps of `earlier` and plan the rest. `skips` passes over batches before given steps."""
+    """Keep the first `step` steps of `earlier` and plan the rest.
+
+    `skips` passes over batches before given steps.
+    """
     request = request_digest(demands, skips)
     earlier = replace(earlier, sources={**earlier.sources, **sources})
     if request == earlier.request:
@@ -75,26 +91,34 @@ def plan_order(
     order = replace(earlier.up_to(step), request=request)
     for stage in range(order.segments[-1].stage if order.segments else 0, len(demands)):
         _check_lengths(order, demands[stage])
-        promised = sum(max(0, s.end - max(s.start, step)) for s in earlier.segments if s.stage == stage)
-        order = replace(order, segments=order.segments + _plan_stage(order, stage, demands[stage], skips, promised))
+        promised = sum(
+            max(0, s.end - max(s.start, step)) for s in earlier.segments if s.stage == stage
+        )
+        order = replace(
+            order,
+            segments=order.segments + _plan_stage(order, stage, demands[stage], skips, promised),
+        )
     return order
 
 
 def _check_lengths(order: Order, demand: Demand) -> None:
     if order.block % demand.seq_len:
         raise InputError(
-            f"data.seq_len {demand.seq_len} does not divide {order.block}, the length by which this run's data is "
-            "shuffled, so tokens would come twice. Use a divisor, or start a new run with init_from."
+            f"data.seq_len {demand.seq_len} does not divide {order.block}, the length by which "
+            "this run's data is shuffled, so tokens would come twice. Use a divisor, or start a "
+            "new run with init_from."
         )
     for key in demand.weights:
         if (source := order.sources[key]).tokens < order.block:
             raise InputError(
-                f"{source.path} has {source.tokens:,} tokens for {source.name}, less than one sample of "
-                f"{order.block:,}. Add data, remove that source, or lower data.seq_len."
+                f"{source.path} has {source.tokens:,} tokens for {source.name}, less than one "
+                f"sample of {order.block:,}. Add data, remove that source, or lower data.seq_len."
             )
 
 
-def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, int], promised: int) -> list[Segment]:
+def _plan_stage(
+    order: Order, stage: int, demand: Demand, skips: Mapping[int, int], promised: int
+) -> list[Segment]:
     first = _next_segment(order, stage, demand)
     allowed = {key: order.tokens_allowed(key, epochs) for key, epochs in demand.max_epochs.items()}
     done = [segment for segment in order.segments if segment.stage == stage]
@@ -105,7 +129,10 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
         for batch_size, count in batches:
             last = segments[-1]
             following = replace(
-                last, start=last.end, batch_size=batch_size, drawn=last.drawn + last.steps * last.batch_size
+                last,
+                start=last.end,
+                batch_size=batch_size,
+                drawn=last.drawn + last.steps * last.batch_size,
             )
             segments += _with_skips(following, min(count, first.start + steps - last.end), skips)
         return segments[1:]
@@ -123,7 +150,10 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
     used = first.cursors_after(0)
     reach = {key: (allowed[key] - used[key]) / weight for key, weight in demand.weights.items()}
     limiting = min(reach, key=reach.__getitem__)
-    steps = min(wanted, replace(demand, tokens=_tokens_in(done) + int(MARGIN * reach[limiting])).steps_left(done))
+    steps = min(
+        wanted,
+        replace(demand, tokens=_tokens_in(done) + int(MARGIN * reach[limiting])).steps_left(done),
+    )
     while not fits(steps):  # skipped batches, or the blend's rounding on a tiny source
         steps -= 1
     if steps < promised <= wanted and fits(promised):  # a budget that was cut once is not cut again
@@ -137,9 +167,19 @@ def _plan_stage(order: Order, stage: int, demand: Demand, skips: Mapping[int, in
     fix = "To allow repeats, raise data.max_epochs, or set it to null."
     if order.steps + steps == 0:
         step_tokens = batches[0][0] * demand.seq_len
-        raise InputError(f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the batch. {fix}")
-    old, new = (f"{before + _tokens_in(segments_for(n)):,} tokens ({order.steps + n:,} steps)" for n in (wanted, steps))
-    change = f"The run will end by {new}" if demand.is_endless else f"The budget is cut from {old} to {new}"
+        raise InputError(
+            f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the "
+            f"batch. {fix}"
+        )
+    old, new = (
+        f"{before + _tokens_in(segments_for(n)):,} tokens ({order.steps + n:,} steps)"
+        for n in (wanted, steps)
+    )
+    change = (
+        f"The run will end by {new}"
+        if demand.is_endless
+        else f"The budget is cut from {old} to {new}"
+    )
     log.warning(f"{change}, because {cause}. {fix}")
     return segments_for(steps)
 
@@ -149,11 +189,16 @@ def _next_segment(order: Order, stage: int, demand: Demand) -> Segment:
     last = order.segments[-1] if order.segments else None
     if last and (last.weights, last.seq_len) == (demand.weights, demand.seq_len):
         drawn = last.drawn + last.steps * last.batch_size
-        return replace(last, stage=stage, start=last.end, steps=0, batch_size=demand.batch_size, drawn=drawn)
+        return replace(
+            last, stage=stage, start=last.end, steps=0, batch_size=demand.batch_size, drawn=drawn
+        )
     cursors = last.cursors_after(last.steps) if last else {}
-    for key in demand.weights:  # after shorter sequences, a source passes over the rest of one that it had begun
+    # After shorter sequences, a source passes over the rest of one that it had begun.
+    for key in demand.weights:
         cursors[key] = -(-cursors.get(key, 0) // demand.seq_len) * demand.seq_len
-    return Segment(stage, order.steps, 0, demand.batch_size, demand.seq_len, demand.weights, cursors)
+    return Segment(
+        stage, order.steps, 0, demand.batch_size, demand.seq_len, demand.weights, cursors
+    )
 
 
 def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Segment]:
@@ -163,5 +208,8 @@ def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Se
         if first.start < step <= end:
             before = replace(segments[-1], steps=step - 1 - segments[-1].start)
             drawn = before.drawn + (before.steps + batches) * before.batch_size
-            segments[-1:] = [before, replace(before, start=step - 1, steps=end - step + 1, drawn=drawn)]
+            segments[-1:] = [
+                before,
+                replace(before, start=step - 1, steps=end - step + 1, drawn=drawn),
+            ]
     return [segment for segment in segments if segment.steps]

@@ -1,4 +1,7 @@
-"""The documents of one file or data set, streamed. A document that cannot be read is a record with a fault."""
+"""The documents of one file or data set, streamed.
+
+A document that cannot be read is a record with a fault.
+"""
 
 import csv
 import json
@@ -40,7 +43,9 @@ def in_pieces(parts: Iterable[str]) -> Iterator[Record]:
     yield Record("".join(waiting))
 
 
-def from_plain_text(file: TextIO, path: Path, split_on: str | None, separators: Sequence[str]) -> Iterator[Record]:
+def from_plain_text(
+    file: TextIO, path: Path, split_on: str | None, separators: Sequence[str]
+) -> Iterator[Record]:
     """Without `split_on`, a line that holds only one of the `separators` ends a document."""
     parts = _numbered_parts(file, split_on, separators)
     is_empty = True
@@ -60,7 +65,10 @@ def from_plain_text(file: TextIO, path: Path, split_on: str | None, separators: 
 def _numbered_parts(
     file: TextIO, split_on: str | None, separators: Sequence[str]
 ) -> Iterator[tuple[tuple[int, int], str]]:
-    """The file's text in parts, each with its document's number and first line. No boundary is in any part."""
+    """The file's text in parts, each with its document's number and first line.
+
+    No boundary is in any part.
+    """
     if split_on == WHOLE_FILE:
         yield from (((0, 1), text) for text in iter(lambda: file.read(PIECE), ""))
         return
@@ -80,7 +88,9 @@ def _numbered_parts(
         yield (number, first_line), line_break
 
 
-def _split_lines(file: TextIO, split_on: str | None, separators: Sequence[str]) -> Iterator[str | None]:
+def _split_lines(
+    file: TextIO, split_on: str | None, separators: Sequence[str]
+) -> Iterator[str | None]:
     """Lines or parts of lines, with None where a document ends."""
     starts_line, unfinished = True, ""
     for line in iter(lambda: file.readline(PIECE), ""):
@@ -96,7 +106,8 @@ def _split_lines(file: TextIO, split_on: str | None, separators: Sequence[str]) 
             *ended, rest = (unfinished + line).split(split_on)
             for part in ended:
                 yield from (part, None) if part else (None,)
-            kept = len(rest) if ends_line else max(0, len(rest) - len(split_on))  # a marker may straddle the cut
+            # A marker may straddle the cut.
+            kept = len(rest) if ends_line else max(0, len(rest) - len(split_on))
             yield rest[:kept]
             unfinished = rest[kept:]
     if unfinished:
@@ -106,26 +117,36 @@ def _split_lines(file: TextIO, split_on: str | None, separators: Sequence[str]) 
 def from_json(file: TextIO, path: Path, column: str) -> Iterator[Record]:
     started = False
     for number, line in enumerate(iter(lambda: file.readline(LARGEST_ARRAY), ""), 1):
-        if not (line := line.strip().removeprefix("\ufeff")):  # files joined by `cat` keep their BOMs
+        # Files joined by `cat` keep their BOMs.
+        if not (line := line.strip().removeprefix("\ufeff")):
             continue
         if not started and (line[0] == "[" or line == "{"):
-            yield from _from_json_whole(path, line + "\n" + file.read(LARGEST_ARRAY), number, column)
+            yield from _from_json_whole(
+                path, line + "\n" + file.read(LARGEST_ARRAY), number, column
+            )
             return
         started = True
         try:
             yield from_row(json.loads(line), column, f"{path}, line {number}")
         except json.JSONDecodeError as error:
-            yield Record("", fault=f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})")
+            yield Record(
+                "", fault=f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})"
+            )
 
 
 def _from_json_whole(path: Path, text: str, first_line: int, column: str) -> Iterator[Record]:
     if len(text) >= LARGEST_ARRAY:
-        raise InputError(f"{path} is a JSON array of over {LARGEST_ARRAY >> 20} MB. Make it JSON Lines: jq -c '.[]'")
+        raise InputError(
+            f"{path} is a JSON array of over {LARGEST_ARRAY >> 20} MB. Make it JSON Lines: jq -c "
+            "'.[]'"
+        )
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: not JSON ({error.msg}). Mend it, or write a record per line.") from None
+        raise InputError(
+            f"{path}, line {line}: not JSON ({error.msg}). Mend it, or write a record per line."
+        ) from None
     for number, row in enumerate(content if isinstance(content, list) else [content], 1):
         yield from_row(row, column, f"{path}, record {number}")
 
@@ -140,15 +161,20 @@ def from_csv(file: TextIO, path: Path, column: str, is_tsv: bool) -> Iterator[Re
         where = f"{path}, line {number}"
         if isinstance(fields, csv.Error):
             yield Record("", fault=f"{where}: its quotes do not pair up ({fields})")
-        elif fields == names or not any(field.strip() for field in fields):  # files joined by `cat` repeat the header
+        # Files joined by `cat` repeat the header.
+        elif fields == names or not any(field.strip() for field in fields):
             continue
         elif len(fields) <= index or any(field.strip() for field in fields[len(names) :]):
-            yield Record("", fault=f"{where}: {len(fields)} fields, where the header has {len(names)}")
+            yield Record(
+                "", fault=f"{where}: {len(fields)} fields, where the header has {len(names)}"
+            )
         else:
             yield from_row(fields[index], column, where)
 
 
-def _find_header(lines: list[str], path: Path, column: str, is_tsv: bool) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], path: Path, column: str, is_tsv: bool
+) -> tuple[int, str, list[str]]:
     """The number of its line, its delimiter and its names."""
     delimiters = "\t" + DELIMITERS if is_tsv else DELIMITERS
     for number, line in enumerate(lines, 1):
@@ -157,11 +183,19 @@ def _find_header(lines: list[str], path: Path, column: str, is_tsv: bool) -> tup
             if find_column(names, column):
                 return number, delimiter, names
     first = next((line.strip()[:200] for line in lines if line.strip()), "")
-    raise InputError(f"{path} has no header with a column {column!r}; it begins {first!r} (--column chooses one).")
+    raise InputError(
+        f"{path} has no header with a column {column!r}; it begins {first!r} (--column chooses "
+        "one)."
+    )
 
 
-def _csv_rows(lines: Iterator[str], number: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each with its first line's number. Between tabs, quotes that do not pair up are text, as many tools write it."""
+def _csv_rows(
+    lines: Iterator[str], number: int, delimiter: str
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Each with its first line's number.
+
+    Between tabs, quotes that do not pair up are text, as many tools write it.
+    """
     taken, again = list[str](), deque[str]()
 
     def take() -> str:

@@ -1,7 +1,8 @@
 """An even sample of a source's documents that comes to a given count of tokens.
 
-Each document has a seeded draw from 0 to 1. A pass over the source takes those within a range of draws, and what it
-yields tells how wide the next range must be. Only the last, small pass is cut off before the source's end.
+Each document has a seeded draw from 0 to 1. A pass over the source takes those within a range of
+draws, and what it yields tells how wide the next range must be. Only the last, small pass is cut
+off before the source's end.
 """
 
 import hashlib
@@ -15,11 +16,16 @@ MOST_GROWTH = 4  # of the range, while the passes have found too little to go by
 
 
 def draw(input_number: int, record_number: int) -> float:
-    return int.from_bytes(hashlib.sha256(f"{input_number}/{record_number}".encode()).digest()[:6]) / 2**48
+    return (
+        int.from_bytes(hashlib.sha256(f"{input_number}/{record_number}".encode()).digest()[:6])
+        / 2**48
+    )
 
 
 def files_to_sample(inputs: Sequence[TextInput], limit: float) -> Sequence[TextInput]:
-    """Of many files with far more text than is wanted, a seeded choice, so that a pass does not read terabytes."""
+    """Of many files with far more text than is wanted, a seeded choice, so that a pass does not
+    read terabytes.
+    """
     chosen, size = set[int](), 0
     for number in random.Random(0).sample(range(len(inputs)), len(inputs)):
         if len(chosen) >= FEWEST_FILES and size >= BYTES_READ_PER_TOKEN * limit:
@@ -40,6 +46,7 @@ def next_range(done: float, tokens: int, documents: int, limit: float) -> list[f
         return [done, min(1.0, MOST_GROWTH * done)]
     needed = (limit - tokens) / tokens * done
     is_last = limit - tokens < max(0.03 * limit, 3 * tokens / documents)
-    # Short of what is needed by more than the estimate is likely to err, so that this pass reaches the source's end.
+    # Short of what is needed by more than the estimate is likely to err, so that this pass reaches
+    # the source's end.
     share = 1.5 if is_last else max(0.5, 0.97 - 3 / documents**0.5)
     return [done, min(1.0, done + share * needed)]

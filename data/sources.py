@@ -61,13 +61,20 @@ class Scan:
 class Catalog:
     """Scans each path once. Its `scans` can be sent to other ranks, which then read no headers."""
 
-    def __init__(self, scans: dict[tuple[str, str | None], Scan] | None = None, as_in_format_1: bool = False) -> None:
+    def __init__(
+        self, scans: dict[tuple[str, str | None], Scan] | None = None, as_in_format_1: bool = False
+    ) -> None:
         self.as_in_format_1 = as_in_format_1
-        # A rank on another machine may have copies of its own, or lack what the sender fetched, and scans those itself.
+        # A rank on another machine may have copies of its own, or lack what the sender fetched, and
+        # scans those itself.
         self.scans = {
             key: scan
             for key, scan in (scans or {}).items()
-            if all(shard.tokens.is_unchanged for part in scan.parts for shard in part.train[:1] + part.train[-1:])
+            if all(
+                shard.tokens.is_unchanged
+                for part in scan.parts
+                for shard in part.train[:1] + part.train[-1:]
+            )
         }
 
     def scan(self, spec: SourceSpec) -> Scan:
@@ -86,12 +93,23 @@ class Catalog:
                 parts = [part for part in parts if part.held_out]
             streams = [TokenStream(part.held_out if has_held_out else part.train) for part in parts]
             if not streams or not all(streams):
-                raise InputError(f"{spec.path} is empty: it holds no tokens. Remove it from the recipe, or fill it.")
+                raise InputError(
+                    f"{spec.path} is empty: it holds no tokens. Remove it from the recipe, or "
+                    "fill it."
+                )
             weight = sum(map(len, streams)) if by_size else spec.weight or 1.0
             for part, stream in zip(parts, streams, strict=True):
-                name = label if part.name is None else part.name if len(specs) == 1 else f"{label}/{part.name}"
+                name = (
+                    label
+                    if part.name is None
+                    else part.name
+                    if len(specs) == 1
+                    else f"{label}/{part.name}"
+                )
                 share = part.weight / sum(part.weight for part in parts)
-                sources.append(Source(name, spec, stream, weight * share, part.contents[has_held_out]))
+                sources.append(
+                    Source(name, spec, stream, weight * share, part.contents[has_held_out])
+                )
         _refuse_shared_files(sources)
         total = sum(source.weight for source in sources)
         return _number_twins([replace(source, weight=source.weight / total) for source in sources])
@@ -112,8 +130,18 @@ def _scan(spec: SourceSpec, as_in_format_1: bool) -> Scan:
     for name, source in manifest.sources.items():
         train = [formats.read_shard(folder / shard) for shard in source.shards]
         if (found := sum(shard.tokens.length for shard in train)) != source.tokens:
-            raise InputError(f"{folder} has {found:,} tokens of {name}, its manifest {source.tokens:,}. Pack again.")
-        parts.append(Part(name, source.weight, train, [formats.read_shard(folder / s) for s in source.valid_shards]))
+            raise InputError(
+                f"{folder} has {found:,} tokens of {name}, its manifest {source.tokens:,}. Pack "
+                "again."
+            )
+        parts.append(
+            Part(
+                name,
+                source.weight,
+                train,
+                [formats.read_shard(folder / s) for s in source.valid_shards],
+            )
+        )
     return Scan(parts, manifest, folder / TOKENIZER)
 
 
@@ -123,12 +151,19 @@ def _packed_folder_of(shards: Sequence[Shard], path: str) -> Path | None:
     folders = {}
     for folder in sorted({file.parent.parent for file in files}):
         if manifest := Manifest.of(folder):
-            listed = {folder / name for each in manifest.sources.values() for name in each.shards + each.valid_shards}
+            listed = {
+                folder / name
+                for each in manifest.sources.values()
+                for name in each.shards + each.valid_shards
+            }
             if listed & files:
                 folders[manifest.tokenizer_fingerprint] = folder
     if len(folders) > 1:
         first, second, *_ = folders.values()
-        raise InputError(f"{path} takes in {first} and {second}, which have different tokenizers. Name one of them.")
+        raise InputError(
+            f"{path} takes in {first} and {second}, which have different tokenizers. Name one of "
+            "them."
+        )
     return next(iter(folders.values()), None)
 
 
@@ -143,22 +178,34 @@ def _refuse_foreign_blend(folder: Path, shards: Sequence[Shard]) -> None:
         return
     blend = []
     for name, weight in weights.items():
-        own = [shard.tokens.path for shard in shards if name in str(shard.tokens.path).removeprefix(str(folder))]
+        own = [
+            shard.tokens.path
+            for shard in shards
+            if name in str(shard.tokens.path).removeprefix(str(folder))
+        ]
         path = folder / name if (folder / name).is_dir() else folder / f"{name}*"
         if len(own) == 1:
             path = own[0]
         blend.append({"path": str(path), "weight": weight})
     raise InputError(
         f"{folder / NAME} blends {len(weights)} sources, and the folder would be read as one. "
-        f"Check these paths, and write the blend into the recipe as\n  data.train: {json.dumps(blend)}"
+        "Check these paths, and write the blend into the recipe as\n"
+        f"  data.train: {json.dumps(blend)}"
     )
 
 
 def _labels(specs: Sequence[SourceSpec]) -> list[str]:
-    """Each path's name: the one given, or as few of its last components as tell it from the others."""
+    """Each path's name: the one given, or as few of its last components as tell it from
+    the others.
+    """
     paths = [Path(spec.path).parts for spec in specs]
-    depth = next((n for n in range(1, 64) if len({parts[-n:] for parts in paths}) == len(set(paths))), 64)
-    return [spec.name or os.path.join(*parts[-depth:]).lstrip("/") for spec, parts in zip(specs, paths, strict=True)]
+    depth = next(
+        (n for n in range(1, 64) if len({parts[-n:] for parts in paths}) == len(set(paths))), 64
+    )
+    return [
+        spec.name or os.path.join(*parts[-depth:]).lstrip("/")
+        for spec, parts in zip(specs, paths, strict=True)
+    ]
 
 
 def file_identities(source: Source) -> dict[tuple[int, int], Path]:
@@ -169,12 +216,15 @@ def file_identities(source: Source) -> dict[tuple[int, int], Path]:
 
 def refuse_overlap(earlier: Sequence[Source], later: Sequence[Source]) -> None:
     """Files are told by their first tokens, so that a copy or a cut is found as well as a link."""
-    seen = {TokenStream([shard]).opening: shard for source in earlier for shard in source.stream.shards}
+    seen = {
+        TokenStream([shard]).opening: shard for source in earlier for shard in source.stream.shards
+    }
     for shard in (shard for source in later for shard in source.stream.shards):
         if twin := seen.get(TokenStream([shard]).opening):
             raise InputError(
-                f"A stage with fresh_data reads {shard.tokens.path}, whose tokens an earlier stage has from "
-                f"{twin.tokens.path}. Give each stage its own data, or set fresh_data to false."
+                f"A stage with fresh_data reads {shard.tokens.path}, whose tokens an earlier "
+                f"stage has from {twin.tokens.path}. Give each stage its own data, or set "
+                "fresh_data to false."
             )
 
 
@@ -184,19 +234,26 @@ def _refuse_shared_files(sources: Sequence[Source]) -> None:
         files = file_identities(source)
         if shared := seen & files.keys():
             raise InputError(
-                f"{files[shared.pop()]} is in two sources of one blend, so it would be repeated unseen. "
-                "List it once, with the sum of the weights."
+                f"{files[shared.pop()]} is in two sources of one blend, so it would be repeated "
+                "unseen. List it once, with the sum of the weights."
             )
         seen |= files.keys()
-    if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
+    if repeated := [
+        name for name, count in Counter(source.name for source in sources).items() if count > 1
+    ]:
         raise InputError(f"Two sources are named {repeated[0]}. Give each its own `name`.")
 
 
 def _number_twins(sources: Sequence[Source]) -> list[Source]:
     numbered: list[Source] = []
     for source in sources:
-        twins = [other for other in numbered if other.stream.fingerprint == source.stream.fingerprint]
+        twins = [
+            other for other in numbered if other.stream.fingerprint == source.stream.fingerprint
+        ]
         if twins:
-            log.warning(f"{source.name} seems to hold the same tokens as {twins[0].name}; the blend reads both.")
+            log.warning(
+                f"{source.name} seems to hold the same tokens as {twins[0].name}; the blend reads "
+                "both."
+            )
         numbered.append(replace(source, twin=len(twins)))
     return numbered

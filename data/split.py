@@ -14,8 +14,12 @@ log = logging.getLogger(__name__)
 SEPARATOR_SEARCH = 2**22  # tokens
 
 
-def split(stream: TokenStream, shares: Sequence[float], separator: int | None, name: str) -> list[TokenStream]:
-    """Contiguous ranges in file order: by Megatron's rule where there is an index, else at the next separator."""
+def split(
+    stream: TokenStream, shares: Sequence[float], separator: int | None, name: str
+) -> list[TokenStream]:
+    """Contiguous ranges in file order: by Megatron's rule where there is an index, else at the next
+    separator.
+    """
     fractions = list(accumulate(share / sum(shares) for share in shares))[:-1]
     exact = [round(fraction * len(stream)) for fraction in fractions]
     if stream.indexed:
@@ -24,10 +28,19 @@ def split(stream: TokenStream, shares: Sequence[float], separator: int | None, n
         cuts = [_after_separator(stream, position, separator) for position in exact]
     sizes = np.diff([0, *cuts, len(stream)])
     if any(share and not size for share, size in zip(shares[:2], sizes, strict=False)):
-        cause = "too few documents" if stream.indexed or separator is not None else "no index and no data.separator"
-        log.warning(f"{name} has {cause} to be split between documents, so data.split cuts it within one.")
+        cause = (
+            "too few documents"
+            if stream.indexed or separator is not None
+            else "no index and no data.separator"
+        )
+        log.warning(
+            f"{name} has {cause} to be split between documents, so data.split cuts it within one."
+        )
         cuts = exact
-    return [TokenStream(stream.shards, a, b) for a, b in zip([0, *cuts], [*cuts, len(stream)], strict=True)]
+    return [
+        TokenStream(stream.shards, a, b)
+        for a, b in zip([0, *cuts], [*cuts, len(stream)], strict=True)
+    ]
 
 
 def _after_sequences(stream: TokenStream, fraction: float) -> int:

@@ -29,7 +29,10 @@ class TokenStream:
         return self.stop - self.start
 
     def pieces(self, position: int, count: int) -> Iterator[tuple[Shard, int, int]]:
-        """The shard, the place in it and the length of each piece of a range. It ends with the stream."""
+        """The shard, the place in it and the length of each piece of a range.
+
+        It ends with the stream.
+        """
         at, stop = self.start + position, min(self.start + position + count, self.stop)
         while at < stop:
             index = bisect_right(self.offsets, at) - 1
@@ -46,12 +49,14 @@ class TokenStream:
         parts = []
         for shard, at, length in self.pieces(position, count):
             ids = shard.tokens.read(at, length).astype(np.int64)
-            unsigned = ids.view(np.uint64)  # makes negative ids huge, so that one pass finds both faults
+            # Makes negative ids huge, so that one pass finds both faults.
+            unsigned = ids.view(np.uint64)
             if unsigned.max() >= vocab_size:
                 worst = int(unsigned.argmax())
                 raise InputError(
-                    f"{shard.tokens.path} has the token id {ids[worst]} at position {at + worst:,}, outside the "
-                    f"vocabulary of {vocab_size:,}. Use the tokenizer that made this data, or raise model.vocab_size."
+                    f"{shard.tokens.path} has the token id {ids[worst]} at position "
+                    f"{at + worst:,}, outside the vocabulary of {vocab_size:,}. Use the tokenizer "
+                    "that made this data, or raise model.vocab_size."
                 )
             parts.append(ids)
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
@@ -72,7 +77,9 @@ class TokenStream:
         return float(np.concatenate([self.is_target(*probe) for probe in self.probes()]).mean())
 
     def probes(self, count: int = PROBES, tokens: int = PROBE_TOKENS) -> list[tuple[int, int]]:
-        """Evenly spaced ranges from the first token to the last, by start and length; a short stream whole."""
+        """Evenly spaced ranges from the first token to the last, by start and length; a short
+        stream whole.
+        """
         if len(self) <= count * tokens:
             return [(0, len(self))]
         return [(i * (len(self) - tokens) // (count - 1), tokens) for i in range(count)]
@@ -82,8 +89,12 @@ class TokenStream:
 
     @cached_property
     def fingerprint(self) -> str:
-        """From the length and the sample alone, so moving, re-sharding or converting the data keeps it."""
-        return hashlib.sha256(str(len(self)).encode() + self.sample().astype("<i8").tobytes()).hexdigest()[:16]
+        """From the length and the sample alone, so moving, re-sharding or converting the data keeps
+        it.
+        """
+        return hashlib.sha256(
+            str(len(self)).encode() + self.sample().astype("<i8").tobytes()
+        ).hexdigest()[:16]
 
     @property
     def opening(self) -> str:

@@ -8,10 +8,13 @@ from tokenmill.data.sources import Source
 from tokenmill.data.stream import TokenStream
 from tokenmill.data.tokenizer import Tokenizer
 
-FULL_SCAN_TOKENS = 2**30  # above this, the largest id comes from a sample unless a full scan is asked for
+# Above this, the largest id comes from a sample unless a full scan is asked for.
+FULL_SCAN_TOKENS = 2**30
 
 
-def summarize(sources: Sequence[Source], tokenizer: Tokenizer | None, scan_all: bool = False) -> dict[str, Any]:
+def summarize(
+    sources: Sequence[Source], tokenizer: Tokenizer | None, scan_all: bool = False
+) -> dict[str, Any]:
     stream = TokenStream([shard for source in sources for shard in source.stream.shards])
     exact = scan_all or len(stream) <= FULL_SCAN_TOKENS
     parts = (tokens for _, tokens in chunks(stream, "Reading")) if exact else [stream.sample()]
@@ -19,11 +22,16 @@ def summarize(sources: Sequence[Source], tokenizer: Tokenizer | None, scan_all: 
         "format": "+".join(dict.fromkeys(shard.format for shard in stream.shards)),
         "shards": len(stream.shards),
         "tokens": len(stream),
-        "documents": sum(shard.documents or 0 for shard in stream.shards) if stream.indexed else None,
+        "documents": sum(shard.documents or 0 for shard in stream.shards)
+        if stream.indexed
+        else None,
         "target_share": stream.target_share,
         "max_token": max(int(tokens.max()) for tokens in parts),
         "max_token_is_exact": exact,
-        "sources": {source.name: {"tokens": len(source.stream), "weight": source.weight} for source in sources},
+        "sources": {
+            source.name: {"tokens": len(source.stream), "weight": source.weight}
+            for source in sources
+        },
     }
     if tokenizer:
         summary["text"] = tokenizer.decode(stream.read(0, 128, tokenizer.size))

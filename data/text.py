@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
 SPLIT_NAMES = {
-    **dict.fromkeys(("blank", "blanks", "blankline", "blanklines", "paragraph", r"\n\n", "\n\n"), records.BLANK_LINES),
+    **dict.fromkeys(
+        ("blank", "blanks", "blankline", "blanklines", "paragraph", r"\n\n", "\n\n"),
+        records.BLANK_LINES,
+    ),
     **dict.fromkeys(("line", "lines", "eachline", "newline", r"\n", "\n"), records.EACH_LINE),
     "none": records.WHOLE_FILE,
 }
@@ -43,17 +46,29 @@ class TextOptions:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        if self.format is not None and OTHER_FORMAT_NAMES.get(self.format, self.format) not in FORMATS:
+        if (
+            self.format is not None
+            and OTHER_FORMAT_NAMES.get(self.format, self.format) not in FORMATS
+        ):
             raise InputError(f"--format is {self.format}. Use one of {', '.join(FORMATS)}.")
         if self.encoding is not None:
             check_encoding(self.encoding)
-        if self.split_on is not None and self.boundary not in SPLIT_NAMES and "\n" in (self.boundary or "\n"):
-            raise InputError(f"--split-on is {self.split_on!r}. Use blank, line, none, or a marker within one line.")
+        if (
+            self.split_on is not None
+            and self.boundary not in SPLIT_NAMES
+            and "\n" in (self.boundary or "\n")
+        ):
+            raise InputError(
+                f"--split-on is {self.split_on!r}. Use blank, line, none, or a marker within one "
+                "line."
+            )
 
     @property
     def boundary(self) -> str | None:
         """`split_on`, with its names spelt one way."""
-        return self.split_on and SPLIT_NAMES.get(re.sub("[-_ ]", "", self.split_on), self.split_on.strip("\n"))
+        return self.split_on and SPLIT_NAMES.get(
+            re.sub("[-_ ]", "", self.split_on), self.split_on.strip("\n")
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,10 @@ class TextInput:
 
     @property
     def files(self) -> list[Path]:
-        """None for a data set on the Hub. In a local one, `datasets` leaves cache files whenever it is mapped."""
+        """None for a data set on the Hub.
+
+        In a local one, `datasets` leaves cache files whenever it is mapped.
+        """
         if not self.is_dataset:
             return [Path(self.location)]
         found = files_under(Path(self.location)) if os.path.isabs(self.location) else []
@@ -78,7 +96,10 @@ class TextInput:
 
 
 def find_inputs(argument: str, options: TextOptions) -> list[TextInput]:
-    """What a file, folder, glob or Hub path holds. `?column=...&split=...` after it overrides the options."""
+    """What a file, folder, glob or Hub path holds.
+
+    `?column=...&split=...` after it overrides the options.
+    """
     names = [option.name for option in fields(options)]
     if match := re.fullmatch(rf"(.+)\?((?:{'|'.join(names)})=.*)", argument):
         argument, query = match[1], dict(parse_qsl(match[2]))
@@ -86,7 +107,11 @@ def find_inputs(argument: str, options: TextOptions) -> list[TextInput]:
             raise InputError(f"{argument} has the option {unknown.pop()}. Use {', '.join(names)}.")
         options = replace(options, **query)
     if match := re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?", argument):
-        return [TextInput(match[1], replace(options, revision=match[2] or options.revision), is_dataset=True)]
+        return [
+            TextInput(
+                match[1], replace(options, revision=match[2] or options.revision), is_dataset=True
+            )
+        ]
     paths = []
     for path in matches(download(argument) if argument.startswith(HUB) else argument):
         is_dataset = _is_saved_dataset(path) or options.subset or options.split
@@ -94,26 +119,33 @@ def find_inputs(argument: str, options: TextOptions) -> list[TextInput]:
     paths = each_once(path.absolute() for path in paths)
     if twin := held_out_twin(path for path in paths if suffix_of(path) not in SOURCE_SUFFIXES):
         raise InputError(
-            f"{argument} holds both training and held-out text, such as {twin.name}, and would be read as one. "
-            "Name those that you mean, as in '*train*'; to read both, give each as an argument of its own."
+            f"{argument} holds both training and held-out text, such as {twin.name}, and would be "
+            "read as one. Name those that you mean, as in '*train*'; to read both, give each as "
+            "an argument of its own."
         )
     return [TextInput(str(path), options, is_dataset=path.is_dir()) for path in paths]
 
 
 def read_records(source: TextInput, separator: str = END_OF_TEXT) -> Iterator[Record]:
-    """A long document comes in pieces. In plain text, a line of only a separator ends a document."""
+    """A long document comes in pieces.
+
+    In plain text, a line of only a separator ends a document.
+    """
     try:
         for record in _from_dataset(source) if source.is_dataset else _from_file(source, separator):
             size = records.PIECE
             if len(record.text) <= size or not record.ends_document:
                 yield record
             else:
-                yield from records.in_pieces(record.text[at : at + size] for at in range(0, len(record.text), size))
+                yield from records.in_pieces(
+                    record.text[at : at + size] for at in range(0, len(record.text), size)
+                )
     except InputError:
         raise
     except Exception as error:  # each decompressor, codec and client has errors of its own
         raise InputError(
-            f"{source.location} cannot be read: {error}\nCheck the name; copy it again if cut short."
+            f"{source.location} cannot be read: {error}\n"
+            "Check the name; copy it again if cut short."
         ) from None
 
 
@@ -127,7 +159,9 @@ def _from_file(source: TextInput, separator: str) -> Iterator[Record]:
         if kind == "jsonl":
             yield from records.from_json(file, path, options.column)
         elif kind == "text":
-            yield from records.from_plain_text(file, path, options.boundary, [separator, END_OF_TEXT])
+            yield from records.from_plain_text(
+                file, path, options.boundary, [separator, END_OF_TEXT]
+            )
         else:
             yield from records.from_csv(file, path, options.column, is_tsv=kind == "tsv")
 
@@ -143,7 +177,9 @@ def _format_of(path: Path, options: TextOptions) -> str:
     if by_name is None and has_column:
         return "jsonl"
     if has_column or (row and by_name is None):
-        raise InputError(f"{path} begins like JSON Lines. Say what it is with --format jsonl or --format text.")
+        raise InputError(
+            f"{path} begins like JSON Lines. Say what it is with --format jsonl or --format text."
+        )
     return "text"
 
 
@@ -173,12 +209,17 @@ def _text_files(folder: Path, options: TextOptions) -> list[Path]:
         )
     if others := set(everything) - set(files):
         kinds = ", ".join(sorted({suffix_of(file) or file.name for file in others})[:5])
-        log.warning(f"{len(others):,} files in {folder} are left out ({kinds}). A glob would take them.")
+        log.warning(
+            f"{len(others):,} files in {folder} are left out ({kinds}). A glob would take them."
+        )
     return files
 
 
 def _holds_text(file: Path, options: TextOptions) -> bool:
-    """Among a folder's files, a table or a file without a suffix may be anything. Those count by their content."""
+    """Among a folder's files, a table or a file without a suffix may be anything.
+
+    Those count by their content.
+    """
     kind = format_by_name(file)
     if kind in ("text", "jsonl", "parquet"):
         return True
@@ -188,7 +229,9 @@ def _holds_text(file: Path, options: TextOptions) -> bool:
         return True
     with suppress(InputError, OSError, EOFError):
         if kind is None:
-            return bool(records.find_column(list(_first_json_row(file, options) or ()), options.column))
+            return bool(
+                records.find_column(list(_first_json_row(file, options) or ()), options.column)
+            )
         return next(read_records(TextInput(str(file), options)), None) is not None
     return False
 
@@ -200,10 +243,15 @@ def _from_dataset(source: TextInput) -> Iterator[Record]:
     if _is_saved_dataset(Path(source.location)):
         dataset = datasets.load_from_disk(source.location)
     else:
-        dataset = datasets.load_dataset(source.location, options.subset, revision=options.revision, streaming=True)
+        dataset = datasets.load_dataset(
+            source.location, options.subset, revision=options.revision, streaming=True
+        )
     if isinstance(dataset, dict):
         if split not in dataset:
-            raise InputError(f"{source.location} has no split {split}. Use --split with one of {', '.join(dataset)}.")
+            raise InputError(
+                f"{source.location} has no split {split}. Use --split with one of "
+                f"{', '.join(dataset)}."
+            )
         dataset = dataset[split]
     for number, row in enumerate(dataset, 1):
         yield records.from_row(row, options.column, f"{source.location}, row {number}")

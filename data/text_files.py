@@ -1,4 +1,6 @@
-"""Opening a text file, whatever its compression and encoding, and telling its format from its name."""
+"""Opening a text file, whatever its compression and encoding, and telling its format
+from its name.
+"""
 
 import bz2
 import codecs
@@ -31,7 +33,9 @@ def _open_zstd(path: Path) -> Any:
         from compression import zstd
     else:
         from backports import zstd
-    return zstd.open(path, options={zstd.DecompressionParameter.window_log_max: LONGEST_ZSTD_WINDOW})
+    return zstd.open(
+        path, options={zstd.DecompressionParameter.window_log_max: LONGEST_ZSTD_WINDOW}
+    )
 
 
 DECOMPRESSORS: dict[str, Any] = {
@@ -45,7 +49,9 @@ DECOMPRESSORS: dict[str, Any] = {
 
 
 def suffix_of(path: Path) -> str:
-    """The last one that is neither a compression nor the number of a part, as in data.jsonl.1.gz."""
+    """The last one that is neither a compression nor the number of a part, as in
+    data.jsonl.1.gz.
+    """
     suffixes = [suffix.lower() for suffix in path.suffixes]
     while suffixes and (suffixes[-1] in DECOMPRESSORS or suffixes[-1][1:].isdigit()):
         suffixes.pop()
@@ -64,12 +70,17 @@ def check_encoding(encoding: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError:
-        raise InputError(f"There is no encoding {encoding!r}. Give one such as utf-8, cp1252 or shift_jis.") from None
+        raise InputError(
+            f"There is no encoding {encoding!r}. Give one such as utf-8, cp1252 or shift_jis."
+        ) from None
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """A byte order mark outranks `encoding`. Bad bytes become surrogates, so that their record can be named."""
+    """A byte order mark outranks `encoding`.
+
+    Bad bytes become surrogates, so that their record can be named.
+    """
     with io.BufferedReader(DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path), 2**20) as file:
         start = file.peek(4)[:4]
         if encoding is None or start.startswith(BYTE_ORDER_MARKS):

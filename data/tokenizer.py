@@ -1,4 +1,7 @@
-"""Loading, saving and training tokenizers. Only `tokenizers` is imported, so packing starts without torch."""
+"""Loading, saving and training tokenizers.
+
+Only `tokenizers` is imported, so packing starts without torch.
+"""
 
 import hashlib
 import json
@@ -26,19 +29,36 @@ FILES = [
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
 OLDER_FILES = ["config.json", "vocab.json", "merges.txt", "vocab.txt", "*.model"]
-# What Transformers makes of a tokenizer beyond its tokenizer.json, besides the roles and the chat template.
-FURTHER_SETTINGS = ("sep_token", "cls_token", "mask_token", "padding_side", "truncation_side", "model_max_length")
-# This class reads tokenizer.json as it is, in Transformers 4 and 5. A model's own may rebuild it differently.
+# What Transformers makes of a tokenizer beyond its tokenizer.json, besides the roles and the chat
+# template.
+FURTHER_SETTINGS = (
+    "sep_token",
+    "cls_token",
+    "mask_token",
+    "padding_side",
+    "truncation_side",
+    "model_max_length",
+)
+# This class reads tokenizer.json as it is, in Transformers 4 and 5. A model's own may rebuild it
+# differently.
 PLAIN_CLASS = "PreTrainedTokenizerFast"
 # With these in a tokenizer_config.json, tokenizer.json is not the whole truth.
-OVERRIDING_KEYS = {"added_tokens_decoder", "add_bos_token", "add_eos_token", "add_prefix_space", "extra_special_tokens"}
-LONGEST_WORD = re.compile(r"\S{512}|\s{512}")  # learning from a word takes time with the square of its length
+OVERRIDING_KEYS = {
+    "added_tokens_decoder",
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "extra_special_tokens",
+}
+# Learning from a word takes time with the square of its length.
+LONGEST_WORD = re.compile(r"\S{512}|\s{512}")
 
 
 @dataclass
 class Tokenizer:
     backend: tokenizers.Tokenizer
-    settings: dict[str, Any]  # as in tokenizer_config.json: special tokens by role, the chat template and so on
+    # As in tokenizer_config.json: special tokens by role, the chat template and so on.
+    settings: dict[str, Any]
 
     def __post_init__(self) -> None:
         self.backend.no_truncation()
@@ -57,7 +77,11 @@ class Tokenizer:
 
     @property
     def special_tokens(self) -> dict[str, int]:
-        return {token.content: id_ for id_, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        return {
+            token.content: id_
+            for id_, token in self.backend.get_added_tokens_decoder().items()
+            if token.special
+        }
 
     def id_of(self, role: str) -> int | None:
         return self.backend.token_to_id(self.settings[role]) if role in self.settings else None
@@ -73,27 +97,43 @@ class Tokenizer:
     def prompt_start(self) -> list[int]:
         """The ids that it puts before every text, such as Llama's BOS."""
         encoded = self.backend.encode("a")
-        added = takewhile(lambda pair: pair[1] is None, zip(encoded.ids, encoded.sequence_ids, strict=True))
+        added = takewhile(
+            lambda pair: pair[1] is None, zip(encoded.ids, encoded.sequence_ids, strict=True)
+        )
         return [id_ for id_, _ in added]
 
     @cached_property
     def text_backend(self) -> tokenizers.Tokenizer:
         """For documents. It never gives a special token for that token's spelling.
 
-        `encode_special_tokens` alone leaves that to the model, and a Unigram model then finds <s> among its pieces.
+        `encode_special_tokens` alone leaves that to the model, and a Unigram model then finds <s>
+        among its pieces.
         """
         stored = json.loads(self.backend.to_str())
         model = stored["model"]
-        names = {*self.special_tokens, *(self.settings[role] for role in ROLES[:3] if role in self.settings)}
-        unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
+        names = {
+            *self.special_tokens,
+            *(self.settings[role] for role in ROLES[:3] if role in self.settings),
+        }
+        unknown = (
+            model["vocab"][model["unk_id"]][0]
+            if model.get("unk_id") is not None
+            else model.get("unk_token")
+        )
         # A line break may serve as a separator, and stays what it is in a text.
-        hidden = {name: f"\0{name}\0" for name in names - {unknown} if re.fullmatch(r"<.+>|\[.+\]", name)}
+        hidden = {
+            name: f"\0{name}\0" for name in names - {unknown} if re.fullmatch(r"<.+>|\[.+\]", name)
+        }
         if model["type"] == "Unigram":
             model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         else:
-            model["vocab"] = {hidden.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
+            model["vocab"] = {
+                hidden.get(piece, piece): id_ for piece, id_ in model["vocab"].items()
+            }
         if "merges" in model:
-            model["merges"] = [pair for pair in model["merges"] if not hidden.keys() & {*pair, "".join(pair)}]
+            model["merges"] = [
+                pair for pair in model["merges"] if not hidden.keys() & {*pair, "".join(pair)}
+            ]
         for added in stored["added_tokens"]:
             added["content"] = hidden.get(added["content"], added["content"])
             added["special"] |= added["content"] in hidden.values()
@@ -102,11 +142,14 @@ class Tokenizer:
         return backend
 
     def separate_with(self, id_: int, also_first: bool) -> None:
-        """Record the token between the training documents as their end and, if `also_first`, as their start."""
+        """Record the token between the training documents as their end and, if `also_first`, as
+        their start.
+        """
         token = self.settings["eos_token"] = str(self.backend.id_to_token(id_))
         if also_first and self.first_id != id_:
             self.settings["bos_token"] = token
-        if also_first and self.backend.encode("").ids:  # it adds tokens that no training row starts with
+        # It adds tokens that no training row starts with.
+        if also_first and self.backend.encode("").ids:
             self.backend.post_processor = None
 
     @cached_property
@@ -126,7 +169,11 @@ class Tokenizer:
             if byte_level and token not in added:
                 lengths[id_] = len(token)
             else:
-                lengths[id_] = 1 if re.fullmatch("<0x..>", token) else len(token.replace("\u2581", " ").encode())
+                lengths[id_] = (
+                    1
+                    if re.fullmatch("<0x..>", token)
+                    else len(token.replace("\u2581", " ").encode())
+                )
         lengths[list(self.special_tokens.values())] = 0
         return lengths
 
@@ -136,13 +183,16 @@ class Tokenizer:
         config = {
             "tokenizer_class": PLAIN_CLASS,
             "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],  # Transformers 4 adds a third, which models refuse
+            # Transformers 4 adds a third, which models refuse.
+            "model_input_names": ["input_ids", "attention_mask"],
         }
         write_json(folder / "tokenizer_config.json", config | self.settings)
 
 
 def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
-    """From a folder, a tokenizer.json, a Hub id, a vocab.json with merges.txt beside it, or {vocab, merges}."""
+    """From a folder, a tokenizer.json, a Hub id, a vocab.json with merges.txt beside it, or {vocab,
+    merges}.
+    """
     try:
         if isinstance(where, Mapping):
             return _from_merges(Path(where["vocab"]), Path(where["merges"]))
@@ -173,7 +223,11 @@ def _download(name: str) -> Path:
     ):
         raise FileNotFoundError("it does not exist")
     folder = Path(snapshot_download(name, allow_patterns=FILES))
-    return folder if (folder / FILES[0]).exists() else Path(snapshot_download(name, allow_patterns=OLDER_FILES))
+    return (
+        folder
+        if (folder / FILES[0]).exists()
+        else Path(snapshot_download(name, allow_patterns=OLDER_FILES))
+    )
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
@@ -184,7 +238,10 @@ def _stored_config(folder: Path) -> dict[str, Any]:
 
 
 def _is_overridden(folder: Path) -> bool:
-    """Whether only Transformers can say what this folder's tokenizer is. It is never asked to run the folder's code."""
+    """Whether only Transformers can say what this folder's tokenizer is.
+
+    It is never asked to run the folder's code.
+    """
     stored = _stored_config(folder)
     by_model_type = "of the model" if stored and (folder / "config.json").exists() else PLAIN_CLASS
     has_own_class = stored.get("tokenizer_class", by_model_type) != PLAIN_CLASS
@@ -201,11 +258,15 @@ def _settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
             value = value["content"]
         if value and not (name.endswith("_token") and backend.token_to_id(str(value)) is None):
             settings[name] = value
-    templates = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    templates = {
+        file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))
+    }
     if (default := folder / "chat_template.jinja").exists():
         templates["default"] = default
     if templates:
-        settings["chat_template"] = _as_stored({name: file.read_text("utf-8") for name, file in templates.items()})
+        settings["chat_template"] = _as_stored(
+            {name: file.read_text("utf-8") for name, file in templates.items()}
+        )
     return settings
 
 
@@ -221,9 +282,14 @@ def _through_transformers(folder: Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if len(loaded) <= len(loaded.all_special_ids):  # given only a config, Transformers builds an empty tokenizer
+    # Given only a config, Transformers builds an empty tokenizer.
+    if len(loaded) <= len(loaded.all_special_ids):
         raise FileNotFoundError("it holds no tokenizer files")
-    settings = {name: getattr(loaded, name) for name in (*ROLES, *FURTHER_SETTINGS) if getattr(loaded, name, None)}
+    settings = {
+        name: getattr(loaded, name)
+        for name in (*ROLES, *FURTHER_SETTINGS)
+        if getattr(loaded, name, None)
+    }
     if others := [token for token in loaded.all_special_tokens if token not in settings.values()]:
         settings["additional_special_tokens"] = others
     if loaded.chat_template:
@@ -234,11 +300,15 @@ def _through_transformers(folder: Path) -> Tokenizer:
 def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
     vocabulary = json.loads(vocab_file.read_bytes())
     lines = merges_file.read_text("utf-8-sig").split("\n")
-    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
+    merges = [
+        line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
+    ]
     backend = _byte_level(models.BPE(vocabulary, merges))
     # These files do not mark special tokens. They are the bracketed entries that no merge makes.
     merged = {"".join(pair) for pair in merges}
-    specials = [token for token in vocabulary if re.fullmatch("<.+>", token) and token not in merged]
+    specials = [
+        token for token in vocabulary if re.fullmatch("<.+>", token) and token not in merged
+    ]
     backend.add_special_tokens(specials)
     eos = next((token for token in (END_OF_TEXT, "</s>") if token in specials), None)
     return Tokenizer(backend, {"eos_token": eos} if eos else {})
@@ -254,7 +324,9 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """A byte-level BPE with GPT-2's splitting and one special token."""
     if not 257 <= vocab_size <= 2**20:
-        raise InputError(f"--vocab-size is {vocab_size}. Use 257 (the bytes and a separator) to {2**20:,}.")
+        raise InputError(
+            f"--vocab-size is {vocab_size}. Use 257 (the bytes and a separator) to {2**20:,}."
+        )
     backend = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

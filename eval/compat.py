@@ -1,4 +1,6 @@
-"""The private names of lm-eval that evaluation uses. tests/eval/test_harness_compat.py holds each to its contract."""
+"""The private names of lm-eval that evaluation uses. tests/eval/test_harness_compat.py holds each
+to its contract.
+"""
 
 import inspect
 from pathlib import Path
@@ -23,16 +25,24 @@ def task_config(path: Path) -> dict[str, Any]:
 
 
 class HarnessModel(HFLM):
-    """lm-eval's own, but it computes only the logits that it reads, and counts the prompts that it must cut."""
+    """lm-eval's own, but it computes only the logits that it reads, and counts the prompts that it
+    must cut.
+    """
 
     def __init__(self, subject: Subject) -> None:
-        super().__init__(subject.model, tokenizer=subject.transformers_tokenizer, max_length=subject.context)
+        super().__init__(
+            subject.model, tokenizer=subject.transformers_tokenizer, max_length=subject.context
+        )
         self.subject = subject
         self.cut = 0
         self.first_scored: dict[tuple[int, ...], int] = {}  # by input
 
-    def _loglikelihood_tokens(self, requests: Requests, *arguments: Any, **options: Any) -> list[tuple[float, bool]]:
-        """lm-eval cuts a prompt to the context, but cannot cut an answer: one that is longer gets a longer context."""
+    def _loglikelihood_tokens(
+        self, requests: Requests, *arguments: Any, **options: Any
+    ) -> list[tuple[float, bool]]:
+        """lm-eval cuts a prompt to the context, but cannot cut an answer: one that is longer gets a
+        longer context.
+        """
         context = self.subject.context
         usual = [number for number, (_, _, answer) in enumerate(requests) if len(answer) <= context]
         longer = [number for number, (_, _, answer) in enumerate(requests) if len(answer) > context]
@@ -65,14 +75,21 @@ class HarnessModel(HFLM):
         width = inps.shape[1]
         first = width
         for ids in map(tuple, inps.tolist()):
-            shortest = next((n for n in range(width, 0, -1) if ids[n - 1]), 0)  # it pads with 0, which is an id too
-            first = min(first, *(self.first_scored.get(ids[:n], width) for n in range(shortest, width + 1)))
+            # It pads with 0, which is an id too.
+            shortest = next((n for n in range(width, 0, -1) if ids[n - 1]), 0)
+            first = min(
+                first, *(self.first_scored.get(ids[:n], width) for n in range(shortest, width + 1))
+            )
         return self.model(inps, logits_to_keep=width - first, use_cache=False).logits
 
     def generate_until(self, requests: list[Any], *arguments: Any, **options: Any) -> list[str]:
-        """The prompt keeps at least half of the context, even if the answer must then run past its end."""
+        """The prompt keeps at least half of the context, even if the answer must then run past its
+        end.
+        """
         new = max(request.args[1].get("max_gen_toks", self.max_gen_toks) for request in requests)
         self._max_length = max(self.subject.context, self.subject.context // 2 + new)
         self.subject.require_length(self._max_length, "A prompt with its answer")
-        self.cut += sum(len(self.tok_encode(request.args[0])) > self._max_length - new for request in requests)
+        self.cut += sum(
+            len(self.tok_encode(request.args[0])) > self._max_length - new for request in requests
+        )
         return super().generate_until(requests, *arguments, **options)

@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 def fetch(request: Request, folder: Path) -> None:
     """What is there already stays, so that a second try fetches only what failed."""
     tasks = [task for task in request.harness_tasks if not task_data.file_of(folder, task)]
-    sources = [name for name in task_data.ruler_sources(request.ruler_tasks) if not (folder / name).exists()]
+    sources = [
+        name
+        for name in task_data.ruler_sources(request.ruler_tasks)
+        if not (folder / name).exists()
+    ]
     failures = []
     for name in tasks + sources:
         try:
@@ -29,9 +33,17 @@ def fetch(request: Request, folder: Path) -> None:
             log.info(f"Fetched {name}.")
         except Exception as error:  # of the Hub's client, an HTTP library or NLTK
             lines = str(error).splitlines() or [repr(error)]
-            failures.append(lines[1] if len(lines) == 3 and isinstance(error, InputError) else f"  {name}: {lines[0]}")
+            failures.append(
+                lines[1]
+                if len(lines) == 3 and isinstance(error, InputError)
+                else f"  {name}: {lines[0]}"
+            )
     if failures:
-        raise InputError("\n".join(["These were not fetched:", *failures, "Check the network, then run this again."]))
+        raise InputError(
+            "\n".join(
+                ["These were not fetched:", *failures, "Check the network, then run this again."]
+            )
+        )
 
 
 def _fetch_task(name: str, folder: Path, request: Request) -> None:
@@ -46,7 +58,8 @@ def _fetch_source(name: str, folder: Path, request: Request) -> None:
 
     (folder / "ruler").mkdir(exist_ok=True)
     if name == task_data.SENTENCES:
-        nltk.data.path.append(root := str((folder / name).absolute().parents[1]))  # it writes only to its own folders
+        # It writes only to its own folders.
+        nltk.data.path.append(root := str((folder / name).absolute().parents[1]))
         nltk.download("punkt_tab", root, quiet=True, raise_on_error=True)
         return
     readers: dict[str, Callable[[], Any]] = {

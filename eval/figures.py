@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from tokenmill.common.display import inert
 from tokenmill.eval.runs import Run, labels_of
 
-# Names are the user's text, so a $ is no formula. In a page the browser draws them, in whatever script they are.
+# Names are the user's text, so a $ is no formula. In a page the browser draws them, in whatever
+# script they are.
 STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -61,9 +62,16 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
     named = {
         line.get_gid(): line for line in axes.lines if line.get_gid()
     }  # a label that starts with _ would be hidden
-    named = dict(sorted(named.items(), key=lambda item: item[0] in ("validation", "restart", "skipped step")))
+    named = dict(
+        sorted(named.items(), key=lambda item: item[0] in ("validation", "restart", "skipped step"))
+    )
     if named:
-        axes.legend(named.values(), [f"\u200b{inert(str(name))}" for name in named], frameon=False, fontsize=8)
+        axes.legend(
+            named.values(),
+            [f"\u200b{inert(str(name))}" for name in named],
+            frameon=False,
+            fontsize=8,
+        )
     for line in axes.lines:
         line.set_gid("")
     return figure
@@ -71,30 +79,54 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
 
 def _points(run: Run, key: str, across: str) -> np.ndarray[Any, Any]:
     """x and y as two rows. A long series is averaged in bins, but a norm keeps its peaks."""
-    points = np.array([(r[across], r[key]) for r in run.records if r.get(key) is not None and across in r]).reshape(
-        -1, 2
-    )
+    points = np.array(
+        [(r[across], r[key]) for r in run.records if r.get(key) is not None and across in r]
+    ).reshape(-1, 2)
     if len(points) > MOST_POINTS:
         bins = np.array_split(points, MOST_POINTS)
-        points = np.array([(b[:, 0].mean(), b[:, 1].max() if key == "grad_norm" else b[:, 1].mean()) for b in bins])
+        points = np.array(
+            [
+                (b[:, 0].mean(), b[:, 1].max() if key == "grad_norm" else b[:, 1].mean())
+                for b in bins
+            ]
+        )
     return (points / (60 if across == "seconds" else 1, 1)).T
 
 
-def _draw_curves(axes: Axes, run: Run, key: str, across: str, colour: str, is_one_of_many: bool) -> None:
+def _draw_curves(
+    axes: Axes, run: Run, key: str, across: str, colour: str, is_one_of_many: bool
+) -> None:
     if key.endswith("/"):
-        sources = dict.fromkeys(name for record in run.records for name in record if name.startswith(key))
+        sources = dict.fromkeys(
+            name for record in run.records for name in record if name.startswith(key)
+        )
         for source, style in zip(sources, cycle(LINE_STYLES)):
             name = f"{run.name}: " * is_one_of_many + source.removeprefix(key)
-            axes.plot(*_points(run, source, across), style, marker="o", markersize=3, color=colour, gid=name)
+            axes.plot(
+                *_points(run, source, across),
+                style,
+                marker="o",
+                markersize=3,
+                color=colour,
+                gid=name,
+            )
         return
     if not (points := _points(run, key, across)).size:
         return
     marker = "." if points.shape[1] == 1 else None
-    axes.plot(*points, color=colour, linewidth=1.1, marker=marker, gid=run.name if is_one_of_many else None)
+    axes.plot(
+        *points,
+        color=colour,
+        linewidth=1.1,
+        marker=marker,
+        gid=run.name if is_one_of_many else None,
+    )
     if key != "loss":
         return
     if (valid := _points(run, "valid_loss", across)).size:
-        axes.plot(*valid, "o", markersize=4.5, color=colour, markeredgecolor="black", gid="validation")
+        axes.plot(
+            *valid, "o", markersize=4.5, color=colour, markeredgecolor="black", gid="validation"
+        )
     for flag, label, shade, style in (
         ("resumed_from", "restart", colour, ":"),
         ("skipped", "skipped step", "red", "-"),
@@ -118,13 +150,22 @@ def _label_curves(axes: Axes, key: str, across: str) -> None:
 def _scores_by_step(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
     """Those that a recipe's evaluation has measured more than once."""
     for key in dict.fromkeys(
-        name for run in runs for record in run.records for name in record if name.startswith("eval/")
+        name
+        for run in runs
+        for record in run.records
+        for name in record
+        if name.startswith("eval/")
     ):
         curves = [_points(run, key, "tokens") for run in runs]
         if max(points.shape[1] for points in curves) > 1:
             figure, axes = _blank(title := key.removeprefix("eval/").replace("/", ": "))
             for number, (run, points) in enumerate(zip(runs, curves, strict=True)):
-                axes.plot(*points, "o-", color=f"C{number}", gid=run.name if len(runs) > 1 and points.size else None)
+                axes.plot(
+                    *points,
+                    "o-",
+                    color=f"C{number}",
+                    gid=run.name if len(runs) > 1 and points.size else None,
+                )
             _label_curves(axes, "", "tokens")
             yield title, _with_legend(figure, axes)
 
@@ -138,11 +179,22 @@ def _loss_by_position(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
                 if bins := details.get("loss_by_position"):
                     curves[labels.of(scores, task, "loss")][number] = bins
     for label, by_run in curves.items():
-        title = "Loss by position" + (inert(label.removeprefix("perplexity")) if len(curves) > 1 else "")
+        title = "Loss by position" + (
+            inert(label.removeprefix("perplexity")) if len(curves) > 1 else ""
+        )
         figure, axes = _blank(title)
         for number, bins in by_run.items():
-            middles, losses = [(each["from"] + each["to"]) / 2 for each in bins], [each["loss"] for each in bins]
-            axes.plot(middles, losses, ".-", color=f"C{number}", gid=runs[number].name if len(runs) > 1 else None)
+            middles, losses = (
+                [(each["from"] + each["to"]) / 2 for each in bins],
+                [each["loss"] for each in bins],
+            )
+            axes.plot(
+                middles,
+                losses,
+                ".-",
+                color=f"C{number}",
+                gid=runs[number].name if len(runs) > 1 else None,
+            )
         axes.set(xlabel="tokens of context", ylabel="nats per token")
         yield title, _with_legend(figure, axes)
 
@@ -155,10 +207,23 @@ def _passkey_grid(run: Run) -> Iterator[tuple[str, Figure]]:
     figure, axes = _blank(title := f"Passkey retrieval: {run.name}")
     axes.grid(False)
     axes.pcolormesh(
-        np.arange(len(lengths)), np.arange(len(depths)), shares, cmap="Blues", vmin=0, vmax=1, edgecolors="0.85"
+        np.arange(len(lengths)),
+        np.arange(len(depths)),
+        shares,
+        cmap="Blues",
+        vmin=0,
+        vmax=1,
+        edgecolors="0.85",
     )
     for (row, column), share in np.ndenumerate(shares):
-        axes.text(column, row, f"{share:.0%}", ha="center", va="center", color="white" if share > 0.6 else "black")
+        axes.text(
+            column,
+            row,
+            f"{share:.0%}",
+            ha="center",
+            va="center",
+            color="white" if share > 0.6 else "black",
+        )
     axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
     axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
     axes.set(xlabel="tokens", ylabel="depth of the key")

@@ -45,7 +45,9 @@ def score_task(
     with quiet(), unrecorded, progress_bar(name) as update:
         model = HarnessModel(subject)
         model.set_cache_hook(_Progress(task, update))
-        model.batch_size_per_gpu = batch_size or _batch_size(subject, task.get_config("output_type"))
+        model.batch_size_per_gpu = batch_size or _batch_size(
+            subject, task.get_config("output_type")
+        )
         task.set_config("num_fewshot", 0)
         outcome = lm_eval.simple_evaluate(
             model,
@@ -54,26 +56,41 @@ def score_task(
             limit=limit,
             bootstrap_iters=1000,
         )
-    found = {key.removesuffix(",none"): value for key, value in outcome["results"][name].items() if "," in key}
+    found = {
+        key.removesuffix(",none"): value
+        for key, value in outcome["results"][name].items()
+        if "," in key
+    }
     samples = outcome["samples"][name]
-    if found.get("contains_stderr") == "N/A" and len(samples) > 1:  # lm-eval does not see that these are means
-        found["contains_stderr"] = statistics.stdev(s["contains"] for s in samples) / math.sqrt(len(samples))
+    # lm-eval does not see that these are means.
+    if found.get("contains_stderr") == "N/A" and len(samples) > 1:
+        found["contains_stderr"] = statistics.stdev(s["contains"] for s in samples) / math.sqrt(
+            len(samples)
+        )
     if model.cut:
         log.warning(
-            f"{name}: {model.cut:,} prompts lost their start to the context of {subject.context:,}; see --context."
+            f"{name}: {model.cut:,} prompts lost their start to the context of "
+            f"{subject.context:,}; see --context."
         )
     facts = {
         "examples": outcome["n-samples"][name]["effective"],
         "version": outcome["versions"][name],
         "prompts_cut": model.cut,
-        "data": digest_of(outcome["versions"][name], [(each["prompt_hash"], each["target_hash"]) for each in samples]),
+        "data": digest_of(
+            outcome["versions"][name],
+            [(each["prompt_hash"], each["target_hash"]) for each in samples],
+        ),
     }
-    return {metric: float(value) for metric, value in found.items() if not isinstance(value, str)}, facts
+    return {
+        metric: float(value) for metric, value in found.items() if not isinstance(value, str)
+    }, facts
 
 
 def _batch_size(subject: Subject, output_type: str) -> int:
     device = subject.model.device.type
     if output_type == "loglikelihood_rolling":
         return max(1, LOGITS_PER_BATCH[device] // (subject.context * subject.vocab_size))
-    length = subject.context if output_type == "generate_until" else min(subject.context, USUAL_PROMPT)
+    length = (
+        subject.context if output_type == "generate_until" else min(subject.context, USUAL_PROMPT)
+    )
     return max(1, min(64, TOKENS_PER_BATCH[device] // length))

@@ -13,10 +13,20 @@ from tokenmill.modeling import RetrievalCache
 
 @contextmanager
 def retrieving(model: Any, searcher: Searcher, neighbors: int) -> Iterator[list[Found]]:
-    """For one cached `generate` of one row, without beams. Gives the list that each search's result is added to."""
-    size, cache, pending, searches = searcher.store.chunk_length, RetrievalCache(), list[int](), list[Found]()
+    """For one cached `generate` of one row, without beams.
 
-    def add_neighbors(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    Gives the list that each search's result is added to.
+    """
+    size, cache, pending, searches = (
+        searcher.store.chunk_length,
+        RetrievalCache(),
+        list[int](),
+        list[Found](),
+    )
+
+    def add_neighbors(
+        _: Any, arguments: Any, options: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         (row,) = options["input_ids"]
         pending.extend(row.tolist())
         found = np.empty((0, neighbors, 2 * size), np.int64)
@@ -34,7 +44,9 @@ def retrieving(model: Any, searcher: Searcher, neighbors: int) -> Iterator[list[
 
 def passages(searcher: Searcher, searches: list[Found]) -> Iterator[tuple[int, int, str]]:
     """The number of the chunk that found each, its document, and its text."""
-    chunks = (chunk for found in searches for chunk in zip(found.documents, found.tokens, strict=True))
+    chunks = (
+        chunk for found in searches for chunk in zip(found.documents, found.tokens, strict=True)
+    )
     for number, (documents, rows) in enumerate(chunks):
         for document, tokens in zip(documents.tolist(), rows, strict=True):
             if document >= 0:

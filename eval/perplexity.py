@@ -49,14 +49,19 @@ def documents(text: str, longest: int) -> Iterator[str]:
 
 
 def text_windows(subject: Subject, records: Iterable[Record]) -> Iterator[Window]:
-    """Each document starts after the token that stood before documents in training. Every token is scored once."""
+    """Each document starts after the token that stood before documents in training.
+
+    Every token is scored once.
+    """
     before, ids, texts = subject.first_id, list[int](), list[str]()  # what waits to fill a window
     for record in records:
         if not record.text.isspace():
             encoded = subject.encode(record.text)
             ends = [*(end for _, end in encoded.offsets[:-1]), len(record.text)][: len(encoded.ids)]
             ids += encoded.ids
-            texts += [record.text[start:end] for start, end in pairwise([0, *accumulate(ends, max)])]
+            texts += [
+                record.text[start:end] for start, end in pairwise([0, *accumulate(ends, max)])
+            ]
         whole = len(ids) if record.ends_document else len(ids) // subject.context * subject.context
         for start in range(0, whole, subject.context):
             window = slice(start, start + subject.context)
@@ -76,7 +81,10 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
     catalog, spec, tokenizer = Catalog(), SourceSpec(path), tokenizer_of(subject.folder)
     scan = catalog.scan(spec)
     if tokenizer and scan.manifest and scan.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
-        raise InputError(f"{path} was packed with another tokenizer than the model's. Score its text with --text.")
+        raise InputError(
+            f"{path} was packed with another tokenizer than the model's. Score its text with "
+            "--text."
+        )
     lengths = np.zeros(subject.vocab_size, np.int64)
     if tokenizer:
         lengths[: tokenizer.size] = tokenizer.byte_lengths()
@@ -91,13 +99,21 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
                         int(lengths[ids[1:][is_target]].sum()),
                         ids[1:][is_target].astype("<u4").tobytes(),
                     )
-                    yield Window(ids.tolist(), text_bytes, content, is_target.tolist() if stream.is_masked else None)
+                    yield Window(
+                        ids.tolist(),
+                        text_bytes,
+                        content,
+                        is_target.tolist() if stream.is_masked else None,
+                    )
 
 
 def perplexity(
     subject: Subject, windows: Iterable[Window], limit: int | None
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    by_position, counts = torch.zeros(subject.context, dtype=torch.float64), torch.zeros(subject.context)
+    by_position, counts = (
+        torch.zeros(subject.context, dtype=torch.float64),
+        torch.zeros(subject.context),
+    )
     sums, text_bytes, data = [], 0, hashlib.sha256()
     with progress_bar("Perplexity") as update:
         for window in islice(windows, limit):
@@ -111,7 +127,9 @@ def perplexity(
             data.update(window.content)
             update(completed=len(sums), total=limit, note=f"{int(counts.sum()):,} tokens")
     if not sums:
-        raise InputError("There is nothing to score: the input holds no text or tokens. Check the files.")
+        raise InputError(
+            "There is nothing to score: the input holds no text or tokens. Check the files."
+        )
     nats, tokens = np.array(sums).T
     loss = float(nats.sum() / tokens.sum())
     factors = {"loss": 1.0, "perplexity": math.exp(min(loss, 700))}
@@ -131,5 +149,10 @@ def perplexity(
         for at in bins
         if counts[at].any()
     ]
-    details = {"examples": len(sums), "tokens": int(tokens.sum()), "bytes": text_bytes, "data": data.hexdigest()[:16]}
+    details = {
+        "examples": len(sums),
+        "tokens": int(tokens.sum()),
+        "bytes": text_bytes,
+        "data": data.hexdigest()[:16],
+    }
     return metrics, details | {"loss_by_position": curve}

@@ -34,16 +34,24 @@ def quantize_and_measure(
     windows: list[perplexity.Window] = []
     if tokens or text or tokenizer_of(source.folder):
         texts = perplexity.pieces(text) if text else map(Record, standard_library())
-        every = perplexity.token_windows(source, tokens) if tokens else perplexity.text_windows(source, texts)
+        every = (
+            perplexity.token_windows(source, tokens)
+            if tokens
+            else perplexity.text_windows(source, texts)
+        )
         windows = list(islice(every, MEASURED_TOKENS // source.context))
     before = perplexity.perplexity(source, windows, None) if windows or text or tokens else None
     fp32_bytes = 4 * source.model.num_parameters()
     source.loaded.clear()
 
-    calibration_tokens = CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens
+    calibration_tokens = (
+        CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens
+    )
     with without_library_bars():
         quantize(source.folder, bits, output, group_size, calibration_tokens)
-    after = perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
+    after = (
+        perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
+    )
     return {
         "bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
         "fp32_bytes": fp32_bytes,

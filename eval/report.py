@@ -46,7 +46,8 @@ def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2**16)
     return (
-        start.startswith(PAGE[:100].encode()) and b"\n.figures { display: grid; grid-template-columns: repeat(" in start
+        start.startswith(PAGE[:100].encode())
+        and b"\n.figures { display: grid; grid-template-columns: repeat(" in start
     )
 
 
@@ -55,7 +56,10 @@ def write_report(runs: Sequence[Run], output: Path, png_folder: Path | None = No
     parts = [_summary(runs), f'<div class="figures">{"".join(_images(runs, png_folder))}</div>']
     labels = labels_of(runs)
     by_run = [labels.rows_of(run.evaluations) for run in runs]
-    steps = [{key: scores["step"] for scores in run.evaluations for key in labels.rows_of([scores])} for run in runs]
+    steps = [
+        {key: scores["step"] for scores in run.evaluations for key in labels.rows_of([scores])}
+        for run in runs
+    ]
     scores = [
         [
             *key,
@@ -67,16 +71,28 @@ def write_report(runs: Sequence[Run], output: Path, png_folder: Path | None = No
         for key in dict.fromkeys(key for rows in by_run for key in rows)
     ]
     parts.append(_table("Scores", ["Task", "Metric", *names], scores))
-    differences = [[key, *(for_sharing(_shown(run.recipe.get(key))) for run in runs)] for key in differing_keys(runs)]
+    differences = [
+        [key, *(for_sharing(_shown(run.recipe.get(key))) for run in runs)]
+        for key in differing_keys(runs)
+    ]
     parts.append(_table("Recipe keys that differ", ["Key", *names], differences))
     parts.append(
-        _table("Restarts and skipped steps", ["Run", "Step", "What"], [row for run in runs for row in _events(run)])
+        _table(
+            "Restarts and skipped steps",
+            ["Run", "Step", "What"],
+            [row for run in runs for row in _events(run)],
+        )
     )
     for run in runs:
         samples = (run.latest("generations", "samples") or [])[:SHOWN_SAMPLES]
-        rows = [[_shown(sample[name]) for name in ("prompt", "answer", "reference")] for sample in samples]
+        rows = [
+            [_shown(sample[name]) for name in ("prompt", "answer", "reference")]
+            for sample in samples
+        ]
         parts.append(_table(f"Samples: {run.name}", ["Prompt", "Answer", "Reference"], rows))
-    write_text(output, PAGE.format(title=escape(", ".join(names)), body="\n".join(filter(None, parts))))
+    write_text(
+        output, PAGE.format(title=escape(", ".join(names)), body="\n".join(filter(None, parts)))
+    )
 
 
 def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
@@ -95,15 +111,31 @@ def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
 
 
 def _summary(runs: Sequence[Run]) -> str:
-    rows, validation_sets = [], list(dict.fromkeys(run.validation_set for run in runs if run.validation_set))
+    rows, validation_sets = (
+        [],
+        list(dict.fromkeys(run.validation_set for run in runs if run.validation_set)),
+    )
     for run in runs:
         progress = run.progress
-        last = {key: value for record in run.records for key, value in record.items() if value is not None}
+        last = {
+            key: value
+            for record in run.records
+            for key, value in record.items()
+            if value is not None
+        }
         losses = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "valid_loss")]
-        if losses[1] and run.validation_set and len(validation_sets) > 1:  # whose losses do not compare
+        # Whose losses do not compare.
+        if losses[1] and run.validation_set and len(validation_sets) > 1:
             losses[1] += f" (set {validation_sets.index(run.validation_set) + 1})"
-        counts = [f"{progress['step']:,}", f"{progress['tokens']:,}", f"{progress.get('seconds', 0) / 60:,.1f}"]
-        events = [str(sum("resumed_from" in record for record in run.records)), str(progress.get("skipped_steps", 0))]
+        counts = [
+            f"{progress['step']:,}",
+            f"{progress['tokens']:,}",
+            f"{progress.get('seconds', 0) / 60:,.1f}",
+        ]
+        events = [
+            str(sum("resumed_from" in record for record in run.records)),
+            str(progress.get("skipped_steps", 0)),
+        ]
         rows.append(
             [
                 run.name,
@@ -136,7 +168,11 @@ def _events(run: Run) -> Iterable[list[str]]:
         if record.get("skipped"):
             yield [run.name, f"{record['step']:,}", "skipped"]
     if "error" in run.progress:
-        yield [run.name, f"{run.progress['step']:,}", f"failed: {for_sharing(run.progress['error'])}"]
+        yield [
+            run.name,
+            f"{run.progress['step']:,}",
+            f"failed: {for_sharing(run.progress['error'])}",
+        ]
 
 
 def _shown(value: object) -> str:

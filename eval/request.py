@@ -1,4 +1,6 @@
-"""What to evaluate: the options of `tokenmill eval`, which are also the keys of a recipe's `evaluation`."""
+"""What to evaluate: the options of `tokenmill eval`, which are also the keys of a recipe's
+`evaluation`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -15,19 +17,28 @@ SUITES: dict[str, dict[str, str]] = {
         **dict.fromkeys(("boolq", "winogrande", "lambada_openai"), "acc"),
     },
     "recall": dict.fromkeys(
-        ("swde", "fda", "squad_completion", "based_triviaqa", "based_drop", "based_nq_2048"), "contains"
+        ("swde", "fda", "squad_completion", "based_triviaqa", "based_drop", "based_nq_2048"),
+        "contains",
     ),
     "ruler": dict.fromkeys(
         (
             *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
-            *("niah_multivalue", "niah_multiquery", "ruler_vt", "ruler_fwe", "ruler_qa_squad", "ruler_qa_hotpot"),
+            *(
+                "niah_multivalue",
+                "niah_multiquery",
+                "ruler_vt",
+                "ruler_fwe",
+                "ruler_qa_squad",
+                "ruler_qa_hotpot",
+            ),
         ),
         "fraction",
     ),
     "wikitext": {"wikitext": "word_perplexity"},
 }
 RULER_LENGTHS, RULER_SCORES = (1024, 2048, 4096, 8192, 16384), ("fraction", "all")
-OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")  # these need neither lm-eval nor its data
+# These need neither lm-eval nor its data.
+OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")
 
 
 @dataclass(frozen=True)
@@ -51,9 +62,19 @@ class Request:
     max_new_tokens: int = 64
 
     def __post_init__(self) -> None:
-        for name in ("limit", "context", "batch_size", "short_context", "max_new_tokens", "lengths"):
+        for name in (
+            "limit",
+            "context",
+            "batch_size",
+            "short_context",
+            "max_new_tokens",
+            "lengths",
+        ):
             values = getattr(self, name)
-            if any(value is not None and value < 1 for value in (values if name == "lengths" else [values])):
+            if any(
+                value is not None and value < 1
+                for value in (values if name == "lengths" else [values])
+            ):
                 raise InputError(f"{name} must be at least 1, not {values}.")
         if suites := [name for name in self.tasks if name in SUITES and name not in SUITES[name]]:
             raise InputError(f"{suites[0]} is a suite. Ask for it with --suite {suites[0]}.")
@@ -79,7 +100,11 @@ class Request:
             "longppl": self.reference,
             "generations": self.prompts or self.metrics,
         }
-        named = [*self.tasks, *SUITES.get(self.suite or "", ()), *(task for task, asked in implied.items() if asked)]
+        named = [
+            *self.tasks,
+            *SUITES.get(self.suite or "", ()),
+            *(task for task, asked in implied.items() if asked),
+        ]
         return list(dict.fromkeys(named))
 
     @property
@@ -93,4 +118,6 @@ class Request:
     @property
     def harness_tasks(self) -> list[str]:
         """lm-eval's tasks with rows that are the same for every model."""
-        return [task for task in self.all_tasks if task not in OWN_TASKS and task not in SUITES["ruler"]]
+        return [
+            task for task in self.all_tasks if task not in OWN_TASKS and task not in SUITES["ruler"]
+        ]

@@ -1,4 +1,7 @@
-"""One evaluation, from a request to its scores. As a program: python -m tokenmill.eval.run MODEL JSON [PLUGIN]..."""
+"""One evaluation, from a request to its scores.
+
+As a program: python -m tokenmill.eval.run MODEL JSON [PLUGIN]...
+"""
 
 import contextlib
 import datetime
@@ -40,7 +43,9 @@ Scorer = Callable[["Subject"], Outcome]
 def check(request: Request) -> None:
     """What can be known to be wrong at once, before torch is imported."""
     if not request.all_tasks:
-        raise InputError("There is nothing to evaluate. Give --tasks, --suite, --text, --tokens or --prompts.")
+        raise InputError(
+            "There is nothing to evaluate. Give --tasks, --suite, --text, --tokens or --prompts."
+        )
     for key in ("data", "text", "prompts", "include_path"):  # token data may be named by a prefix
         for path in request.paths(key):
             if not path.startswith(HUB):
@@ -49,7 +54,10 @@ def check(request: Request) -> None:
 
 
 def evaluate(model: str, request: Request) -> Scores:
-    """Every task is prepared before the first is scored. A model within a run leaves a copy of its scores there."""
+    """Every task is prepared before the first is scored.
+
+    A model within a run leaves a copy of its scores there.
+    """
     check(request)
     from tokenmill.eval.subject import Subject
     from tokenmill.release.identity import weights_digest
@@ -101,7 +109,8 @@ def _score(scorers: dict[str, Scorer], subject: "Subject") -> dict[str, Outcome]
 
     outcomes, usual = {}, torch.get_float32_matmul_precision()
     try:
-        if subject.model.device.type == "cuda":  # TF32, without which fp32 leaves the tensor cores idle
+        # TF32, without which fp32 leaves the tensor cores idle.
+        if subject.model.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         with contextlib.redirect_stdout(sys.stderr):
             for task, scorer in scorers.items():
@@ -112,7 +121,9 @@ def _score(scorers: dict[str, Scorer], subject: "Subject") -> dict[str, Outcome]
     return outcomes
 
 
-def _score_on_each(devices: list[str], tasks: list[str], request: Request, subject: "Subject") -> dict[str, Outcome]:
+def _score_on_each(
+    devices: list[str], tasks: list[str], request: Request, subject: "Subject"
+) -> dict[str, Outcome]:
     """The tasks are dealt out to a process for each device."""
     log.info(f"Scoring {len(tasks)} tasks on {len(devices)} devices")
     spawn = multiprocessing.get_context("spawn")
@@ -120,13 +131,17 @@ def _score_on_each(devices: list[str], tasks: list[str], request: Request, subje
         len(devices), spawn, plugins.load_plugins, (list(plugins.imported),), max_tasks_per_child=1
     ) as pool:
         shares = [
-            pool.submit(_score_share, tasks[number :: len(devices)], request, subject.folder, device)
+            pool.submit(
+                _score_share, tasks[number :: len(devices)], request, subject.folder, device
+            )
             for number, device in enumerate(devices)
         ]
         return {task: outcome for share in shares for task, outcome in share.result().items()}
 
 
-def _score_share(tasks: list[str], request: Request, folder: Path, device: str) -> dict[str, Outcome]:
+def _score_share(
+    tasks: list[str], request: Request, folder: Path, device: str
+) -> dict[str, Outcome]:
     import torch
 
     from tokenmill.eval.subject import Subject
@@ -146,15 +161,23 @@ def _with_nulls(task: str, metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _by_input(task: str, scorers: dict[str, Scorer]) -> dict[str, Scorer]:
-    """From scorers by path to scorers by task. Several are named after as little of their paths as tells them apart."""
+    """From scorers by path to scorers by task.
+
+    Several are named after as little of their paths as tells them apart.
+    """
     parts = {path: Path(path).parts for path in scorers}
-    depth = next((n for n in range(1, 64) if len({each[-n:] for each in parts.values()}) == len(parts)), 64)
+    depth = next(
+        (n for n in range(1, 64) if len({each[-n:] for each in parts.values()}) == len(parts)), 64
+    )
 
     def with_input(subject: "Subject", path: str) -> Outcome:
         metrics, details = scorers[path](subject)
         return metrics, details | {"input": path if "://" in path else os.path.abspath(path)}
 
-    names = {path: f"{task} on {Path(*parts[path][-depth:])}" if len(scorers) > 1 else task for path in scorers}
+    names = {
+        path: f"{task} on {Path(*parts[path][-depth:])}" if len(scorers) > 1 else task
+        for path in scorers
+    }
     return {name: partial(with_input, path=path) for path, name in names.items()}
 
 
@@ -166,16 +189,27 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
     scorers: dict[str, Scorer] = {}
     tasks, texts = request.all_tasks, request.paths("text")
     if "perplexity" in tasks:
-        separator = subject.tokenizer.settings.get("eos_token", END_OF_TEXT) if texts else END_OF_TEXT
-        windows = {path: perplexity.text_windows(subject, perplexity.pieces(path, separator)) for path in texts}
-        windows |= {path: perplexity.token_windows(subject, path) for path in request.paths("tokens")}
+        separator = (
+            subject.tokenizer.settings.get("eos_token", END_OF_TEXT) if texts else END_OF_TEXT
+        )
+        windows = {
+            path: perplexity.text_windows(subject, perplexity.pieces(path, separator))
+            for path in texts
+        }
+        windows |= {
+            path: perplexity.token_windows(subject, path) for path in request.paths("tokens")
+        }
         by_path: dict[str, Scorer] = {
-            path: partial(perplexity.perplexity, windows=each, limit=request.limit) for path, each in windows.items()
+            path: partial(perplexity.perplexity, windows=each, limit=request.limit)
+            for path, each in windows.items()
         }
         scorers |= _by_input("perplexity", by_path)
     if request.reference:
         reference = Subject.of(request.reference, precision=request.precision)
-        by_path = {path: partial(longppl.score, reference=reference, text=path, request=request) for path in texts}
+        by_path = {
+            path: partial(longppl.score, reference=reference, text=path, request=request)
+            for path in texts
+        }
         scorers |= _by_input("longppl", by_path)
     if "passkey" in tasks:
         scorers["passkey"] = partial(passkey.passkey, lengths=request.lengths, trials=request.limit)
@@ -187,7 +221,9 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
         from tokenmill.eval import harness, task_loading
 
         for name, task in task_loading.load_tasks(request).items():
-            scorers[name] = partial(harness.score_task, task=task, limit=request.limit, batch_size=request.batch_size)
+            scorers[name] = partial(
+                harness.score_task, task=task, limit=request.limit, batch_size=request.batch_size
+            )
     for name in request.ruler_tasks:
         from tokenmill.eval import ruler
 

@@ -29,7 +29,11 @@ class Run:
 
     def latest(self, task: str, detail: str) -> Any:
         """That detail of the last evaluation with the task."""
-        found = (scores["details"][task][detail] for scores in reversed(self.evaluations) if task in scores["details"])
+        found = (
+            scores["details"][task][detail]
+            for scores in reversed(self.evaluations)
+            if task in scores["details"]
+        )
         return next(found, None)
 
 
@@ -37,7 +41,9 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     folders = list(dict.fromkeys(run_of(path) or path.resolve() for path in paths))
     for folder in folders:
         if not (progress_in(folder) and (folder / RECIPE).is_file()):
-            raise InputError(f"{folder} is no run, or has not reached its first step. Give a recipe's `output`.")
+            raise InputError(
+                f"{folder} is no run, or has not reached its first step. Give a recipe's `output`."
+            )
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [
         Run(
@@ -57,7 +63,11 @@ def _validation_set(folder: Path) -> str | None:
     if order is None or order.validation is None:
         return None
     sources = sorted(key for key in order.seen if key.startswith("valid/"))
-    return digest_of(sources, order.validation.tokens, order.validation.weights, order.block) if sources else None
+    return (
+        digest_of(sources, order.validation.tokens, order.validation.weights, order.block)
+        if sources
+        else None
+    )
 
 
 def labels_of(runs: Sequence[Run]) -> Labels:
@@ -66,4 +76,6 @@ def labels_of(runs: Sequence[Run]) -> Labels:
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.recipe if key != "output")
-    return [key for key in keys if any(run.recipe.get(key) != runs[0].recipe.get(key) for run in runs)]
+    return [
+        key for key in keys if any(run.recipe.get(key) != runs[0].recipe.get(key) for run in runs)
+    ]

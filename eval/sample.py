@@ -25,7 +25,10 @@ class Sampling:
 
 
 class _Streamer:
-    """For `generate`. Hands on text as soon as its characters are whole, which Transformers' own does only by words."""
+    """For `generate`.
+
+    Hands on text as soon as its characters are whole, which Transformers' own does only by words.
+    """
 
     def __init__(self, subject: Subject, prompt: list[int], show: Callable[[str], object]) -> None:
         self.backend, self.show = subject.tokenizer.backend, show
@@ -43,28 +46,48 @@ class _Streamer:
         pass
 
 
-def generate(subject: Subject, prompt: str, sampling: Sampling, show: Callable[[str], object] = len) -> str:
+def generate(
+    subject: Subject, prompt: str, sampling: Sampling, show: Callable[[str], object] = len
+) -> str:
     """The continuation, which `show` also gets piece by piece."""
     ids = [*subject.tokenizer.prompt_start, *subject.encode(prompt).ids] or [subject.first_id]
     subject.require_length(len(ids) + sampling.max_new_tokens, "The prompt with --max-new-tokens")
     model, streamer = subject.model, _Streamer(subject, ids, show)
-    options: dict[str, Any] = {"do_sample": sampling.temperature > 0, "repetition_penalty": sampling.repetition_penalty}
+    options: dict[str, Any] = {
+        "do_sample": sampling.temperature > 0,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
     if sampling.temperature > 0:
-        options |= {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        options |= {
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+        }
     if sampling.stop_at_newline:
         options["stopping_criteria"] = [lambda *_, **__: "\n" in (streamer.text or "").lstrip()]
-    if unknown := list(range(subject.tokenizer.size, subject.vocab_size)):  # another trainer's padding
+    # Another trainer's padding.
+    if unknown := list(range(subject.tokenizer.size, subject.vocab_size)):
         options["suppress_tokens"] = unknown
     torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
     inputs = torch.tensor([ids], device=model.device)
-    lengths = {"max_new_tokens": sampling.max_new_tokens, "min_new_tokens": sampling.min_new_tokens or None}
+    lengths = {
+        "max_new_tokens": sampling.max_new_tokens,
+        "min_new_tokens": sampling.min_new_tokens or None,
+    }
     with torch.inference_mode():
         model.generate(
-            inputs, attention_mask=torch.ones_like(inputs), streamer=streamer, pad_token_id=0, **lengths, **options
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            streamer=streamer,
+            pad_token_id=0,
+            **lengths,
+            **options,
         )
     return streamer.text or ""
 
 
 def continuation(folder: Path, prompt: str, tokens: int, seed: int = 0) -> str:
     """The prompt with a sampled continuation."""
-    return prompt + generate(Subject.of(folder), prompt, Sampling(tokens, 0.7, seed=seed, min_new_tokens=tokens))
+    return prompt + generate(
+        Subject.of(folder), prompt, Sampling(tokens, 0.7, seed=seed, min_new_tokens=tokens)
+    )

@@ -32,7 +32,9 @@ LOGITS_AT_ONCE, LONGEST_CHUNK = 2**26, 2048
 
 @dataclass
 class Subject:
-    """Loads each part when it is first needed, so that bad input is met before the weights are read."""
+    """Loads each part when it is first needed, so that bad input is met before the weights are
+    read.
+    """
 
     folder: Path
     context: int
@@ -41,9 +43,13 @@ class Subject:
     loaded: list[Any] = field(default_factory=list, repr=False)
 
     @classmethod
-    def of(cls, model: str | Path, context: int | None = None, precision: str = "fp32") -> "Subject":
+    def of(
+        cls, model: str | Path, context: int | None = None, precision: str = "fp32"
+    ) -> "Subject":
         folder = model_folder(model)
-        subject = cls(folder, min(trained_length(stored_config(folder)), LONGEST_DEFAULT_CONTEXT), precision)
+        subject = cls(
+            folder, min(trained_length(stored_config(folder)), LONGEST_DEFAULT_CONTEXT), precision
+        )
         return subject.with_context(context) if context else subject
 
     def with_context(self, context: int) -> "Subject":
@@ -59,8 +65,13 @@ class Subject:
     def model(self) -> Any:
         if not self.loaded:
             model = load_model(self.folder, DTYPES[self.precision], self.device)
-            # Of the folder's generation settings only the ids count, so that equal weights get equal scores.
-            ids = {name: value for name, value in generation_of(self.folder).items() if name in TOKEN_IDS}
+            # Of the folder's generation settings only the ids count, so that equal weights get
+            # equal scores.
+            ids = {
+                name: value
+                for name, value in generation_of(self.folder).items()
+                if name in TOKEN_IDS
+            }
             model.generation_config = GenerationConfig(**ids)
             self.loaded.append(model)
         return self.loaded[0]
@@ -72,7 +83,9 @@ class Subject:
     @cached_property
     def transformers_tokenizer(self) -> Any:
         require_tokenizer(self.folder)
-        return AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(
+            self.folder, config=self.config, trust_remote_code=False
+        )
 
     def encode(self, text: str) -> Encoding:
         """As training data is: nothing is added, and a special token's spelling stays text."""
@@ -85,7 +98,9 @@ class Subject:
     @property
     def first_id(self) -> int:
         if self.tokenizer.first_id is None:
-            raise InputError(f"The tokenizer of {self.folder} has no token to start with. Give it an eos_token.")
+            raise InputError(
+                f"The tokenizer of {self.folder} has no token to start with. Give it an eos_token."
+            )
         return self.tokenizer.first_id
 
     @property
@@ -96,14 +111,17 @@ class Subject:
     def require_length(self, length: int, what: str) -> None:
         if (limit := length_limit(self.config)) and length > limit:
             raise InputError(
-                f"{what} has {length:,} tokens, but {self.folder} has positions for {limit:,}. Ask for fewer."
+                f"{what} has {length:,} tokens, but {self.folder} has positions for {limit:,}. "
+                "Ask for fewer."
             )
 
     @torch.no_grad()
     def score(self, ids: list[int], last: int | None = None) -> tuple[Tensor, Tensor]:
-        """For each id after the first, or only the `last` ones: its loss, and whether it was the likeliest.
+        """For each id after the first, or only the `last` ones: its loss, and whether it was the
+        likeliest.
 
-        Long input goes through the cache in chunks: any model's own head is used, and few logits exist at once.
+        Long input goes through the cache in chunks: any model's own head is used, and few logits
+        exist at once.
         """
         inputs = torch.tensor([ids], device=self.model.device)
         length, chunk = len(ids) - 1, min(LONGEST_CHUNK, max(64, LOGITS_AT_ONCE // self.vocab_size))
@@ -111,16 +129,27 @@ class Subject:
         for start in range(0, length, chunk):
             end = min(start + chunk, length)
             wanted = max(0, end - max(start, first))
-            if self._has_length_dependent_rope and length > chunk:  # a cache would hold keys turned for a shorter input
+            # A cache would hold keys turned for a shorter input.
+            if self._has_length_dependent_rope and length > chunk:
                 kept = torch.arange(end - wanted, end, device=inputs.device)
-                output = self.model(inputs[:, :-1], use_cache=False, logits_to_keep=kept) if wanted else None
+                output = (
+                    self.model(inputs[:, :-1], use_cache=False, logits_to_keep=kept)
+                    if wanted
+                    else None
+                )
             else:
                 step = {"use_cache": length > chunk, "logits_to_keep": wanted or 1, CACHE: cache}
                 output = self.model(inputs[:, start:end], **step)
                 if (cache := output.get(CACHE)) is None and end < length:
-                    raise InputError(f"{self.folder} has no cache for long input to go through. Use --context {chunk}.")
+                    raise InputError(
+                        f"{self.folder} has no cache for long input to go through. Use --context "
+                        f"{chunk}."
+                    )
             if output is not None and wanted:
-                logits, targets = output.logits[0, -wanted:].float(), inputs[0, end - wanted + 1 : end + 1]
+                logits, targets = (
+                    output.logits[0, -wanted:].float(),
+                    inputs[0, end - wanted + 1 : end + 1],
+                )
                 losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
                 hits.append(logits.argmax(-1) == targets)
         return torch.cat(losses).cpu().double(), torch.cat(hits).cpu()

@@ -1,4 +1,6 @@
-"""A folder of benchmark data for machines without a network: one <task>.jsonl[.gz] each, and RULER's sources."""
+"""A folder of benchmark data for machines without a network: one <task>.jsonl[.gz] each, and
+RULER's sources.
+"""
 
 import gzip
 import json
@@ -27,7 +29,10 @@ KNOWN_TASKS = {task for tasks in SUITES.values() for task in tasks}
 
 
 def file_of(folder: Path, task: str) -> Path | None:
-    return next((path for ending in ("", ".gz") if (path := folder / f"{task}.jsonl{ending}").is_file()), None)
+    return next(
+        (path for ending in ("", ".gz") if (path := folder / f"{task}.jsonl{ending}").is_file()),
+        None,
+    )
 
 
 def ruler_sources(tasks: Iterable[str]) -> list[str]:
@@ -35,16 +40,30 @@ def ruler_sources(tasks: Iterable[str]) -> list[str]:
 
 
 def require_data(request: Request, tasks: Iterable[str] | None = None) -> None:
-    """Name all that is missing. Without `tasks` it looks only for what is known without importing lm-eval."""
+    """Name all that is missing.
+
+    Without `tasks` it looks only for what is known without importing lm-eval.
+    """
     folder = Path(request.data or "DIR")
-    tasks = [task for task in request.harness_tasks if task in KNOWN_TASKS] if tasks is None else tasks
+    tasks = (
+        [task for task in request.harness_tasks if task in KNOWN_TASKS] if tasks is None else tasks
+    )
     missing = [f"{task}.jsonl[.gz]" for task in tasks if request.data and not file_of(folder, task)]
-    missing += [name for name in ruler_sources(request.ruler_tasks) if not (request.data and (folder / name).exists())]
+    missing += [
+        name
+        for name in ruler_sources(request.ruler_tasks)
+        if not (request.data and (folder / name).exists())
+    ]
     if missing:
-        named = [task for task in request.tasks if task in request.harness_tasks + request.ruler_tasks]
-        asked = f"--suite {request.suite} " * bool(request.suite) + f"--tasks {','.join(named)} " * bool(named)
+        named = [
+            task for task in request.tasks if task in request.harness_tasks + request.ruler_tasks
+        ]
+        asked = f"--suite {request.suite} " * bool(
+            request.suite
+        ) + f"--tasks {','.join(named)} " * bool(named)
         raise InputError(
-            f"{folder if request.data else 'Without --data, this'} lacks {', '.join(missing)}. Nothing was scored.\n"
+            f"{folder if request.data else 'Without --data, this'} lacks {', '.join(missing)}. "
+            "Nothing was scored.\n"
             f"On a machine with a network, run: tokenmill data fetch {asked}--output {folder}"
         )
 
@@ -60,7 +79,9 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
                         raise ValueError("not an object")
     except (OSError, ValueError) as error:
         where = f"{path}, line {number}" if number else path
-        raise InputError(f"{where} cannot be read: {error}. Give JSON Lines in UTF-8, one object on each.") from None
+        raise InputError(
+            f"{where} cannot be read: {error}. Give JSON Lines in UTF-8, one object on each."
+        ) from None
     if not rows:
         raise InputError(f"{path} is empty. Give JSON Lines, one object on each.")
     return rows

@@ -42,7 +42,10 @@ def task_manager(everything: bool = False, include_path: str | None = None) -> A
 
 
 def load_tasks(request: Request) -> dict[str, Any]:
-    """Each task by name, those within a group or tag included. Raises InputError before any is scored."""
+    """Each task by name, those within a group or tag included.
+
+    Raises InputError before any is scored.
+    """
     names = request.harness_tasks
     manager = task_manager(not KNOWN_TASKS.issuperset(names), request.include_path)
     for name in names:
@@ -62,17 +65,27 @@ def load_tasks(request: Request) -> dict[str, Any]:
             except InputError:
                 raise
             except Exception as error:  # a task's own code, its templates, or the client
-                failures.append(f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+                failures.append(
+                    f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+                )
     if failures:
         fix = "Check that the rows have the fields of the task's data set."
-        fix = fix if request.data else "Without a network, use --data with a folder from `tokenmill data fetch`."
-        raise InputError("\n".join(["These tasks cannot be loaded, so nothing was scored:", *failures, fix]))
+        fix = (
+            fix
+            if request.data
+            else "Without a network, use --data with a folder from `tokenmill data fetch`."
+        )
+        raise InputError(
+            "\n".join(["These tasks cannot be loaded, so nothing was scored:", *failures, fix])
+        )
     return tasks
 
 
 @contextmanager
 def _rows_from(request: Request, asked: str) -> Iterator[None]:
-    """Some of lm-eval's tasks are classes that take no configuration, so the one place to step in is `download`."""
+    """Some of lm-eval's tasks are classes that take no configuration, so the one place to step in
+    is `download`.
+    """
     original = ConfigurableTask.download
 
     def download(task: Any, *arguments: Any, **options: Any) -> None:
@@ -90,13 +103,16 @@ def _rows_from(request: Request, asked: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """lm-eval would draw several bars for each task, and warn for every example of what is said once here."""
+    """lm-eval would draw several bars for each task, and warn for every example of what is said
+    once here.
+    """
     logger = logging.getLogger("lm_eval")
     with ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         stack.enter_context(without_library_bars())
-        stack.enter_context(environment(DISABLE_MULTIPROC="1"))  # its bootstrap would fork the model
+        # Its bootstrap would fork the model.
+        stack.enter_context(environment(DISABLE_MULTIPROC="1"))
         stack.enter_context(redirect_stdout(io.StringIO()))
         yield
 
@@ -111,7 +127,9 @@ def hub_answers() -> bool:
 
 @contextmanager
 def offline_unless_the_hub_answers() -> Iterator[None]:
-    """Behind a firewall that drops packets, each data set would otherwise be retried for minutes."""
+    """Behind a firewall that drops packets, each data set would otherwise be retried
+    for minutes.
+    """
     with ExitStack() as stack:
         if not hub_answers():
             log.warning("The Hub does not answer, so only data sets in the cache can be used.")

@@ -1,7 +1,7 @@
 """The Transformers model. Importing this package registers it with the Auto classes.
 
-The model's files are copied into every checkpoint, so this folder stays flat, imports nothing else of tokenmill,
-and reaches its own files only by `from .sibling import name`.
+The model's files are copied into every checkpoint, so this folder stays flat, imports nothing else
+of tokenmill, and reaches its own files only by `from .sibling import name`.
 """
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM

@@ -1,7 +1,7 @@
 """The fields that define a model, and the rules between them.
 
-Only the standard library is imported here, so that a recipe is checked before torch loads. A `#:` comment
-beside or above a field is its meaning in the manual.
+Only the standard library is imported here, so that a recipe is checked before torch loads. A `#:`
+comment beside or above a field is its meaning in the manual.
 """
 
 from dataclasses import dataclass, field
@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 Item = TypeVar("Item")
 RECURRENT = ("kda", "gdn", "gla")
-NOT_RECURRENT = ("attention", "none")  # any other mixer is a subclass of `Recurrent`: one of those, or a plug-in's
-# In a field's annotation: a run that starts from trained weights may change it. The others decide what weights mean.
+# Any other mixer is a subclass of `Recurrent`: one of those, or a plug-in's.
+NOT_RECURRENT = ("attention", "none")
+# In a field's annotation: a run that starts from trained weights may change it. The others decide
+# what weights mean.
 ADJUSTABLE = "adjustable"
 
 
@@ -18,40 +20,55 @@ ADJUSTABLE = "adjustable"
 class Architecture:
     """The defaults are Llama's. Fields left at None are derived from the others."""
 
-    vocab_size: int = 32000  #: In a recipe, by default the tokenizer's, rounded up to a multiple of 64.
-    #: Ids from here on are padding: never predicted, never generated. In a recipe, by default the tokenizer's size.
+    #: In a recipe, by default the tokenizer's, rounded up to a multiple of 64.
+    vocab_size: int = 32000
+    #: Ids from here on are padding: never predicted, never generated. In a recipe, by default the
+    #: tokenizer's size.
     unpadded_vocab_size: Annotated[int | None, ADJUSTABLE] = None
     hidden_size: int = 768  #: The width.
-    intermediate_size: int | None = None  #: By default 8/3 of the width, rounded up to 64; 4 times without a gate.
+    #: By default 8/3 of the width, rounded up to 64; 4 times without a gate.
+    intermediate_size: int | None = None
     num_hidden_layers: int = 12  #: The blocks, each a mixer and an MLP.
-    #: Each layer's mixer: `attention`, `kda`, `gdn`, `gla`, a plug-in's, or after the first layer `none`.
+    #: Each layer's mixer: `attention`, `kda`, `gdn`, `gla`, a plug-in's, or after the first layer
+    #: `none`.
     layer_pattern: list[str] = field(default_factory=lambda: ["attention"])
 
-    num_attention_heads: int | None = None  #: By default one per `head_dim` of the width, or per 64.
-    num_key_value_heads: int | None = None  #: By default as many. Fewer gives grouped-query attention.
+    #: By default one per `head_dim` of the width, or per 64.
+    num_attention_heads: int | None = None
+    #: By default as many. Fewer gives grouped-query attention.
+    num_key_value_heads: int | None = None
     head_dim: int | None = None  #: By default width / heads.
     qk_norm: bool = False  #: RMSNorm on each head's queries and keys.
     attention_bias: bool = False  #: Biases on queries, keys and values.
-    attention_output_bias: bool | None = None  #: One on the output projection; by default as `attention_bias`.
-    attention_scale: float | None = None  #: The factor on the scores; by default 1 / sqrt(`head_dim`).
+    #: One on the output projection; by default as `attention_bias`.
+    attention_output_bias: bool | None = None
+    #: The factor on the scores; by default 1 / sqrt(`head_dim`).
+    attention_scale: float | None = None
     #: A token sees this many, itself included.
     sliding_window: Annotated[int | None, ADJUSTABLE] = None
     #: Each layer's share of `sliding_window`, or `null` for no window.
     window_pattern: Annotated[list[float | None], ADJUSTABLE] = field(default_factory=lambda: [1.0])
-    key_shift: bool = False  #: The part of a key that RoPE leaves alone comes from the token before.
+    #: The part of a key that RoPE leaves alone comes from the token before.
+    key_shift: bool = False
     #: Each layer's table of value embeddings, counted from 0, or `null`.
     value_embedding_pattern: list[int | None] = field(default_factory=lambda: [None])
 
-    linear_num_heads: int | None = None  #: A recurrent mixer's heads; by default width / `linear_key_head_dim`.
-    linear_key_head_dim: int | None = None  #: Its keys' size; by default width / heads, and at most 128.
+    #: A recurrent mixer's heads; by default width / `linear_key_head_dim`.
+    linear_num_heads: int | None = None
+    #: Its keys' size; by default width / heads, and at most 128.
+    linear_key_head_dim: int | None = None
     linear_value_head_dim: int | None = None  #: Its values' size; by default the keys'.
-    linear_conv_kernel_dim: int | None = None  #: The taps of its short convolutions; by default 4, and 0 is none.
+    #: The taps of its short convolutions; by default 4, and 0 is none.
+    linear_conv_kernel_dim: int | None = None
 
-    retrieval_layers: list[int] | None = None  #: Those with cross-attention to retrieved neighbours, counted from 0.
+    #: Those with cross-attention to retrieved neighbours, counted from 0.
+    retrieval_layers: list[int] | None = None
     retrieval_chunk_length: int | None = None  #: With those, the tokens per chunk; by default 64.
-    retrieval_encoder_layers: int | None = None  #: With those, the depth of the neighbours' encoder; by default 2.
+    #: With those, the depth of the neighbours' encoder; by default 2.
+    retrieval_encoder_layers: int | None = None
 
-    position_embedding_type: Literal["rope", "learned", "none"] = "rope"  #: How attention knows positions.
+    #: How attention knows positions.
+    position_embedding_type: Literal["rope", "learned", "none"] = "rope"
     #: In a recipe, by default the longest `seq_len`.
     max_position_embeddings: Annotated[int, ADJUSTABLE] = 2048
     #: As in Transformers, with its scaling types; by default base 10,000.
@@ -60,12 +77,15 @@ class Architecture:
     hidden_act: str = "silu"  #: Any of Transformers' activations; `relu2` is the squared ReLU.
     gated_mlp: bool = True  #: The activation gates a second projection, as in SwiGLU.
     mlp_bias: bool = False  #: Biases in the MLP.
-    norm_type: Literal["rmsnorm", "layernorm"] = "rmsnorm"  #: The norm before each mixer and MLP, and at the end.
+    #: The norm before each mixer and MLP, and at the end.
+    norm_type: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     rms_norm_eps: float = 1e-6  #: The epsilon of either norm type.
     norm_gain: bool = True  #: Norms have learned weights.
     embedding_norm: bool = False  #: A norm follows the embedding.
-    embedding_shortcut: bool = False  #: Each block starts from a learned mix of its input and the embedding.
-    unet_shortcuts: bool = False  #: Each block of the upper half adds the output of its mirror in the lower half.
+    #: Each block starts from a learned mix of its input and the embedding.
+    embedding_shortcut: bool = False
+    #: Each block of the upper half adds the output of its mirror in the lower half.
+    unet_shortcuts: bool = False
     tie_word_embeddings: bool = False  #: The head is the embedding table.
     final_logit_softcapping: float | None = None  #: Logits z become cap x tanh(z / cap).
 
@@ -88,7 +108,10 @@ class Architecture:
         return [pattern[index % len(pattern)] for index in range(self.num_hidden_layers)]
 
     def windows(self, longest: int | None = None) -> list[int | None]:
-        """The tokens that each layer sees, itself included. `longest` stands in for `sliding_window` in a warm-up."""
+        """The tokens that each layer sees, itself included.
+
+        `longest` stands in for `sliding_window` in a warm-up.
+        """
         longest = longest or self.sliding_window
         shares = self.by_layer(self.window_pattern)
         return [max(1, round(longest * share)) if longest and share else None for share in shares]
@@ -116,12 +139,19 @@ class Architecture:
         return int(self.head_dim * share) if self.position_embedding_type == "rope" else 0
 
     def complete(self) -> None:
-        """Derive the fields left at None. Raises ValueError where the fields contradict each other."""
+        """Derive the fields left at None.
+
+        Raises ValueError where the fields contradict each other.
+        """
         self._check_ranges()
         width = self.hidden_size
-        heads = self.num_attention_heads = self.num_attention_heads or max(1, width // (self.head_dim or 64))
+        heads = self.num_attention_heads = self.num_attention_heads or max(
+            1, width // (self.head_dim or 64)
+        )
         if self.head_dim is None and width % heads:
-            nearest = min((n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads))
+            nearest = min(
+                (n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads)
+            )
             raise ValueError(
                 f"num_attention_heads ({heads}) does not divide hidden_size ({width}). "
                 f"Use {nearest} heads, or set head_dim."
@@ -130,8 +160,9 @@ class Architecture:
         self.num_key_value_heads = self.num_key_value_heads or heads
         if heads % self.num_key_value_heads:
             raise ValueError(
-                f"num_key_value_heads ({self.num_key_value_heads}) does not divide num_attention_heads ({heads}). "
-                f"Use one of {[n for n in range(1, heads + 1) if heads % n == 0]}."
+                f"num_key_value_heads ({self.num_key_value_heads}) does not divide "
+                f"num_attention_heads ({heads}). Use one of "
+                f"{[n for n in range(1, heads + 1) if heads % n == 0]}."
             )
         self._check_rotary()
         self._check_patterns()
@@ -140,46 +171,93 @@ class Architecture:
         if self.attention_output_bias is None:
             self.attention_output_bias = self.attention_bias
         if self.is_recurrent:
-            self.linear_key_head_dim = self.linear_key_head_dim or min(128, width // (self.linear_num_heads or 1)) or 1
+            self.linear_key_head_dim = (
+                self.linear_key_head_dim or min(128, width // (self.linear_num_heads or 1)) or 1
+            )
             self.linear_value_head_dim = self.linear_value_head_dim or self.linear_key_head_dim
-            self.linear_num_heads = self.linear_num_heads or max(1, width // self.linear_key_head_dim)
-            self.linear_conv_kernel_dim = 4 if self.linear_conv_kernel_dim is None else self.linear_conv_kernel_dim
+            self.linear_num_heads = self.linear_num_heads or max(
+                1, width // self.linear_key_head_dim
+            )
+            self.linear_conv_kernel_dim = (
+                4 if self.linear_conv_kernel_dim is None else self.linear_conv_kernel_dim
+            )
         if self.retrieval_layers:
             self.retrieval_chunk_length = self.retrieval_chunk_length or 64
             self.retrieval_encoder_layers = self.retrieval_encoder_layers or 2
-            if strays := [index for index in self.retrieval_layers if index not in range(self.num_hidden_layers)]:
+            if strays := [
+                index
+                for index in self.retrieval_layers
+                if index not in range(self.num_hidden_layers)
+            ]:
                 raise ValueError(
-                    f"There is no layer {strays[0]} for retrieval. Choose from 0 to {self.num_hidden_layers - 1}."
+                    f"There is no layer {strays[0]} for retrieval. Choose from 0 to "
+                    f"{self.num_hidden_layers - 1}."
                 )
 
     def _check_ranges(self) -> None:
         for name in (
-            *("vocab_size", "unpadded_vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-            *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps"),
-            *("initializer_range", "embedding_initializer_range", "attention_scale", "sliding_window"),
-            *("final_logit_softcapping", "linear_num_heads", "linear_key_head_dim", "linear_value_head_dim"),
+            *(
+                "vocab_size",
+                "unpadded_vocab_size",
+                "hidden_size",
+                "intermediate_size",
+                "num_hidden_layers",
+            ),
+            *(
+                "num_attention_heads",
+                "num_key_value_heads",
+                "head_dim",
+                "max_position_embeddings",
+                "rms_norm_eps",
+            ),
+            *(
+                "initializer_range",
+                "embedding_initializer_range",
+                "attention_scale",
+                "sliding_window",
+            ),
+            *(
+                "final_logit_softcapping",
+                "linear_num_heads",
+                "linear_key_head_dim",
+                "linear_value_head_dim",
+            ),
             *("retrieval_chunk_length", "retrieval_encoder_layers"),
         ):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
         for name in ("attention_dropout", "hidden_dropout", "embedding_dropout"):
             if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")
+                raise ValueError(
+                    f"{name} must be at least 0 and below 1, not {getattr(self, name)}."
+                )
         if (self.linear_conv_kernel_dim or 0) < 0:
-            raise ValueError(f"linear_conv_kernel_dim must be at least 0, not {self.linear_conv_kernel_dim}.")
+            raise ValueError(
+                f"linear_conv_kernel_dim must be at least 0, not {self.linear_conv_kernel_dim}."
+            )
         if self.position_embedding_type not in ("rope", "learned", "none"):
-            raise ValueError(f"position_embedding_type is rope, learned or none, not {self.position_embedding_type}.")
+            raise ValueError(
+                "position_embedding_type is rope, learned or none, not "
+                f"{self.position_embedding_type}."
+            )
 
     def _check_rotary(self) -> None:
         share = (self.rope_parameters or {}).get("partial_rotary_factor", 1.0)
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"partial_rotary_factor must be above 0 and at most 1, not {share}.")
         if self.position_embedding_type == "rope" and (self.rotary_dim % 2 or not self.rotary_dim):
-            fix = "Set an even head_dim." if share == 1 else "Change head_dim or partial_rotary_factor."
-            raise ValueError(f"RoPE rotates pairs, but a head has {self.rotary_dim} dimensions to rotate. {fix}")
+            fix = (
+                "Set an even head_dim."
+                if share == 1
+                else "Change head_dim or partial_rotary_factor."
+            )
+            raise ValueError(
+                f"RoPE rotates pairs, but a head has {self.rotary_dim} dimensions to rotate. {fix}"
+            )
         if self.key_shift and not 0 < self.rotary_dim < (self.head_dim or 0):
             raise ValueError(
-                "key_shift moves the part of a key that RoPE leaves alone. Use RoPE with partial_rotary_factor=0.5."
+                "key_shift moves the part of a key that RoPE leaves alone. Use RoPE with "
+                "partial_rotary_factor=0.5."
             )
 
     def _check_patterns(self) -> None:
@@ -187,13 +265,29 @@ class Architecture:
             if not getattr(self, f"{name}_pattern"):
                 raise ValueError(f"{name}_pattern is empty. Use [{usual}].")
         if self.layer_pattern[0] == "none":
-            raise ValueError("layer_pattern starts with none, but the first layer keeps the cache's length. Move it.")
+            raise ValueError(
+                "layer_pattern starts with none, but the first layer keeps the cache's length. "
+                "Move it."
+            )
         if any(share is not None and not 0 < share <= 1 for share in self.window_pattern):
-            raise ValueError("window_pattern holds shares of sliding_window. Use numbers above 0 up to 1, or null.")
+            raise ValueError(
+                "window_pattern holds shares of sliding_window. Use numbers above 0 up to 1, or "
+                "null."
+            )
         if self.sliding_window is None and set(self.window_pattern) - {1, None}:
-            raise ValueError("window_pattern holds shares of sliding_window, which is not set. Set it.")
+            raise ValueError(
+                "window_pattern holds shares of sliding_window, which is not set. Set it."
+            )
         tables = self.by_layer(self.value_embedding_pattern)
         if set(tables) - {None} != set(range(self.value_tables)):
-            raise ValueError("value_embedding_pattern leaves a table out. Number them 0, 1, 2 without a gap.")
-        if any(table is not None and mixer != "attention" for table, mixer in zip(tables, self.mixers, strict=True)):
-            raise ValueError("value_embedding_pattern gives a table to a layer without attention. Put null there.")
+            raise ValueError(
+                "value_embedding_pattern leaves a table out. Number them 0, 1, 2 without a gap."
+            )
+        if any(
+            table is not None and mixer != "attention"
+            for table, mixer in zip(tables, self.mixers, strict=True)
+        ):
+            raise ValueError(
+                "value_embedding_pattern gives a table to a layer without attention. Put null "
+                "there."
+            )

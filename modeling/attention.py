@@ -27,9 +27,13 @@ class Attention(SharedInput):
         self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias)
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
-        self.o_proj = ResidualProjection(self.q_proj.out_features, width, bool(config.attention_output_bias))
+        self.o_proj = ResidualProjection(
+            self.q_proj.out_features, width, bool(config.attention_output_bias)
+        )
         self.q_norm, self.k_norm = (
-            RMSNorm(self.head_dim, config.rms_norm_eps, config.norm_gain) if config.qk_norm else nn.Identity()
+            RMSNorm(self.head_dim, config.rms_norm_eps, config.norm_gain)
+            if config.qk_norm
+            else nn.Identity()
             for _ in range(2)
         )
         has_table = config.by_layer(config.value_embedding_pattern)[layer_idx] is not None
@@ -52,7 +56,8 @@ class Attention(SharedInput):
         continued: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        by_head = (*x.shape[:2], -1, self.head_dim)  # -1: a tensor-parallel rank holds only some of the heads
+        # -1: a tensor-parallel rank holds only some of the heads.
+        by_head = (*x.shape[:2], -1, self.head_dim)
         query, key, value = (projected.view(by_head) for projected in self.project(x))
         query, key = self.q_norm(query), self.k_norm(key)
         if self.value_mix is not None and value_embedding is not None:
@@ -69,11 +74,21 @@ class Attention(SharedInput):
             handed_on = nn.functional.pad(key[:, :, :-1, self.shifted_from :], (0, 0, 1, 0))
             key = torch.cat((key[..., : self.shifted_from], handed_on), dim=-1)
 
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, eager_attention_forward
+        )
         dropout = self.config.attention_dropout if self.training else 0.0
-        mixed, weights = attend(self, query, key, value, mask, dropout=dropout, scaling=self.scaling, **kwargs)
+        mixed, weights = attend(
+            self, query, key, value, mask, dropout=dropout, scaling=self.scaling, **kwargs
+        )
         return self.o_proj(mixed.flatten(2)), weights
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Forward and backward FLOPs per token beyond the projections, by the usual count: the row, or the window."""
-        return 12 * self.q_proj.out_features * min(seq_len, self.config.windows()[self.layer_idx] or seq_len)
+        """Forward and backward FLOPs per token beyond the projections, by the usual count: the row,
+        or the window.
+        """
+        return (
+            12
+            * self.q_proj.out_features
+            * min(seq_len, self.config.windows()[self.layer_idx] or seq_len)
+        )

@@ -23,7 +23,9 @@ class Block(GradientCheckpointingLayer):
         self.self_attn = Attention(config, index) if kind == "attention" else None
         self.linear_attn = None if kind in NOT_RECURRENT else Recurrent.named(kind)(config, index)
         retrieving = config.retrieval_layers or []
-        self.retrieval = Retrieval(config, is_first=index == min(retrieving)) if index in retrieving else None
+        self.retrieval = (
+            Retrieval(config, is_first=index == min(retrieving)) if index in retrieving else None
+        )
         self.post_attention_layernorm = build_norm(config)
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)

@@ -14,16 +14,17 @@ from torch import Tensor
 from .fla_operators import FLA_SERIES, convolve, scan_rows
 
 LONGEST_KEY = 256
-# By mixer: the module, the name that its two kernels share, and what the one-token kernel calls the log-decay.
+# By mixer: the module, the name that its two kernels share, and what the one-token kernel calls the
+# log-decay.
 KERNELS = {
     "kda": ("fla.ops.kda", "kda", "g"),
     "gdn": ("fla.ops.gated_delta_rule", "gated_delta_rule", "g"),
     "gla": ("fla.ops.gla", "gla", "gk"),
 }
 CONVOLUTION = "fla.modules.causal_conv1d"
-# The log-decay at a document's start. It leaves 1e-13 of the state, which is below fp32's rounding. The kernels
-# subtract sums of log-decays, so a lower one would cost precision. fla-core's own way, a list of borders, would change
-# its length from batch to batch, and make the host wait.
+# The log-decay at a document's start. It leaves 1e-13 of the state, which is below fp32's rounding.
+# The kernels subtract sums of log-decays, so a lower one would cost precision. fla-core's own way,
+# a list of borders, would change its length from batch to batch, and make the host wait.
 FORGET = -30.0
 
 
@@ -32,19 +33,28 @@ def _load(name: str) -> ModuleType | None:
     """By name, so that Transformers does not demand the package of everyone who loads the model."""
     try:
         return importlib.import_module(name)
-    except (ImportError, OSError, RuntimeError):  # also one that was built for another torch or driver
+    # Also one that was built for another torch or driver.
+    except (ImportError, OSError, RuntimeError):
         return None
 
 
 @torch.compiler.assume_constant_result
 def fla_runs_on(device_type: str, key_width: int, mixer: str = "kda") -> bool:
     modules = (CONVOLUTION, *(module for module, _, _ in KERNELS.values()))
-    return device_type == "cuda" and mixer in KERNELS and key_width <= LONGEST_KEY and all(map(_load, modules))
+    return (
+        device_type == "cuda"
+        and mixer in KERNELS
+        and key_width <= LONGEST_KEY
+        and all(map(_load, modules))
+    )
 
 
 @torch.compiler.assume_constant_result
 def has_operators() -> bool:
-    """Whether our operators fit this fla-core. A checkpoint may meet any other, and then calls its public functions."""
+    """Whether our operators fit this fla-core.
+
+    A checkpoint may meet any other, and then calls its public functions.
+    """
     return getattr(_load("fla"), "__version__", "").startswith(f"{FLA_SERIES}.")
 
 
@@ -65,7 +75,10 @@ def fla_scan(
     state: Tensor | None = None,
     keeps_state: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """As `recurrence.scan`, but this normalises and scales q and k. `starts` marks each document's first token."""
+    """As `recurrence.scan`, but this normalises and scales q and k.
+
+    `starts` marks each document's first token.
+    """
     if starts is not None:
         log_decay = log_decay.masked_fill(starts[..., None, None], FORGET)
     if mixer == "gdn":
@@ -74,7 +87,13 @@ def fla_scan(
         return scan_rows(q, k, v, log_decay, beta), None
 
     module, name, decay_name = KERNELS[mixer]
-    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "initial_state": state, "output_final_state": keeps_state}
+    arguments: dict[str, Any] = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "initial_state": state,
+        "output_final_state": keeps_state,
+    }
     if beta is not None:
         arguments |= {"beta": beta, "use_qk_l2norm_in_kernel": True}
     if q.shape[1] == 1 and not torch.is_grad_enabled():
@@ -88,7 +107,9 @@ def _call(module: str, kernel: str, **arguments: Any) -> tuple[Tensor, Tensor | 
 
 
 def fla_convolve(x: Tensor, weight: Tensor, starts: Tensor | None) -> Tensor | None:
-    """The causal convolution of [batch, time, channels] with its SiLU, or None where no kernel takes it."""
+    """The causal convolution of [batch, time, channels] with its SiLU, or None where no kernel
+    takes it.
+    """
     if x.shape[-1] % 8 == 0 and has_cuda_convolution(weight.shape[1]):
         documents = None if starts is None else starts.cumsum(1, dtype=torch.int32)
         return convolve(x, weight, documents, by_cuda=True)

@@ -1,7 +1,9 @@
-"""fla-core's forward and backward kernels as torch operators, so that a compiled block stays one graph.
+"""fla-core's forward and backward kernels as torch operators, so that a compiled block stays one
+graph.
 
-fla-core's public functions opt out of compilation. These call the functions beneath them, whose signatures are those
-of `FLA_SERIES`. Every shape follows from the inputs' shapes, so nothing here makes the host wait for the GPU.
+fla-core's public functions opt out of compilation. These call the functions beneath them, whose
+signatures are those of `FLA_SERIES`. Every shape follows from the inputs' shapes, so nothing here
+makes the host wait for the GPU.
 """
 
 from importlib import import_module
@@ -12,7 +14,8 @@ from torch import Tensor
 
 FLA_SERIES = "0.6"
 CHUNK = 64
-# A process may hold this file several times, from tokenmill and from checkpoints of any age. Each gets a namespace.
+# A process may hold this file several times, from tokenmill and from checkpoints of any age. Each
+# gets a namespace.
 NAMESPACE = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in __name__)
 
 WHOLE_ROWS: dict[str, Any] = {"initial_state": None, "chunk_size": CHUNK}
@@ -25,12 +28,22 @@ def _packed(*tensors: Tensor) -> list[Tensor]:
 
 @torch.library.custom_op(f"{NAMESPACE}::delta_rule", mutates_args=())
 def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
-    """The output, then what the backward pass needs. g is shaped as k for KDA, and as beta for Gated DeltaNet."""
+    """The output, then what the backward pass needs. g is shaped as k for KDA, and as beta for
+    Gated DeltaNet.
+    """
     q, k, v, g, beta = _packed(q, k, v, g, beta)
     with torch.cuda.device_of(q):
         normalize = import_module("fla.modules.norm.l2norm").l2norm_fwd
         (q, q_rstd), (k, k_rstd) = normalize(q), normalize(k)
-        arguments = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "scale": k.shape[-1] ** -0.5, **WHOLE_ROWS}
+        arguments = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "g": g,
+            "beta": beta,
+            "scale": k.shape[-1] ** -0.5,
+            **WHOLE_ROWS,
+        }
         if g.dim() == 4:
             kernel = import_module("fla.ops.kda.chunk_fwd").chunk_kda_fwd
             output, _, summed_g, *scores = kernel(**arguments, output_final_state=False)[:5]
@@ -46,13 +59,27 @@ def _delta_rule_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor)
         return [x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)]
 
     scores = [k.new_empty(*beta.shape, CHUNK) for _ in range(2 if g.dim() == 4 else 1)]
-    return [v.new_empty(v.shape), *normalized(q), *normalized(k), g.new_empty(g.shape, dtype=torch.float32), *scores]
+    return [
+        v.new_empty(v.shape),
+        *normalized(q),
+        *normalized(k),
+        g.new_empty(g.shape, dtype=torch.float32),
+        *scores,
+    ]
 
 
 @torch.library.custom_op(f"{NAMESPACE}::delta_rule_backward", mutates_args=())
 def _delta_rule_backward(grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tensor]) -> list[Tensor]:
     grad, v, beta, q, q_rstd, k, k_rstd, summed_g, *scores = _packed(grad, v, beta, *kept)
-    arguments = {"q": q, "k": k, "v": v, "g": summed_g, "beta": beta, "scale": k.shape[-1] ** -0.5, **WHOLE_ROWS}
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "g": summed_g,
+        "beta": beta,
+        "scale": k.shape[-1] ** -0.5,
+        **WHOLE_ROWS,
+    }
     with torch.cuda.device_of(q):
         if summed_g.dim() == 4:
             kernel = import_module("fla.ops.kda.chunk_bwd").chunk_kda_bwd
@@ -63,11 +90,15 @@ def _delta_rule_backward(grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tenso
         q_grad, k_grad, v_grad, beta_grad, g_grad = grads[:5]
         through_norm = import_module("fla.modules.norm.l2norm").l2norm_bwd
         q_grad, k_grad = through_norm(q, q_rstd, q_grad), through_norm(k, k_rstd, k_grad)
-    return _packed(q_grad.to(q), k_grad.to(k), v_grad.to(v), g_grad.to(summed_g), beta_grad.to(beta))
+    return _packed(
+        q_grad.to(q), k_grad.to(k), v_grad.to(v), g_grad.to(summed_g), beta_grad.to(beta)
+    )
 
 
 @_delta_rule_backward.register_fake
-def _delta_rule_backward_shapes(grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tensor]) -> list[Tensor]:
+def _delta_rule_backward_shapes(
+    grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tensor]
+) -> list[Tensor]:
     q, _, k, _, summed_g, *_ = kept
     return [x.new_empty(x.shape) for x in (q, k, v, summed_g, beta)]
 
@@ -91,7 +122,15 @@ _delta_rule.register_autograd(_differentiate_delta_rule, setup_context=_keep_for
 def _gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> list[Tensor]:
     """The output, then what the backward pass needs."""
     q, k, v, g = _packed(q, k, v, g)
-    arguments = {"q": q, "k": k, "v": v, "g": g, "g_cumsum": None, "scale": k.shape[-1] ** -0.5, **WHOLE_ROWS}
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "g": g,
+        "g_cumsum": None,
+        "scale": k.shape[-1] ** -0.5,
+        **WHOLE_ROWS,
+    }
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_fwd
         summed_g, scores, _, _, output = kernel(**arguments, output_final_state=False)
@@ -105,9 +144,19 @@ def _gla_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> list[Tensor]:
 
 
 @torch.library.custom_op(f"{NAMESPACE}::gla_backward", mutates_args=())
-def _gla_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, summed_g: Tensor, scores: Tensor) -> list[Tensor]:
+def _gla_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, summed_g: Tensor, scores: Tensor
+) -> list[Tensor]:
     grad, q, k, v, summed_g, scores = _packed(grad, q, k, v, summed_g, scores)
-    arguments = {"q": q, "k": k, "v": v, "g": None, "g_cumsum": summed_g, "scale": k.shape[-1] ** -0.5, **WHOLE_ROWS}
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "g": None,
+        "g_cumsum": summed_g,
+        "scale": k.shape[-1] ** -0.5,
+        **WHOLE_ROWS,
+    }
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_bwd
         q_grad, k_grad, v_grad, g_grad, _ = kernel(**arguments, h=None, A=scores, do=grad, dht=None)
@@ -143,21 +192,29 @@ def scan_rows(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor |
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    """[batch, channels, time], aligned as causal-conv1d demands. A slice of a fused projection needs no copy."""
-    is_aligned = x.stride(2) == 1 and not any(step % 8 for step in (x.stride(0), x.stride(1), x.storage_offset()))
+    """[batch, channels, time], aligned as causal-conv1d demands.
+
+    A slice of a fused projection needs no copy.
+    """
+    is_aligned = x.stride(2) == 1 and not any(
+        step % 8 for step in (x.stride(0), x.stride(1), x.storage_offset())
+    )
     return (x if is_aligned else x.clone(memory_format=torch.contiguous_format)).mT
 
 
 @torch.library.custom_op(f"{NAMESPACE}::convolve", mutates_args=())
 def convolve(x: Tensor, weight: Tensor, documents: Tensor | None, by_cuda: bool) -> Tensor:
-    """The causal convolution of [batch, time, channels] with its SiLU, by causal-conv1d or by fla-core.
+    """The causal convolution of [batch, time, channels] with its SiLU, by causal-conv1d or by
+    fla-core.
 
     Only causal-conv1d takes `documents`, which numbers each token's document in int32.
     """
     weight = weight.contiguous()
     if by_cuda:
         kernel = import_module("causal_conv1d.cpp_functions").causal_conv1d_fwd_function
-        output = kernel(x=_channels_last(x), weight=weight, seq_idx=documents, final_states_out=None, **NO_BIAS)
+        output = kernel(
+            x=_channels_last(x), weight=weight, seq_idx=documents, final_states_out=None, **NO_BIAS
+        )
         return output.mT.contiguous()
     assert documents is None
     kernel = import_module("fla.modules.causal_conv1d").causal_conv1d_fwd
@@ -177,7 +234,12 @@ def _convolve_backward(
     weight = weight.contiguous()
     if by_cuda:
         kernel = import_module("causal_conv1d.cpp_functions").causal_conv1d_bwd_function
-        tensors = {"x": _channels_last(x), "weight": weight, "dout": _channels_last(grad), "seq_idx": documents}
+        tensors = {
+            "x": _channels_last(x),
+            "weight": weight,
+            "dout": _channels_last(grad),
+            "seq_idx": documents,
+        }
         x_grad, weight_grad, *_ = kernel(
             **tensors, dx=None, dfinal_states=None, return_dinitial_states=False, **NO_BIAS
         )

@@ -1,6 +1,7 @@
 """The head and the cross-entropy as one operation that never holds all the logits.
 
-Rows go through in chunks. A chunk's gradient is formed while its logits are at hand, so nothing is computed twice.
+Rows go through in chunks. A chunk's gradient is formed while its logits are at hand, so nothing is
+computed twice.
 """
 
 from collections.abc import Callable
@@ -13,15 +14,19 @@ from .matmul import linear, suits_onednn
 
 IGNORE = -100
 SoftmaxLoss = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # as `_softmax_loss_in_place`
-Score = Callable[[Tensor, Tensor, int, float | None, Tensor | None], tuple[Tensor, Tensor]]  # as `score_logits`
-ScoreChunk = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # the same, from the logits and the targets alone
-HeadPass = Callable[[Tensor, Tensor, Tensor, ScoreChunk, Tensor | None], tuple[Tensor, Tensor]]  # as `head_pass`
+# As `score_logits`.
+Score = Callable[[Tensor, Tensor, int, float | None, Tensor | None], tuple[Tensor, Tensor]]
+# The same, from the logits and the targets alone.
+ScoreChunk = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# As `head_pass`.
+HeadPass = Callable[[Tensor, Tensor, Tensor, ScoreChunk, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def chunk_tokens(vocab_size: int, width: int, device_type: str) -> int:
     """Large enough for efficient products: 8M logits on a CPU, and 1 GB of them in bf16 on a GPU.
 
-    Each chunk also adds to the head's whole gradient. So a chunk may be as large as that, which saves passes over it.
+    Each chunk also adds to the head's whole gradient. So a chunk may be as large as that, which
+    saves passes over it.
     """
     logits = 2**23 if device_type == "cpu" else 2**29
     return max(256, max(logits // vocab_size, 2 * width) // 256 * 256)
@@ -38,7 +43,9 @@ def fused_cross_entropy(
     widest: int | None = None,
     through_head: HeadPass | None = None,
 ) -> Tensor:
-    """The summed fp32 loss of `hidden @ weight.T` on `targets`. Rows of `weight` past `real_vocab_size` are padding.
+    """The summed fp32 loss of `hidden @ weight.T` on `targets`.
+
+    Rows of `weight` past `real_vocab_size` are padding.
 
     Logits z become `cap * tanh(z / cap) + offsets`, where those are given.
     `score` replaces `score_logits`, and `through_head` replaces `head_pass`.
@@ -46,21 +53,29 @@ def fused_cross_entropy(
     """
 
     def score_chunk(logits: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-        return (score or score_logits)(logits, chunk_targets, min(real_vocab_size, len(weight)), cap, offsets)
+        return (score or score_logits)(
+            logits, chunk_targets, min(real_vocab_size, len(weight)), cap, offsets
+        )
 
     wants_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     rows = chunk_tokens(widest or len(weight), weight.shape[1], hidden.device.type)
     trained_pass = (through_head or head_pass) if wants_gradients else None
-    return _FusedCrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), score_chunk, rows, trained_pass)
+    return _FusedCrossEntropy.apply(
+        hidden.flatten(0, -2), weight, targets.flatten(), score_chunk, rows, trained_pass
+    )
 
 
 def head_pass(
     x: Tensor, weight: Tensor, targets: Tensor, score: ScoreChunk, weight_grad: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss and its gradient by the hidden states. That by the weight is added to `weight_grad`."""
+    """A chunk's summed loss and its gradient by the hidden states.
+
+    That by the weight is added to `weight_grad`.
+    """
     loss, logits_grad = score(_logits(x, weight), targets)
     logits_grad = logits_grad[:, : len(weight)]
-    counts = (targets != IGNORE)[:, None]  # masking the narrow side of each product spares a pass over the logits
+    # Masking the narrow side of each product spares a pass over the logits.
+    counts = (targets != IGNORE)[:, None]
     if weight_grad is not None:
         _add_product(weight_grad, logits_grad.T, x * counts)
     return loss, linear(logits_grad, weight.T) * counts
@@ -69,7 +84,8 @@ def head_pass(
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif left.is_cuda and left.dtype == torch.bfloat16 and not torch.version.hip:  # cuBLAS adds to fp32 by itself
+    # cuBLAS adds to fp32 by itself.
+    elif left.is_cuda and left.dtype == torch.bfloat16 and not torch.version.hip:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total.add_(left @ right)
@@ -78,7 +94,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(x, weight):
         return linear(x, weight)
-    # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. The score takes these for padding.
+    # Rows that lie a multiple of 4 kB apart evict each other from a CPU's cache. The score takes
+    # these for padding.
     spare = 16 if x.device.type == "cpu" and len(weight) % 1024 == 0 else 0
     logits = x.new_empty(len(x), len(weight) + spare)
     torch.mm(x, weight.T, out=logits[:, : len(weight)])
@@ -93,7 +110,10 @@ def score_logits(
     offsets: Tensor | None,
     softmax_loss: SoftmaxLoss | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A chunk's summed loss, and its gradient by the logits for rows that count. Overwrites `logits`."""
+    """A chunk's summed loss, and its gradient by the logits for rows that count.
+
+    Overwrites `logits`.
+    """
     dtype, logits = logits.dtype, logits.float()
     if cap:
         slope = 1 - logits.div_(cap).tanh_().square()
@@ -105,7 +125,9 @@ def score_logits(
     return loss, (gradient.mul_(slope) if cap else gradient).to(dtype)
 
 
-def _softmax_loss_fusable(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
+def _softmax_loss_fusable(
+    logits: Tensor, targets: Tensor, real_vocab_size: int
+) -> tuple[Tensor, Tensor]:
     """Without gathers and scatters, so that it compiles to one kernel."""
     ids = torch.arange(logits.shape[1], device=logits.device)
     log_p = logits.masked_fill(ids >= real_vocab_size, -torch.inf).log_softmax(-1)
@@ -113,10 +135,13 @@ def _softmax_loss_fusable(logits: Tensor, targets: Tensor, real_vocab_size: int)
     return -torch.where(is_target, log_p, 0.0).sum(), log_p.exp() - is_target.float()
 
 
-def _softmax_loss_in_place(logits: Tensor, targets: Tensor, real_vocab_size: int) -> tuple[Tensor, Tensor]:
+def _softmax_loss_in_place(
+    logits: Tensor, targets: Tensor, real_vocab_size: int
+) -> tuple[Tensor, Tensor]:
     logits[:, real_vocab_size:] = -torch.inf
     columns = targets.clamp(min=0)[:, None]
-    # The top logit has the top probability, so the two give the normaliser without another pass of exponentials.
+    # The top logit has the top probability, so the two give the normaliser without another pass of
+    # exponentials.
     margins = logits.amax(-1, keepdim=True) - logits.gather(1, columns)
     probabilities = torch.softmax(logits, -1, out=logits)
     losses = margins - probabilities.amax(-1, keepdim=True).log()
@@ -136,12 +161,16 @@ class _FusedCrossEntropy(torch.autograd.Function):
         trained_pass: HeadPass | None,
     ) -> Tensor:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        )
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden if trained_pass else hidden[:0])
         weight_grad = None
         if trained_pass and weight.requires_grad:  # a sum over several chunks is kept in fp32
-            weight_grad = torch.zeros_like(weight, dtype=torch.float32 if len(hidden) > rows else dtype)
+            weight_grad = torch.zeros_like(
+                weight, dtype=torch.float32 if len(hidden) > rows else dtype
+            )
         with torch.autocast(device, enabled=False):
             weight = weight.to(dtype)
             for start in range(0, len(hidden), rows):
@@ -149,7 +178,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 if trained_pass is None:
                     total += score(_logits(x, weight), y)[0]
                     continue
-                loss, hidden_grad[start : start + rows] = trained_pass(x, weight, y, score, weight_grad)
+                loss, hidden_grad[start : start + rows] = trained_pass(
+                    x, weight, y, score, weight_grad
+                )
                 total += loss
         ctx.gradients = hidden_grad, weight_grad
         return total
@@ -158,4 +189,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second backward pass must fail
-        return hidden_grad.mul_(scale), weight_grad if weight_grad is None else weight_grad.mul_(scale), *[None] * 4
+        return (
+            hidden_grad.mul_(scale),
+            weight_grad if weight_grad is None else weight_grad.mul_(scale),
+            *[None] * 4,
+        )

@@ -13,7 +13,8 @@ from .matmul import linear
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        # Under autocast a head's input is bf16 and the gain fp32, a mix that torch's fused kernel does not take.
+        # Under autocast a head's input is bf16 and the gain fp32, a mix that torch's fused kernel
+        # does not take.
         gain = self.weight.to(x.dtype) if self.elementwise_affine else None
         return nn.functional.rms_norm(x, self.normalized_shape, gain, self.eps).to(x.dtype)
 
@@ -56,9 +57,12 @@ class Embedding(nn.Embedding):
 def look_up(ids: Tensor, table: Tensor) -> Tensor:
     """As `nn.functional.embedding`, but a row's gradient is summed in fp32.
 
-    A GPU does that anyway. A CPU sums in the table's own format, where a frequent token's sum soon stops growing.
+    A GPU does that anyway. A CPU sums in the table's own format, where a frequent token's sum soon
+    stops growing.
     """
-    needs_care = table.is_cpu and table.itemsize == 2 and table.requires_grad and torch.is_grad_enabled()
+    needs_care = (
+        table.is_cpu and table.itemsize == 2 and table.requires_grad and torch.is_grad_enabled()
+    )
     if not needs_care or torch.compiler.is_compiling():  # compiled code sums in fp32 too
         return nn.functional.embedding(ids, table)
     distinct, places = ids.unique(return_inverse=True)
@@ -67,13 +71,17 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
 
 
 class SharedInput(nn.Module):
-    """A module with linear layers that read the same input. A trainer can have them run as one product.
+    """A module with linear layers that read the same input.
 
-    That is not the default, since it bypasses the layers themselves, which adapters and quantizers replace.
+    A trainer can have them run as one product.
+
+    That is not the default, since it bypasses the layers themselves, which adapters and quantizers
+    replace.
     """
 
     is_fused = False
-    joined_weight: Tensor | None = None  # the layers' weights, one below the other, where a trainer keeps them so
+    # The layers' weights, one below the other, where a trainer keeps them so.
+    joined_weight: Tensor | None = None
 
     @property
     def projections(self) -> list[nn.Linear]:
@@ -99,7 +107,9 @@ class Head(nn.Linear):
 
 
 class ResidualProjection(nn.Linear):
-    """A linear layer whose output is added to the residual stream, so that its start may shrink with depth."""
+    """A linear layer whose output is added to the residual stream, so that its start may shrink
+    with depth.
+    """
 
 
 class ZeroProjection(ResidualProjection):
@@ -128,17 +138,34 @@ class MLP(SharedInput):
 
 
 def matmul_flops(*modules: nn.Module | None) -> int:
-    """The training FLOPs of one token in all their linear layers. A frozen one spares its weight's gradient."""
-    linears = (part for module in modules if module for part in module.modules() if isinstance(part, nn.Linear))
-    return sum((4 + 2 * each.weight.requires_grad) * each.in_features * each.out_features for each in linears)
+    """The training FLOPs of one token in all their linear layers.
+
+    A frozen one spares its weight's gradient.
+    """
+    linears = (
+        part
+        for module in modules
+        if module
+        for part in module.modules()
+        if isinstance(part, nn.Linear)
+    )
+    return sum(
+        (4 + 2 * each.weight.requires_grad) * each.in_features * each.out_features
+        for each in linears
+    )
 
 
 def initialize(
-    tensor: Tensor, module: nn.Module, name: str, config: TokenmillConfig, generator: torch.Generator | None = None
+    tensor: Tensor,
+    module: nn.Module,
+    name: str,
+    config: TokenmillConfig,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """Fill `tensor` as the parameter `name` of `module` starts.
 
-    Only `nn.init` may write here: Transformers makes those calls skip the weights that it has just loaded.
+    Only `nn.init` may write here: Transformers makes those calls skip the weights that it has just
+    loaded.
     """
     if own_way := getattr(module, "draw", None):
         return own_way(tensor, name, generator)
@@ -153,7 +180,9 @@ def initialize(
     if isinstance(module, Head) and config.zero_init and not config.tie_word_embeddings:
         return nn.init.zeros_(tensor)
     spread = config.initializer_range
-    if isinstance(module, nn.Embedding) or (isinstance(module, Head) and config.tie_word_embeddings):
+    if isinstance(module, nn.Embedding) or (
+        isinstance(module, Head) and config.tie_word_embeddings
+    ):
         spread = config.embedding_initializer_range or spread
     if isinstance(module, ResidualProjection) and config.depth_scaled_init:
         spread /= math.sqrt(2 * config.num_hidden_layers)

@@ -13,10 +13,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .configuration_tokenmill import TokenmillConfig
 from .short_convolution import Layout
 
-# Transformers renamed the cache within the range of versions that we support. `forward` takes both names.
+# Transformers renamed the cache within the range of versions that we support. `forward` takes both
+# names.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 FLEX_BLOCK = 128
-TILED = "tokenmill_tiled"  # the trainer's attention on a CPU, which takes the first key that each query sees
+# The trainer's attention on a CPU, which takes the first key that each query sees.
+TILED = "tokenmill_tiled"
 
 
 def masks_by_window(
@@ -27,7 +29,10 @@ def masks_by_window(
     position_ids: Tensor | None,
     windows: Collection[int | None],
 ) -> dict[int | None, Any]:
-    """A mask for each window, in the form that the configured attention takes. The window None has no limit."""
+    """A mask for each window, in the form that the configured attention takes.
+
+    The window None has no limit.
+    """
     if "attention" not in config.mixers:
         return dict.fromkeys(windows)
     kernel = config._attn_implementation or "eager"
@@ -35,17 +40,24 @@ def masks_by_window(
     is_plain = given is None and cache is None
     if kernel == TILED and is_plain:
         return {window: _first_visible(x, position_ids, window).int() for window in windows}
-    if "flash" in kernel and is_plain:  # Transformers would make the host wait, to find documents that it then ignores
+    # Transformers would make the host wait, to find documents that it then ignores.
+    if "flash" in kernel and is_plain:
         return dict.fromkeys(windows)
     if kernel == "flex_attention" and is_plain:
         return {window: block_mask(_first_visible(x, position_ids, window)) for window in windows}
     if kernel == "flex_attention":
         overlays = {window: window and sliding_window_overlay(window) for window in windows}
-        return {w: create_causal_mask(config, x, **arguments, and_mask_function=limit) for w, limit in overlays.items()}
+        return {
+            w: create_causal_mask(config, x, **arguments, and_mask_function=limit)
+            for w, limit in overlays.items()
+        }
     causal = create_causal_mask(config, x, **arguments)
     if "flash" in kernel:  # takes its window as a number
         return dict.fromkeys(windows, causal)
-    return {window: causal if window is None else _narrowed(causal, window, x, cache) for window in windows}
+    return {
+        window: causal if window is None else _narrowed(causal, window, x, cache)
+        for window in windows
+    }
 
 
 def _narrowed(causal: Tensor | None, window: int, x: Tensor, cache: Cache | None) -> Tensor | None:
@@ -53,11 +65,18 @@ def _narrowed(causal: Tensor | None, window: int, x: Tensor, cache: Cache | None
     length = int(past) + x.shape[1] if causal is None else causal.shape[-1]
     if length <= window:
         return causal
-    queries, keys = torch.arange(x.shape[1], device=x.device)[:, None] + past, torch.arange(length, device=x.device)
+    queries, keys = (
+        torch.arange(x.shape[1], device=x.device)[:, None] + past,
+        torch.arange(length, device=x.device),
+    )
     near = keys > queries - window
     if causal is None:
         return (near & (keys <= queries))[None, None]
-    return causal & near if causal.dtype == torch.bool else causal.masked_fill(~near, torch.finfo(causal.dtype).min)
+    return (
+        causal & near
+        if causal.dtype == torch.bool
+        else causal.masked_fill(~near, torch.finfo(causal.dtype).min)
+    )
 
 
 def _first_visible(x: Tensor, position_ids: Tensor | None, window: int | None) -> Tensor:
@@ -71,7 +90,8 @@ def _first_visible(x: Tensor, position_ids: Tensor | None, window: int | None) -
 
 
 def block_mask(first: Tensor) -> BlockMask:
-    """FlexAttention's mask from the blocks' corners alone, without a pass over all pairs of a long row.
+    """FlexAttention's mask from the blocks' corners alone, without a pass over all pairs of a long
+    row.
 
     Window and documents are data in it, so that changing them compiles nothing.
     """
@@ -83,18 +103,25 @@ def block_mask(first: Tensor) -> BlockMask:
     whole = (starts < starts[:, None]) & (starts >= by_block[..., -1:])
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        return blocks.sum(-1, dtype=torch.int32), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+        return blocks.sum(-1, dtype=torch.int32), blocks.int().argsort(
+            dim=-1, descending=True, stable=True
+        ).int()
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first[row, query])
 
     return BlockMask.from_kv_blocks(
-        *listed(touched & ~whole), *listed(whole), BLOCK_SIZE=FLEX_BLOCK, mask_mod=sees, seq_lengths=(length, length)
+        *listed(touched & ~whole),
+        *listed(whole),
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=sees,
+        seq_lengths=(length, length),
     )
 
 
 def continued(length: int, given: Tensor | None, position_ids: Tensor | None) -> Tensor | None:
-    """[batch, time]: whether the next token goes on from this one, which is then neither padding nor a document's end.
+    """[batch, time]: whether the next token goes on from this one, which is then neither padding
+    nor a document's end.
 
     None where that holds for all.
     """
@@ -105,10 +132,14 @@ def continued(length: int, given: Tensor | None, position_ids: Tensor | None) ->
     return in_sequence if result is None else result & in_sequence
 
 
-def layout_of(x: Tensor, given: Tensor | None, cache: Cache | None, position_ids: Tensor | None) -> Layout:
+def layout_of(
+    x: Tensor, given: Tensor | None, cache: Cache | None, position_ids: Tensor | None
+) -> Layout:
     """What the masks say to attention, for the recurrent mixers."""
     if given is not None and len(given.shape) == 2:
         return Layout(is_real=given[:, -x.shape[1] :].bool())
     if position_ids is None or cache is not None:
         return Layout()
-    return Layout(starts=(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).expand(x.shape[:2]))
+    return Layout(
+        starts=(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).expand(x.shape[:2])
+    )

@@ -1,7 +1,8 @@
 """fp32 matrix products by the oneDNN in torch, on the CPUs where that outruns its MKL.
 
-torch hands a product to MKL and a convolution to oneDNN. So where gradients are needed, a linear layer is run as a
-convolution of one pixel. Where none are, oneDNN's own product takes any number of rows, and a weight packed in advance.
+torch hands a product to MKL and a convolution to oneDNN. So where gradients are needed, a linear
+layer is run as a convolution of one pixel. Where none are, oneDNN's own product takes any number of
+rows, and a weight packed in advance.
 """
 
 from dataclasses import dataclass
@@ -11,11 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # a Hub model may meet an older torch
-ONEDNN_IS_FASTER = bool(_CPU.get("sse4a")) and torch.backends.cpu.get_cpu_capability() == "AVX512"  # only AMD has SSE4a
-FEWEST_ROWS, NARROWEST = 1024, 256  # each call rearranges the weight, which smaller products do not earn back
+# A Hub model may meet an older torch.
+_CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+# Only AMD has SSE4a.
+ONEDNN_IS_FASTER = bool(_CPU.get("sse4a")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Each call rearranges the weight, which smaller products do not earn back.
+FEWEST_ROWS, NARROWEST = 1024, 256
 IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
-# Without gradients. Fewer rows only wait for memory, and a smaller product does not earn back the call.
+# Without gradients. Fewer rows only wait for memory, and a smaller product does not earn back the
+# call.
 FEWEST_DIRECT_ROWS, FEWEST_MULTIPLICATIONS = 4, 2**23
 
 
@@ -26,7 +31,8 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `nn.functional.linear`."""
     if ONEDNN_IS_FASTER and _suits_convolution(x, weight):
-        images = x.reshape(IMAGES, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)  # channels last, so nothing is copied
+        # Channels last, so nothing is copied.
+        images = x.reshape(IMAGES, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
         output = nn.functional.conv2d(images, weight[:, :, None, None], bias)
         return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
     if ONEDNN_IS_FASTER and _suits_direct_product(x, weight):
@@ -37,24 +43,37 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def use_onednn(model: nn.Module, packed_bytes: int = 0) -> None:
     """Sends the model's linear layers to oneDNN, for the inputs where that is faster.
 
-    Up to `packed_bytes` of weights get a second copy in oneDNN's own layout, when first used without gradients.
+    Up to `packed_bytes` of weights get a second copy in oneDNN's own layout, when first used
+    without gradients.
     """
     if not ONEDNN_IS_FASTER:
         return
     for layer in model.modules():
-        has_plain_forward = type(layer).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(layer)
+        has_plain_forward = type(layer).forward in (
+            nn.Linear.forward,
+            Conv1D.forward,
+        ) and "forward" not in vars(layer)
         if has_plain_forward:
             packed_bytes -= _weight_of(layer).nbytes
             layer.forward = MethodType(_packed_forward if packed_bytes >= 0 else _forward, layer)
 
 
 def _is_fp32_on_cpu(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def _suits_convolution(x: Tensor, weight: Tensor) -> bool:
     rows = x.shape[:-1].numel()
-    return _is_fp32_on_cpu(x, weight) and rows >= FEWEST_ROWS and rows % IMAGES == 0 and min(weight.shape) >= NARROWEST
+    return (
+        _is_fp32_on_cpu(x, weight)
+        and rows >= FEWEST_ROWS
+        and rows % IMAGES == 0
+        and min(weight.shape) >= NARROWEST
+    )
 
 
 def _suits_direct_product(x: Tensor, weight: Tensor) -> bool:
@@ -65,7 +84,8 @@ def _suits_direct_product(x: Tensor, weight: Tensor) -> bool:
 
 
 def _direct_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # "none": no activation after it
+    # "none": no activation after it.
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _weight_of(layer: nn.Linear | Conv1D) -> Tensor:
@@ -92,7 +112,10 @@ def _packed_forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     if not _suits_direct_product(x, weight):
         return linear(x, weight, layer.bias)
     packed = vars(layer).get("packed")
-    if packed is None or not packed.is_copy_of(layer.weight):  # quantizing changes weights between passes
+    # Quantizing changes weights between passes.
+    if packed is None or not packed.is_copy_of(layer.weight):
         reordered = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
-        packed = vars(layer)["packed"] = _Packed(reordered, layer.weight.detach(), layer.weight._version)
+        packed = vars(layer)["packed"] = _Packed(
+            reordered, layer.weight.detach(), layer.weight._version
+        )
     return _direct_product(x, packed.weight, layer.bias)

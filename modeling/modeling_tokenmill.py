@@ -31,23 +31,36 @@ class TokenmillPreTrainedModel(PreTrainedModel):
     _supports_flex_attn = True
     _supports_attention_backend = True
     _no_split_modules: ClassVar[list[str]] = ["Block"]
-    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["A_log", "dt_bias"]  # a decay's error compounds
-    _can_record_outputs: ClassVar[dict[str, type]] = {"hidden_states": Block, "attentions": Attention}
+    # A decay's error compounds.
+    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["A_log", "dt_bias"]
+    _can_record_outputs: ClassVar[dict[str, type]] = {
+        "hidden_states": Block,
+        "attentions": Attention,
+    }
 
     def _init_weights(self, module: nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             initialize(parameter, module, name, self.config)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """A parameter's first value, from the seed and its name alone: the same however the model is sharded."""
+        """A parameter's first value, from the seed and its name alone: the same however the model
+        is sharded.
+        """
         digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
         owner, _, leaf = name.rpartition(".")
-        return initialize(torch.empty(shape), self.get_submodule(owner), leaf, self.config, generator)
+        return initialize(
+            torch.empty(shape), self.get_submodule(owner), leaf, self.config, generator
+        )
 
-    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any
+    ) -> nn.Embedding:
         if new_num_tokens is not None and self.config.value_tables:
-            raise ValueError("A model with value embeddings cannot change its vocabulary. Train with the larger one.")
+            raise ValueError(
+                "A model with value embeddings cannot change its vocabulary. Train with the "
+                "larger one."
+            )
         embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if new_num_tokens is not None:
             self.config.unpadded_vocab_size = new_num_tokens
@@ -59,7 +72,9 @@ class TokenmillModel(TokenmillPreTrainedModel):
         super().__init__(config)
         positions, width = config.position_embedding_type, config.hidden_size
         self.embed_tokens = Embedding(config.vocab_size, width)
-        self.embed_positions = Embedding(config.max_position_embeddings, width) if positions == "learned" else None
+        self.embed_positions = (
+            Embedding(config.max_position_embeddings, width) if positions == "learned" else None
+        )
         assert config.num_key_value_heads and config.head_dim
         self.embed_values = nn.ModuleList(
             Embedding(config.vocab_size, config.num_key_value_heads * config.head_dim)
@@ -68,7 +83,9 @@ class TokenmillModel(TokenmillPreTrainedModel):
         self.embedding_norm = build_norm(config) if config.embedding_norm else nn.Identity()
         self.rotary = Rotary(config) if positions == "rope" else None
         self.dropout = nn.Dropout(config.embedding_dropout)
-        self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(
+            Block(config, index) for index in range(config.num_hidden_layers)
+        )
         self.norm = build_norm(config)
         self.gradient_checkpointing = False
         self.post_init()
@@ -88,20 +105,28 @@ class TokenmillModel(TokenmillPreTrainedModel):
         retrieval_cache: RetrievalCache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Without a mask or a cache, `position_ids` that restart mark documents, and attention stays within each.
+        """Without a mask or a cache, `position_ids` that restart mark documents, and attention
+        stays within each.
 
-        `sliding_window` replaces the configuration's for this call. `neighbor_ids` is [batch, chunks, neighbours,
-        tokens], for each chunk that these tokens complete, with -1 for padding; without it nothing is retrieved.
+        `sliding_window` replaces the configuration's for this call. `neighbor_ids` is [batch,
+        chunks, neighbours, tokens], for each chunk that these tokens complete, with -1 for padding;
+        without it nothing is retrieved.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
         if input_ids is None and self.embed_values:
-            raise ValueError("This model looks its value embeddings up by token. Give input_ids, not inputs_embeds.")
+            raise ValueError(
+                "This model looks its value embeddings up by token. Give input_ids, not "
+                "inputs_embeds."
+            )
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         padding = attention_mask
         if isinstance(attention_mask, dict):  # from `generate` with a static cache
-            padding, attention_mask = attention_mask.get("linear_attention"), attention_mask.get("full_attention")
+            padding, attention_mask = (
+                attention_mask.get("linear_attention"),
+                attention_mask.get("full_attention"),
+            )
         if self.config.is_recurrent:
             kwargs["layout"] = layout_of(x, padding, cache, position_ids)
         windows = self.config.windows(sliding_window)
@@ -111,7 +136,9 @@ class TokenmillModel(TokenmillPreTrainedModel):
             kwargs["continued"] = continued(x.shape[1], attention_mask, position_ids)
         positions = position_ids
         if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)[None] + (cache.get_seq_length() if cache else 0)
+            positions = torch.arange(x.shape[1], device=x.device)[None] + (
+                cache.get_seq_length() if cache else 0
+            )
         use_cache = self.config.use_cache if use_cache is None else use_cache
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             cache = None  # a recomputed block would write to it twice
@@ -126,10 +153,17 @@ class TokenmillModel(TokenmillPreTrainedModel):
         if self.config.embedding_shortcut:
             kwargs["embedding"] = x
         values = dict(enumerate(table(input_ids) for table in self.embed_values))
-        neighbors = None if neighbor_ids is None else self._embed_neighbors(neighbor_ids, x, cache, retrieval_cache)
+        neighbors = (
+            None
+            if neighbor_ids is None
+            else self._embed_neighbors(neighbor_ids, x, cache, retrieval_cache)
+        )
         tables, skips = self.config.by_layer(self.config.value_embedding_pattern), list[Tensor]()
         for block, window, table in zip(self.layers, windows, tables, strict=True):
-            own = {"mask": masks[window], "value_embedding": None if table is None else values[table]}
+            own = {
+                "mask": masks[window],
+                "value_embedding": None if table is None else values[table],
+            }
             if window and "flash" in self.config._attn_implementation:
                 own["sliding_window"] = window
             skip = skips.pop() if block.skip_scale else None
@@ -138,27 +172,43 @@ class TokenmillModel(TokenmillPreTrainedModel):
                 x, neighbors = block(x, skip, neighbors, retrieval_cache, **own, **kwargs)
             else:
                 x = block(x, skip, **own, **kwargs)
-            if self.config.unet_shortcuts and not block.skip_scale and len(skips) < len(self.layers) // 2:
+            if (
+                self.config.unet_shortcuts
+                and not block.skip_scale
+                and len(skips) < len(self.layers) // 2
+            ):
                 skips.append(x)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **{CACHE: cache})
 
-    def _embed_neighbors(self, ids: Tensor, x: Tensor, cache: Cache | None, kept: RetrievalCache | None) -> Neighbors:
+    def _embed_neighbors(
+        self, ids: Tensor, x: Tensor, cache: Cache | None, kept: RetrievalCache | None
+    ) -> Neighbors:
         if not (self.config.retrieval_layers and (size := self.config.retrieval_chunk_length)):
             raise ValueError("This model has no retrieval layers. Leave neighbor_ids out.")
         offset = kept.length if kept else 0
         if offset != int(cache.get_seq_length() if cache else 0):
-            raise ValueError("To go on from a cache with neighbours, give every call the same retrieval_cache.")
+            raise ValueError(
+                "To go on from a cache with neighbours, give every call the same retrieval_cache."
+            )
         chunks = (offset % size + x.shape[1]) // size
         if ids.dim() != 4 or ids.shape[:2] != (len(x), chunks):
-            raise ValueError(f"neighbor_ids is {list(ids.shape)}. Give [{len(x)}, {chunks}, neighbours, tokens].")
+            raise ValueError(
+                f"neighbor_ids is {list(ids.shape)}. Give [{len(x)}, {chunks}, neighbours, tokens]."
+            )
         if kept:
             kept.length += x.shape[1]
-        return Neighbors(self.dropout(self.embedding_norm(self.embed_tokens(ids.clamp(min=0)))), ids >= 0, offset)
+        return Neighbors(
+            self.dropout(self.embedding_norm(self.embed_tokens(ids.clamp(min=0)))), ids >= 0, offset
+        )
 
     def _check_length(self, length: int, positions: Tensor) -> None:
         limit = self.config.max_position_embeddings
-        if length > limit and int(positions.max()) >= limit:  # padded or packed rows may be longer than their positions
-            raise ValueError(f"This model has learned positions for {limit} tokens, not {length}. Shorten the input.")
+        # Padded or packed rows may be longer than their positions.
+        if length > limit and int(positions.max()) >= limit:
+            raise ValueError(
+                f"This model has learned positions for {limit} tokens, not {length}. Shorten the "
+                "input."
+            )
 
 
 class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
@@ -186,10 +236,21 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         return_logits: bool = True,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As Transformers' causal models. With labels and `return_logits=False`, the logits are never held whole."""
-        shift_labels = kwargs.pop("shift_labels", None)  # not a named argument, or Trainer would demand it as a label
+        """As Transformers' causal models.
+
+        With labels and `return_logits=False`, the logits are never held whole.
+        """
+        # Not a named argument, or Trainer would demand it as a label.
+        shift_labels = kwargs.pop("shift_labels", None)
         body = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, past_key_values, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache,
+            past_key_values,
+            **kwargs,
         )
         real_vocab_size = self.config.real_vocab_size
         cap = self.config.final_logit_softcapping
@@ -198,7 +259,9 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
 
         logits = loss = None
         if return_logits or (shift_labels is not None and not self._has_plain_head()):
-            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            kept = (
+                slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            )
             logits = self.lm_head(body.last_hidden_state[:, kept])
             logits = cap * torch.tanh(logits / cap) if cap else logits
             logits[..., real_vocab_size:] = torch.finfo(logits.dtype).min
@@ -209,8 +272,12 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
                     body.last_hidden_state, self.lm_head.weight, targets, real_vocab_size, cap=cap
                 )
             else:
-                loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-            loss = loss / ((targets != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch)
+                loss = nn.functional.cross_entropy(
+                    logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
+                )
+            loss = loss / (
+                (targets != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch
+            )
         return CausalLMOutputWithPast(
             loss=loss,
             logits=logits if return_logits else None,
@@ -220,15 +287,20 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         )
 
     def _has_plain_head(self) -> bool:
-        """The fused loss reads the head's weight, and would pass by an adapter, a quantizer or a hook."""
+        """The fused loss reads the head's weight, and would pass by an adapter, a quantizer or a
+        hook.
+        """
         head = self.lm_head
         has_hooks = bool(head._forward_hooks or head._forward_pre_hooks)
         return type(head) is Head and "forward" not in vars(head) and not has_hooks
 
     def flops_per_token(self, seq_len: int, neighbors: int = 0) -> int:
-        """Training FLOPs: 6 per weight of a matrix product, the head included, plus what mixers and retrieval add."""
+        """Training FLOPs: 6 per weight of a matrix product, the head included, plus what mixers and
+        retrieval add.
+        """
         total, goes_back = matmul_flops(self.lm_head), self.model.embed_tokens.weight.requires_grad
-        for block in self.model.layers:  # no backward pass reaches those below the first trained tensor
+        # No backward pass reaches those below the first trained tensor.
+        for block in self.model.layers:
             assert isinstance(block, Block)
             goes_back |= any(parameter.requires_grad for parameter in block.parameters())
             total += block.flops(seq_len, neighbors) // (1 if goes_back else 2)

@@ -1,4 +1,5 @@
-"""The recurrence behind KDA, Gated DeltaNet and GLA, in plain PyTorch: by chunks, and one token at a time.
+"""The recurrence behind KDA, Gated DeltaNet and GLA, in plain PyTorch: by chunks, and one token at
+a time.
 
 Each head has a state S of [key width, value width]. For each token, in this order:
 
@@ -6,9 +7,9 @@ Each head has a state S of [key width, value width]. For each token, in this ord
     S = S + k (beta * (v - S' k))'       the delta rule; without beta, S = S + k v'
     output = S' q
 
-The usual chunkwise form takes exponentials of differences of summed log-decays, which overflow if they are split
-and cost chunk x chunk x width if they are not. This one only multiplies decays, which are at most 1. So nothing can
-overflow, and a decay of 0 cuts a document off exactly.
+The usual chunkwise form takes exponentials of differences of summed log-decays, which overflow if
+they are split and cost chunk x chunk x width if they are not. This one only multiplies decays,
+which are at most 1. So nothing can overflow, and a decay of 0 cuts a document off exactly.
 """
 
 import torch
@@ -18,7 +19,9 @@ from torch.nn.functional import pad
 CHUNK = 32  # a power of two
 
 
-def step(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
+def step(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor
+) -> tuple[Tensor, Tensor]:
     """One token: as `scan`, without the time dimension."""
     state = state * decay[..., None]
     written = v[..., None, :]
@@ -33,14 +36,16 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     """The outputs, shaped as `v`, and the last state. Time and memory are linear in the length.
 
-    q, k and v are [batch, time, heads, width]; decay is as k, or has width 1; beta is [batch, time, heads]; the state
-    is [batch, heads, key width, value width]. All have one type, fp32 or better.
+    q, k and v are [batch, time, heads, width]; decay is as k, or has width 1; beta is [batch, time,
+    heads]; the state is [batch, heads, key width, value width]. All have one type, fp32 or better.
     """
     batch, length, heads, _ = k.shape
     if state is None:
         state = k.new_zeros(batch, heads, k.shape[-1], v.shape[-1])
     if length == 1:
-        output, state = step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], None if beta is None else beta[:, 0], state)
+        output, state = step(
+            q[:, 0], k[:, 0], v[:, 0], decay[:, 0], None if beta is None else beta[:, 0], state
+        )
         return output[:, None], state
     size = min(CHUNK, 1 << (length - 1).bit_length())
 
@@ -50,7 +55,8 @@ def scan(
         return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
 
     q, k, v = in_chunks(q), in_chunks(k), in_chunks(v)
-    # The delta rule reads the state twice: with the query, and with the key, to see what is stored there already.
+    # The delta rule reads the state twice: with the query, and with the key, to see what is stored
+    # there already.
     readers = q[..., None, :] if beta is None else torch.stack((q, k), dim=-2)
     scores, readers, writers, total_decay = _within_chunks(readers, k, in_chunks(decay, 1.0))
     query_scores, *key_scores = scores.unbind(-2)
@@ -63,22 +69,29 @@ def scan(
         ).unbind()
 
     state, outputs = state.flatten(0, 1), []
-    chunks = (x.unbind() for x in (readers.flatten(2, 3), writers.mT, total_decay.mT, v, query_scores))
+    chunks = (
+        x.unbind() for x in (readers.flatten(2, 3), writers.mT, total_decay.mT, v, query_scores)
+    )
     for reader, writer, fading, written, score, solution in zip(*chunks, solutions, strict=True):
         output = torch.bmm(reader, state)
         if solution is not None:
             output, stored = output.unflatten(1, (size, 2)).unbind(2)
             written = torch.bmm(solution, written - stored)
-        outputs.append(torch.baddbmm(output, score, written).unflatten(0, (batch, heads)).transpose(1, 2))
+        outputs.append(
+            torch.baddbmm(output, score, written).unflatten(0, (batch, heads)).transpose(1, 2)
+        )
         state = (state * fading).baddbmm_(writer, written)
     return torch.cat(outputs, dim=1)[:, :length], state.unflatten(0, (batch, heads))
 
 
-def _within_chunks(readers: Tensor, keys: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What does not depend on the state, for readers of [..., size, count, width] and keys of [..., size, width].
+def _within_chunks(
+    readers: Tensor, keys: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What does not depend on the state, for readers of [..., size, count, width] and keys of [...,
+    size, width].
 
-    Gives the readers' scores on each earlier key, [..., size, count, size]; the readers decayed from the chunk's start;
-    the keys decayed to its end; and the whole chunk's decay.
+    Gives the readers' scores on each earlier key, [..., size, count, size]; the readers decayed
+    from the chunk's start; the keys decayed to its end; and the whole chunk's decay.
     """
     if decay.shape[-1] > 1:
         return _merge_blocks(readers, keys, decay)
@@ -88,22 +101,30 @@ def _within_chunks(readers: Tensor, keys: Tensor, decay: Tensor) -> tuple[Tensor
     return scores * between, readers * from_start, keys * to_end, total
 
 
-def _merge_blocks(readers: Tensor, keys: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _merge_blocks(
+    readers: Tensor, keys: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Neighbouring blocks of 1, 2, 4... tokens merge, until one is left.
 
-    In a block, readers are decayed from its start and keys to its end. So the scores of a right block on its left
-    neighbour are one plain product.
+    In a block, readers are decayed from its start and keys to its end. So the scores of a right
+    block on its left neighbour are one plain product.
     """
     *outer, size, count, width = readers.shape
-    readers = (readers * decay[..., None, :]).reshape(-1, count, width)  # each is [blocks, its rows, width]
+    # Each is [blocks, its rows, width].
+    readers = (readers * decay[..., None, :]).reshape(-1, count, width)
     keys, total = keys.reshape(-1, 1, width), decay.reshape(-1, 1, width)
     scores = readers.new_zeros(len(readers), count, 1)
     for _ in range(size.bit_length() - 1):
-        (left_readers, right_readers), (left_keys, right_keys), (left_total, right_total), (upper, lower) = (
-            x.unflatten(0, (-1, 2)).unbind(1) for x in (readers, keys, total, scores)
-        )
+        (
+            (left_readers, right_readers),
+            (left_keys, right_keys),
+            (left_total, right_total),
+            (upper, lower),
+        ) = (x.unflatten(0, (-1, 2)).unbind(1) for x in (readers, keys, total, scores))
         across = torch.bmm(right_readers, left_keys.mT)
-        scores = torch.cat((pad(upper, (0, upper.shape[-1])), torch.cat((across, lower), dim=2)), dim=1)
+        scores = torch.cat(
+            (pad(upper, (0, upper.shape[-1])), torch.cat((across, lower), dim=2)), dim=1
+        )
         readers = torch.cat((left_readers, right_readers * left_total), dim=1)
         keys = torch.cat((left_keys * right_total, right_keys), dim=1)
         total = left_total * right_total

@@ -1,4 +1,7 @@
-"""The recurrent mixers: KDA, Gated DeltaNet and GLA. They differ in their decay, their write and their output gate."""
+"""The recurrent mixers: KDA, Gated DeltaNet and GLA.
+
+They differ in their decay, their write and their output gate.
+"""
 
 import math
 from typing import Any, ClassVar
@@ -18,14 +21,17 @@ from .short_convolution import Layout, ShortConvolution
 
 
 class Decay(nn.Module):
-    """From a projection's output to a log-decay: a rate for each head, times a step that depends on the token."""
+    """From a projection's output to a log-decay: a rate for each head, times a step that depends on
+    the token.
+    """
 
     def __init__(self, heads: int, width: int, lowest_rate: float) -> None:
         super().__init__()
         self.heads, self.lowest_rate = heads, lowest_rate
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads * width))
-        # By parameter, from a trainer that has to round them to half precision: what that took from the fp32 values.
+        # By parameter, from a trainer that has to round them to half precision: what that took from
+        # the fp32 values.
         self.rounding_errors: dict[str, Tensor] = {}
 
     def forward(self, a: Tensor) -> Tensor:
@@ -34,15 +40,20 @@ class Decay(nn.Module):
 
     def in_fp32(self, name: str) -> Tensor:
         value = getattr(self, name)
-        if value.dtype == torch.float32 or not self.rounding_errors:  # some engines leave it in fp32 themselves
+        # Some engines leave it in fp32 themselves.
+        if value.dtype == torch.float32 or not self.rounding_errors:
             return value.float()
         return value.float() + self.rounding_errors[name]
 
     def draw(self, tensor: Tensor, name: str, generator: torch.Generator | None) -> Tensor:
         """A parameter's first value, drawn in fp32, since half precision can round a rate to 0."""
-        share = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)
+        share = torch.rand(
+            tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device
+        )
         if name == "A_log":
-            return initialization.copy_(tensor, (self.lowest_rate + share * (16 - self.lowest_rate)).log())
+            return initialization.copy_(
+                tensor, (self.lowest_rate + share * (16 - self.lowest_rate)).log()
+            )
         step = (math.log(0.001) + share * math.log(100)).exp()
         return initialization.copy_(tensor, step.expm1().log())  # the inverse of softplus
 
@@ -53,7 +64,13 @@ def _low_rank(width: int, rank: int, out: int, bias: bool) -> nn.Module:
 
 @torch.compiler.disable  # the loop over chunks would be unrolled
 def _plain_scan(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None, starts: Tensor | None, state: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None,
+    starts: Tensor | None,
+    state: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As `fla_scan`, in PyTorch and in fp32."""
     q, k, decay = q.float(), k.float(), log_decay.exp()
@@ -79,29 +96,44 @@ class Recurrent(SharedInput):
     def __init_subclass__(cls) -> None:
         if "kind" not in vars(cls):  # it is only a base for others
             return
-        is_taken = cls.kind in NOT_RECURRENT or (cls.kind in RECURRENT and cls.kind in Recurrent.by_kind)
+        is_taken = cls.kind in NOT_RECURRENT or (
+            cls.kind in RECURRENT and cls.kind in Recurrent.by_kind
+        )
         if is_taken:  # stored models must find under that name what they were trained with
-            raise ValueError(f"There is a mixer named {cls.kind} already. Give {cls.__name__} another `kind`.")
+            raise ValueError(
+                f"There is a mixer named {cls.kind} already. Give {cls.__name__} another `kind`."
+            )
         Recurrent.by_kind[cls.kind] = cls
 
     @staticmethod
     def named(kind: str) -> type["Recurrent"]:
         if kind not in Recurrent.by_kind:
             raise ValueError(
-                f"The mixer {kind} comes from a plug-in that is not imported. Name its file in the recipe's "
-                "`plugins` or as `tokenmill --plugin FILE COMMAND`, or import it first."
+                f"The mixer {kind} comes from a plug-in that is not imported. Name its file in "
+                "the recipe's `plugins` or as `tokenmill --plugin FILE COMMAND`, or import it "
+                "first."
             )
         return Recurrent.by_kind[kind]
 
     def __init__(self, config: TokenmillConfig, layer_idx: int) -> None:
         super().__init__()
-        assert config.linear_num_heads and config.linear_key_head_dim and config.linear_value_head_dim
-        self.layer_idx, self.heads, self.width = layer_idx, config.linear_num_heads, config.hidden_size
+        assert (
+            config.linear_num_heads and config.linear_key_head_dim and config.linear_value_head_dim
+        )
+        self.layer_idx, self.heads, self.width = (
+            layer_idx,
+            config.linear_num_heads,
+            config.hidden_size,
+        )
         self.key_width, self.value_width = config.linear_key_head_dim, config.linear_value_head_dim
         sizes = [self.heads * width for width in (self.key_width, self.key_width, self.value_width)]
-        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(self.width, size, bias=False) for size in sizes)
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(self.width, size, bias=False) for size in sizes
+        )
         taps = config.linear_conv_kernel_dim
-        self.q_conv, self.k_conv, self.v_conv = (ShortConvolution(size, taps) if taps else None for size in sizes)
+        self.q_conv, self.k_conv, self.v_conv = (
+            ShortConvolution(size, taps) if taps else None for size in sizes
+        )
         self.build_gates()
         self.o_norm = RMSNorm(self.value_width, config.rms_norm_eps)
         self.o_proj = ResidualProjection(sizes[2], self.width, bias=False)
@@ -120,7 +152,9 @@ class Recurrent(SharedInput):
     def gate(self, z: Tensor) -> Tensor:
         return silu(z)
 
-    def forward(self, x: Tensor, layout: Layout, cache: Cache | None, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, x: Tensor, layout: Layout, cache: Cache | None, **_: Any
+    ) -> tuple[Tensor, None]:
         if cache is not None:
             self._check(cache)
         on_fla = fla_runs_on(x.device.type, self.key_width, self.kind)
@@ -128,7 +162,10 @@ class Recurrent(SharedInput):
         q = self._convolve(q, self.q_conv, layout, cache, 0, on_fla).unflatten(-1, (self.heads, -1))
         k = self._convolve(k, self.k_conv, layout, cache, 1, on_fla).unflatten(-1, (self.heads, -1))
         v = self._convolve(v, self.v_conv, layout, cache, 2, on_fla).unflatten(-1, (self.heads, -1))
-        log_decay, beta = self.log_decay(x), None if self.b_proj is None else self.b_proj(x).sigmoid()
+        log_decay, beta = (
+            self.log_decay(x),
+            None if self.b_proj is None else self.b_proj(x).sigmoid(),
+        )
         if layout.is_real is not None:  # padding neither writes nor lets the state fade
             k, log_decay = (values * layout.is_real[..., None, None] for values in (k, log_decay))
         mixed = self._scan(q, k, v, log_decay, beta, layout, cache, on_fla)
@@ -138,16 +175,30 @@ class Recurrent(SharedInput):
     def _check(self, cache: Cache) -> None:
         state = cache.layers[self.layer_idx] if self.layer_idx < len(cache.layers) else None
         if not hasattr(state, "recurrent_states"):
-            raise ValueError("This cache has no room for a recurrent state. Use DynamicCache(config=model.config).")
+            raise ValueError(
+                "This cache has no room for a recurrent state. Use "
+                "DynamicCache(config=model.config)."
+            )
         if getattr(state, "record_past", False):
-            raise ValueError("A recurrent state cannot be rolled back. Generate without an assistant or prompt lookup.")
+            raise ValueError(
+                "A recurrent state cannot be rolled back. Generate without an assistant or "
+                "prompt lookup."
+            )
 
     def _convolve(
-        self, x: Tensor, taps: ShortConvolution | None, layout: Layout, cache: Cache | None, slot: int, on_fla: bool
+        self,
+        x: Tensor,
+        taps: ShortConvolution | None,
+        layout: Layout,
+        cache: Cache | None,
+        slot: int,
+        on_fla: bool,
     ) -> Tensor:
         if taps is None:
             if cache is not None and slot == 0:  # the cache counts its tokens by these calls
-                cache.update_conv_state(x[..., :1].mT.detach(), self.layer_idx, 0, conv_kernel_size=1)
+                cache.update_conv_state(
+                    x[..., :1].mT.detach(), self.layer_idx, 0, conv_kernel_size=1
+                )
             return x if self.b_proj is None else silu(x)
         if on_fla and cache is None and layout.is_real is None:
             convolved = fla_convolve(x, taps.weight, layout.starts)
@@ -168,7 +219,9 @@ class Recurrent(SharedInput):
     ) -> Tensor:
         state = None if cache is None else cache.layers[self.layer_idx].recurrent_states[0]
         if on_fla:
-            mixed, state = fla_scan(self.kind, q, k, v, log_decay, beta, layout.starts, state, cache is not None)
+            mixed, state = fla_scan(
+                self.kind, q, k, v, log_decay, beta, layout.starts, state, cache is not None
+            )
         else:
             mixed, state = _plain_scan(q, k, v, log_decay, beta, layout.starts, state)
         if cache is not None:
@@ -177,8 +230,12 @@ class Recurrent(SharedInput):
         return mixed
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Forward and backward FLOPs per token beyond the projections: the state's reads and its write."""
-        return 6 * (2 if self.b_proj is None else 3) * self.heads * self.key_width * self.value_width
+        """Forward and backward FLOPs per token beyond the projections: the state's reads and its
+        write.
+        """
+        return (
+            6 * (2 if self.b_proj is None else 3) * self.heads * self.key_width * self.value_width
+        )
 
 
 class KDA(Recurrent):
@@ -187,10 +244,14 @@ class KDA(Recurrent):
     kind = "kda"
 
     def build_gates(self) -> None:
-        self.f_proj = _low_rank(self.width, self.value_width, self.heads * self.key_width, bias=False)
+        self.f_proj = _low_rank(
+            self.width, self.value_width, self.heads * self.key_width, bias=False
+        )
         self.decay = Decay(self.heads, self.key_width, lowest_rate=1.0)
         self.b_proj = nn.Linear(self.width, self.heads, bias=False)
-        self.g_proj = _low_rank(self.width, self.value_width, self.heads * self.value_width, bias=True)
+        self.g_proj = _low_rank(
+            self.width, self.value_width, self.heads * self.value_width, bias=True
+        )
 
     def log_decay(self, x: Tensor) -> Tensor:
         return self.decay(self.f_proj(x))

@@ -13,7 +13,8 @@ LENGTH_DEPENDENT_TYPES = ("dynamic", "longrope")
 class Rotary:
     """Gives cos and sin for positions, always in fp32.
 
-    The frequencies are no buffer: `model.to(bfloat16)` would round one, and loading would leave it unset.
+    The frequencies are no buffer: `model.to(bfloat16)` would round one, and loading would leave it
+    unset.
     """
 
     def __init__(self, config: TokenmillConfig) -> None:
@@ -22,7 +23,10 @@ class Rotary:
         self.kind = config.rope_parameters["rope_type"]
         self.base = config.rope_parameters["rope_theta"]
         if self.kind != "default" and self.kind not in ROPE_INIT_FUNCTIONS:
-            raise ValueError(f"rope_type {self.kind!r} is unknown. Use default, {', '.join(ROPE_INIT_FUNCTIONS)}.")
+            raise ValueError(
+                f"rope_type {self.kind!r} is unknown. Use default, "
+                f"{', '.join(ROPE_INIT_FUNCTIONS)}."
+            )
         self._by_device: dict[torch.device, tuple[Tensor, float]] = {}
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,11 +44,15 @@ class Rotary:
         if self.kind != "default":
             return ROPE_INIT_FUNCTIONS[self.kind](self.config, device=device, seq_len=length)
         width = self.config.rotary_dim
-        return 1.0 / self.base ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width), 1.0
+        return 1.0 / self.base ** (
+            torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
+        ), 1.0
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch, time, heads, dim]."""
+    """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch,
+    time, heads, dim].
+    """
     half = cos.shape[-1]
     groups, rest = divmod(x.shape[-1], 2 * half)
     if rest:

@@ -1,4 +1,6 @@
-"""The short causal convolution in front of a recurrent mixer, and what it must know of padding and documents."""
+"""The short causal convolution in front of a recurrent mixer, and what it must know of padding and
+documents.
+"""
 
 from dataclasses import dataclass
 
@@ -10,40 +12,57 @@ from transformers.cache_utils import Cache
 
 @dataclass
 class Layout:
-    """Where the rows of one call have padding or start a document. Each is [batch, time], or None if they do not."""
+    """Where the rows of one call have padding or start a document.
+
+    Each is [batch, time], or None if they do not.
+    """
 
     is_real: Tensor | None = None
     starts: Tensor | None = None
 
 
 class ShortConvolution(nn.Module):
-    """Holds a filter for each channel. As a matrix, so that Muon and the engines need no third dimension."""
+    """Holds a filter for each channel.
+
+    As a matrix, so that Muon and the engines need no third dimension.
+    """
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, width))
 
-    def forward(self, x: Tensor, layout: Layout, cache: Cache | None, layer: int, slot: int) -> Tensor:
-        """[batch, time, channels], with SiLU. `slot` tells this convolution's state from the layer's others."""
+    def forward(
+        self, x: Tensor, layout: Layout, cache: Cache | None, layer: int, slot: int
+    ) -> Tensor:
+        """[batch, time, channels], with SiLU.
+
+        `slot` tells this convolution's state from the layer's others.
+        """
         width, state = self.weight.shape[1], cache.layers[layer] if cache is not None else None
         if state is not None and state.has_previous_state[slot]:
             inputs = torch.cat((state.conv_states[slot].mT, x), dim=1)
         else:
             inputs = pad(x, (0, 0, width, 0))
-        if layout.is_real is not None:  # padding moves to the front, so that real tokens follow each other
+        # Padding moves to the front, so that real tokens follow each other.
+        if layout.is_real is not None:
             order = pad(layout.is_real, (width, 0), value=True).byte().argsort(dim=1, stable=True)
             inputs = inputs.take_along_dim(order[..., None], dim=1)
         if cache is not None and state is not None:
-            cache.update_conv_state(x.mT, layer, slot, conv_kernel_size=width)  # this also counts the tokens
+            # This also counts the tokens.
+            cache.update_conv_state(x.mT, layer, slot, conv_kernel_size=width)
             state.conv_states[slot].copy_(inputs[:, -width:].mT.detach())
 
         length, taps = x.shape[1], self.weight.T.to(x.dtype).contiguous()
-        documents = None if layout.starts is None else pad(layout.starts.cumsum(1), (width, 0))[..., None]
+        documents = (
+            None if layout.starts is None else pad(layout.starts.cumsum(1), (width, 0))[..., None]
+        )
         output = inputs[:, width:] * taps[-1]
         for lag in range(1, width):
             earlier = inputs.narrow(1, width - lag, length)
             if documents is not None:
-                earlier = earlier * (documents.narrow(1, width - lag, length) == documents[:, width:])
+                earlier = earlier * (
+                    documents.narrow(1, width - lag, length) == documents[:, width:]
+                )
             output = output.addcmul(earlier, taps[-1 - lag])
         if layout.is_real is not None:
             places = (order.argsort(dim=1)[:, width:] - width).clamp(min=0)

@@ -13,9 +13,28 @@ from .architecture import Architecture
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
 LLAMA_FIELDS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
-    *("num_key_value_heads", "hidden_act", "max_position_embeddings", "rope_parameters", "rms_norm_eps"),
-    *("attention_bias", "mlp_bias", "attention_dropout", "initializer_range", "tie_word_embeddings"),
+    *(
+        "vocab_size",
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "head_dim",
+    ),
+    *(
+        "num_key_value_heads",
+        "hidden_act",
+        "max_position_embeddings",
+        "rope_parameters",
+        "rms_norm_eps",
+    ),
+    *(
+        "attention_bias",
+        "mlp_bias",
+        "attention_dropout",
+        "initializer_range",
+        "tie_word_embeddings",
+    ),
 )
 LLAMA_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -73,33 +92,53 @@ FIXED_FIELDS = {
 
 
 def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
-    """The `TokenmillConfig` fields of the same model. Raises ValueError, naming the field, where there is none."""
+    """The `TokenmillConfig` fields of the same model.
+
+    Raises ValueError, naming the field, where there is none.
+    """
     is_ours = config.model_type == "tokenmill"
     for name, honoured in ({"quantization_config": None} if is_ours else FIXED_FIELDS).items():
         if (value := getattr(config, name, None)) not in (None, honoured):
-            raise ValueError(f"its config has {name}={value!r}, which tokenmill's model cannot honour")
+            raise ValueError(
+                f"its config has {name}={value!r}, which tokenmill's model cannot honour"
+            )
     fields = {name: getattr(config, name, None) for name in TOKEN_IDS}
     if is_ours:
         return fields | {name: getattr(config, name) for name in Architecture.__dataclass_fields__}
     if (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0) != 1.0:
-        raise ValueError(f"its config has a partial_rotary_factor, which {config.model_type} itself does not honour")
+        raise ValueError(
+            f"its config has a partial_rotary_factor, which {config.model_type} itself does not "
+            "honour"
+        )
     if config.model_type == "gpt2":
-        return fields | {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()} | GPT2_STYLE
+        return (
+            fields
+            | {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()}
+            | GPT2_STYLE
+        )
     if config.model_type in LLAMA_FAMILY:
         fields |= {name: getattr(config, name) for name in LLAMA_FIELDS if hasattr(config, name)}
         return fields | LLAMA_FAMILY[config.model_type]
-    raise ValueError(f"its model_type is {config.model_type}, not one of tokenmill, gpt2, {', '.join(LLAMA_FAMILY)}")
+    raise ValueError(
+        f"its model_type is {config.model_type}, not one of tokenmill, gpt2, "
+        f"{', '.join(LLAMA_FAMILY)}"
+    )
 
 
 def stored_name(model_type: str, stored: Collection[str], name: str) -> str:
-    """Of the tensor that holds our parameter `name`. A model saved without its head has no prefix."""
+    """Of the tensor that holds our parameter `name`.
+
+    A model saved without its head has no prefix.
+    """
     if model_type != "gpt2" or name == "lm_head.weight":
         return name if name in stored else name.removeprefix("model.")
     theirs = _in_gpt2(name)[2]
     return theirs if theirs in stored else f"transformer.{theirs}"
 
 
-def weight_from(model_type: str, stored: Collection[str], read: Callable[[str], Tensor], name: str) -> Tensor:
+def weight_from(
+    model_type: str, stored: Collection[str], read: Callable[[str], Tensor], name: str
+) -> Tensor:
     """Our parameter `name`, from the tensors that a model of `model_type` has `stored`."""
     tensor = read(stored_name(model_type, stored, name))
     if model_type != "gpt2" or name == "lm_head.weight":
@@ -114,7 +153,9 @@ def weight_from(model_type: str, stored: Collection[str], read: Callable[[str], 
 
 def weights_for(model_type: str, ours: Mapping[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
     """The tensors that a model of `model_type` stores, without the padding past `vocab_size`."""
-    weights = {name: w[:vocab_size] if name in VOCABULARY_TENSORS else w for name, w in ours.items()}
+    weights = {
+        name: w[:vocab_size] if name in VOCABULARY_TENSORS else w for name, w in ours.items()
+    }
     if model_type != "gpt2":
         return weights
     parts = {name: [weights.pop(name)] for name in ("lm_head.weight",) if name in weights}

@@ -1,4 +1,7 @@
-"""All that a model folder holds around its weights and their configuration. It travels with them as one object."""
+"""All that a model folder holds around its weights and their configuration.
+
+It travels with them as one object.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -16,7 +19,10 @@ from tokenmill.release.locate import LICENSE_FILES
 GENERATION = "generation_config.json"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Of words, numbers, spaces and scripts that tokenizers treat in different ways.
-PROBES = ("Hello world", " It's 12345.6  na\u00efve e\u0301\n\n\tdef f(x):\r\n \u4f60\u597d \U0001f642 ")
+PROBES = (
+    "Hello world",
+    " It's 12345.6  na\u00efve e\u0301\n\n\tdef f(x):\r\n \u4f60\u597d \U0001f642 ",
+)
 
 
 @dataclass(frozen=True)
@@ -28,20 +34,34 @@ class Assets:
     @classmethod
     def of(cls, folder: Path, tokenizer: Tokenizer | None) -> "Assets":
         """`tokenizer` is the folder's, or one that takes its place."""
-        files = (file for pattern in LICENSE_FILES for file in folder.glob(pattern) if file.is_file())
-        return cls(tokenizer, generation_of(folder), {file.name: file.read_bytes() for file in files})
+        files = (
+            file for pattern in LICENSE_FILES for file in folder.glob(pattern) if file.is_file()
+        )
+        return cls(
+            tokenizer, generation_of(folder), {file.name: file.read_bytes() for file in files}
+        )
 
     def generation_for(self, config: PreTrainedConfig) -> dict[str, Any]:
-        """With the ids of a model of `config`. It stops at its own end of text, and wherever its source did."""
-        stops = list(dict.fromkeys([*stop_ids(self.generation.get("eos_token_id")), *stop_ids(config.eos_token_id)]))
-        ids = {name: getattr(config, name) for name in TOKEN_IDS if getattr(config, name) is not None} | self.generation
+        """With the ids of a model of `config`.
+
+        It stops at its own end of text, and wherever its source did.
+        """
+        stops = list(
+            dict.fromkeys(
+                [*stop_ids(self.generation.get("eos_token_id")), *stop_ids(config.eos_token_id)]
+            )
+        )
+        ids = {
+            name: getattr(config, name) for name in TOKEN_IDS if getattr(config, name) is not None
+        } | self.generation
         if stops:
             ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
             ids.setdefault("pad_token_id", stops[0])
         return ids
 
     def save(self, folder: Path, config: PreTrainedConfig) -> None:
-        # Not by GenerationConfig, which refuses to save settings that it loads, such as a temperature without sampling.
+        # Not by GenerationConfig, which refuses to save settings that it loads, such as a
+        # temperature without sampling.
         write_json(folder / GENERATION, self.generation_for(config))
         if self.tokenizer:
             self.tokenizer.save(folder)
@@ -57,7 +77,10 @@ def stop_ids(value: int | list[int] | None) -> list[int]:
 
 
 def generation_of(folder: Path) -> dict[str, Any]:
-    """The settings that are not defaults. Without a file of their own, Transformers takes them from config.json."""
+    """The settings that are not defaults.
+
+    Without a file of their own, Transformers takes them from config.json.
+    """
     config = stored_config(folder)
     if (folder / GENERATION).is_file():
         try:
@@ -65,12 +88,23 @@ def generation_of(folder: Path) -> dict[str, Any]:
         except (ValueError, TypeError) as error:
             raise InputError(f"{folder / GENERATION} cannot be read ({error}). Mend it.") from None
     else:
-        stored, known = json.loads((folder / "config.json").read_bytes()), GenerationConfig().to_dict()
-        settings = {name: value for name, value in stored.items() if name in known and name != "use_cache"}
-    if stops := list(dict.fromkeys([*stop_ids(settings.get("eos_token_id")), *stop_ids(config.eos_token_id)])):
+        stored, known = (
+            json.loads((folder / "config.json").read_bytes()),
+            GenerationConfig().to_dict(),
+        )
+        settings = {
+            name: value for name, value in stored.items() if name in known and name != "use_cache"
+        }
+    if stops := list(
+        dict.fromkeys([*stop_ids(settings.get("eos_token_id")), *stop_ids(config.eos_token_id)])
+    ):
         settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     is_about_the_file = {"transformers_version", "_from_model_config"}
-    return {name: value for name, value in settings.items() if value is not None and name not in is_about_the_file}
+    return {
+        name: value
+        for name, value in settings.items()
+        if value is not None and name not in is_about_the_file
+    }
 
 
 def difference(source: Path, written: Path, tokenizer: Tokenizer | None) -> str | None:
@@ -89,7 +123,14 @@ def difference(source: Path, written: Path, tokenizer: Tokenizer | None) -> str 
     if any(copy(text).input_ids != original(text).input_ids for text in texts):
         return "its token ids"
     names = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
-    return next((f"its {name}" for name in names if getattr(original, name) not in (None, getattr(copy, name))), None)
+    return next(
+        (
+            f"its {name}"
+            for name in names
+            if getattr(original, name) not in (None, getattr(copy, name))
+        ),
+        None,
+    )
 
 
 def _defines_tokenizer(folder: Path) -> bool:
@@ -99,4 +140,6 @@ def _defines_tokenizer(folder: Path) -> bool:
 
 
 def _as_transformers_reads(folder: Path) -> Any:
-    return AutoTokenizer.from_pretrained(folder, config=stored_config(folder), trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(
+        folder, config=stored_config(folder), trust_remote_code=False
+    )

@@ -47,12 +47,20 @@ class Training:
 
 
 def write_card(
-    folder: Path, training: Training, scores: Sequence[Scores], own_code: bool = True, license_id: str | None = None
+    folder: Path,
+    training: Training,
+    scores: Sequence[Scores],
+    own_code: bool = True,
+    license_id: str | None = None,
 ) -> None:
     rows, total = rows_of(scores), sum(training.tokens_by_source.values())
-    metadata: dict[str, object] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    metadata: dict[str, object] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+    }
     metadata |= {"tags": ["tokenmill"]} | ({"license": license_id} if license_id else {})
-    # A score on the first few examples is no benchmark result, so the Hub's index gets only whole ones.
+    # A score on the first few examples is no benchmark result, so the Hub's index gets only whole
+    # ones.
     if results := [_indexed(*key, value) for key, (value, _, limit) in rows.items() if not limit]:
         metadata["model-index"] = [{"name": inert(training.name), "results": results}]
     origin = "pretrained with tokenmill. It has had no instruction or safety tuning there"
@@ -64,13 +72,22 @@ def write_card(
     if training.facts:
         parts.append(_table(("", ""), training.facts.items()))
     if total:
-        mix = ((source, f"{n:,}", f"{n / total:.1%}") for source, n in training.tokens_by_source.items())
+        mix = (
+            (source, f"{n:,}", f"{n / total:.1%}")
+            for source, n in training.tokens_by_source.items()
+        )
         parts += ["## Training data", _table(("Source", "Tokens read", "Share"), mix)]
     if rows:
-        table = _table(("Task", "Metric", "Score"), ((*key, as_text(*score)) for key, score in rows.items()))
+        table = _table(
+            ("Task", "Metric", "Score"), ((*key, as_text(*score)) for key, score in rows.items())
+        )
         parts += ["## Scores", "Zero-shot, from `tokenmill eval`, with standard errors.", table]
     needs = "The folder holds its own model code, which needs only torch and transformers."
-    needs = needs if own_code else "The architecture is one of Transformers' own, and needs no further code."
+    needs = (
+        needs
+        if own_code
+        else "The architecture is one of Transformers' own, and needs no further code."
+    )
     parts.append(USE.format(needs=needs, trust=", trust_remote_code=True" * own_code))
     write_text(folder / CARD, "\n\n".join(parts) + "\n")
     training.save(folder)
@@ -88,4 +105,6 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _as_text(text: str) -> str:
     """Names come from the user's paths, and must not turn into markup."""
-    return re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(for_sharing(" ".join(text.split())), quote=False))
+    return re.sub(
+        r"([\\`*_\[\]|])", r"\\\1", html.escape(for_sharing(" ".join(text.split())), quote=False)
+    )

@@ -15,16 +15,24 @@ ONLY_FOR_TRAINING = (
     *("initializer_range", "embedding_initializer_range", "depth_scaled_init", "zero_init"),
     *("attention_dropout", "hidden_dropout", "embedding_dropout"),
 )
-GGUF_ACTIVATIONS = {"llama": ("silu", "swish"), "qwen3": ("silu", "swish"), "gpt2": ("gelu_new", "gelu_pytorch_tanh")}
+GGUF_ACTIVATIONS = {
+    "llama": ("silu", "swish"),
+    "qwen3": ("silu", "swish"),
+    "gpt2": ("gelu_new", "gelu_pytorch_tanh"),
+}
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
 LLAMA3_PATTERN += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp has its rules for splitting text compiled in. They do not depend on the vocabulary, so ours can use them.
+# llama.cpp has its rules for splitting text compiled in. They do not depend on the vocabulary, so
+# ours can use them.
 SPLITTING_RULES: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [BYTE_LEVEL],
     "smollm": [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL],
-    "llama-bpe": [{"type": "Split", "pattern": {"Regex": LLAMA3_PATTERN}}, BYTE_LEVEL | {"use_regex": False}],
+    "llama-bpe": [
+        {"type": "Split", "pattern": {"Regex": LLAMA3_PATTERN}},
+        BYTE_LEVEL | {"use_regex": False},
+    ],
 }
 
 
@@ -44,25 +52,42 @@ def nearest_stock(config: TokenmillConfig, model_types: tuple[str, ...] = STOCK_
 
 def _match(config: TokenmillConfig, model_type: str) -> Match:
     """What does not survive the way there and back is what that architecture cannot say."""
-    ours = {name: getattr(config, name) for name in (*Architecture.__dataclass_fields__, *stock.TOKEN_IDS)}
+    ours = {
+        name: getattr(config, name)
+        for name in (*Architecture.__dataclass_fields__, *stock.TOKEN_IDS)
+    }
     ours |= {"vocab_size": config.real_vocab_size, "unpadded_vocab_size": None}
     rope = dict(ours["rope_parameters"])
     is_partial = rope.pop("partial_rotary_factor", 1.0) != 1.0
     ours["rope_parameters"] = rope
     kind = CONFIG_MAPPING[model_type]
-    names = stock.GPT2_FIELDS if model_type == "gpt2" else {n: n for n in stock.LLAMA_FIELDS if hasattr(kind(), n)}
+    names = (
+        stock.GPT2_FIELDS
+        if model_type == "gpt2"
+        else {n: n for n in stock.LLAMA_FIELDS if hasattr(kind(), n)}
+    )
     if model_type == "qwen2":
-        names["head_dim"] = "head_dim"  # its code reads this, though its configuration does not list it
+        # Its code reads this, though its configuration does not list it.
+        names["head_dim"] = "head_dim"
     if model_type != "qwen3" and config.hidden_size % ours["num_attention_heads"]:
         return Match(model_type, None, ["num_attention_heads"])
-    theirs = kind(**{names[name]: ours[name] for name in names}, **{name: ours[name] for name in stock.TOKEN_IDS})
+    theirs = kind(
+        **{names[name]: ours[name] for name in names},
+        **{name: ours[name] for name in stock.TOKEN_IDS},
+    )
     back = TokenmillConfig(**stock.fields_from(theirs))
-    idle = ONLY_FOR_TRAINING + ("rope_parameters",) * (config.position_embedding_type != "rope" or model_type == "gpt2")
+    idle = ONLY_FOR_TRAINING + ("rope_parameters",) * (
+        config.position_embedding_type != "rope" or model_type == "gpt2"
+    )
     lost = [
-        f"{name}={_shown(value)}" for name, value in ours.items() if name not in idle and getattr(back, name) != value
+        f"{name}={_shown(value)}"
+        for name, value in ours.items()
+        if name not in idle and getattr(back, name) != value
     ]
     return Match(
-        model_type, theirs, lost + [f"partial_rotary_factor={config.rotary_dim / ours['head_dim']:g}"] * is_partial
+        model_type,
+        theirs,
+        lost + [f"partial_rotary_factor={config.rotary_dim / ours['head_dim']:g}"] * is_partial,
     )
 
 
@@ -71,14 +96,18 @@ def _shown(value: object) -> str:
 
 
 def splitting_rule(tokenizer: Tokenizer) -> str | None:
-    """llama.cpp's name for how this tokenizer splits text, if it is a byte-level BPE with a rule that it has."""
+    """llama.cpp's name for how this tokenizer splits text, if it is a byte-level BPE with a rule
+    that it has.
+    """
     stored = json.loads(tokenizer.backend.to_str())
     model, splitter = stored["model"], stored["pre_tokenizer"] or {}
     if model["type"] != "BPE" or stored["normalizer"] or model.get("continuing_subword_prefix"):
         return None
     steps = splitter.get("pretokenizers", [splitter])
     for name, rule in SPLITTING_RULES.items():
-        same_steps = len(steps) == len(rule) and all(a.items() <= b.items() for a, b in zip(rule, steps, strict=True))
+        same_steps = len(steps) == len(rule) and all(
+            a.items() <= b.items() for a, b in zip(rule, steps, strict=True)
+        )
         if same_steps and bool(model.get("ignore_merges")) == (name == "llama-bpe"):
             return name
     return None
@@ -86,21 +115,34 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
 
 def _gguf_obstacles(config: TokenmillConfig) -> list[str]:
     match = nearest_stock(config, GGUF_TYPES)
-    rope_type, is_llama_like = (config.rope_parameters or {}).get("rope_type", "default"), match.model_type != "gpt2"
+    rope_type, is_llama_like = (
+        (config.rope_parameters or {}).get("rope_type", "default"),
+        match.model_type != "gpt2",
+    )
     limits = {
-        f"hidden_act={config.hidden_act}": config.hidden_act not in GGUF_ACTIVATIONS[match.model_type],
+        f"hidden_act={config.hidden_act}": config.hidden_act
+        not in GGUF_ACTIVATIONS[match.model_type],
         f"rope_type={rope_type}": is_llama_like and rope_type != "default",
         "attention_bias=true": is_llama_like and config.attention_bias,
         "mlp_bias=true": is_llama_like and config.mlp_bias,
     }
-    return list(dict.fromkeys(match.in_the_way + [limit for limit, applies in limits.items() if applies]))
+    return list(
+        dict.fromkeys(match.in_the_way + [limit for limit, applies in limits.items() if applies])
+    )
 
 
-def obstacles(config: TokenmillConfig, tokenizer: Tokenizer | None, is_known: bool = True) -> dict[str, list[str]]:
-    """By export; an empty list means that it works. A tokenizer that is not known yet is no obstacle."""
+def obstacles(
+    config: TokenmillConfig, tokenizer: Tokenizer | None, is_known: bool = True
+) -> dict[str, list[str]]:
+    """By export; an empty list means that it works.
+
+    A tokenizer that is not known yet is no obstacle.
+    """
     gguf = _gguf_obstacles(config)
     if tokenizer is None and is_known:
         gguf.append("no tokenizer")
     if tokenizer and splitting_rule(tokenizer) is None:
-        gguf.append("a tokenizer that is no byte-level BPE with GPT-2's, SmolLM's or Llama 3's splitting")
+        gguf.append(
+            "a tokenizer that is no byte-level BPE with GPT-2's, SmolLM's or Llama 3's splitting"
+        )
     return {"hub": [], "stock": nearest_stock(config).in_the_way, "gguf": gguf}

@@ -1,4 +1,7 @@
-"""A model as a folder with its own code, as a stock architecture, or as GGUF. Each is checked before it appears."""
+"""A model as a folder with its own code, as a stock architecture, or as GGUF.
+
+Each is checked before it appears.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,7 +19,13 @@ from tokenmill.release.assets import Assets, difference
 from tokenmill.release.card import Training, write_card
 from tokenmill.release.folder import write_config, write_description, write_weights
 from tokenmill.release.identity import are_of, kept_for, weights_digest
-from tokenmill.release.load import config_as_ours, load_as_ours, load_model, tokenizer_of, trained_length
+from tokenmill.release.load import (
+    config_as_ours,
+    load_as_ours,
+    load_model,
+    tokenizer_of,
+    trained_length,
+)
 from tokenmill.release.locate import model_folder
 from tokenmill.release.scores import Scores
 
@@ -27,8 +36,13 @@ LONGEST_CHECK, CHECKED_POSITIONS = 8192, 128
 CPU = torch.device("cpu")
 
 
-def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), license_id: str | None = None) -> float:
-    """Returns how far the export's logits are from the source's. `scores` join those that the model's run has."""
+def export(
+    model: str, to: str, output: Path, scores: Sequence[Scores] = (), license_id: str | None = None
+) -> float:
+    """Returns how far the export's logits are from the source's.
+
+    `scores` join those that the model's run has.
+    """
     if to != "gguf":
         require_vacant(output)
     elif output.exists():
@@ -40,7 +54,8 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
     digest = weights_digest(folder) if scores else ""
     if foreign := [each for each in scores if not are_of(each, folder, digest)]:
         raise InputError(
-            f"--scores has those of {foreign[0]['model']}, whose weights are not {model}'s. Score it anew."
+            f"--scores has those of {foreign[0]['model']}, whose weights are not {model}'s. Score "
+            "it anew."
         )
     config, tokenizer = config_as_ours(folder), tokenizer_of(folder)
     if in_the_way := compatibility.obstacles(config, tokenizer)[to]:
@@ -69,23 +84,37 @@ def export(model: str, to: str, output: Path, scores: Sequence[Scores] = (), lic
             weights: dict[str, Tensor] = dict(ours.named_parameters())
         else:
             weights = _write_stock_config(ours, assets, partial)
-        write_weights(partial, {name: w.shape for name, w in weights.items()}, ours.dtype, lambda n: weights[n].data)
+        write_weights(
+            partial,
+            {name: w.shape for name, w in weights.items()},
+            ours.dtype,
+            lambda n: weights[n].data,
+        )
         all_scores = [*kept_for(folder, training.step), *scores]
         write_card(partial, training, all_scores, own_code=to == "hub", license_id=license_id)
         if lost := difference(folder, partial, tokenizer):
-            raise RunFailed(f"The export differs from the source in {lost}, so nothing was written.")
+            raise RunFailed(
+                f"The export differs from the source in {lost}, so nothing was written."
+            )
         return check(lambda: load_model(partial, device=CPU))
 
 
-def _write_stock_config(model: TokenmillForCausalLM, assets: Assets, folder: Path) -> dict[str, Tensor]:
+def _write_stock_config(
+    model: TokenmillForCausalLM, assets: Assets, folder: Path
+) -> dict[str, Tensor]:
     """Returns the weights that go with it."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     match = compatibility.nearest_stock(model.config)
     assert match.config is not None
-    match.config.dtype, match.config.architectures = model.dtype, [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]]
+    match.config.dtype, match.config.architectures = (
+        model.dtype,
+        [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]],
+    )
     write_config(folder, match.config, assets)
-    return stock.weights_for(match.model_type, dict(model.named_parameters()), match.config.vocab_size)
+    return stock.weights_for(
+        match.model_type, dict(model.named_parameters()), match.config.vocab_size
+    )
 
 
 @torch.no_grad()
@@ -99,7 +128,9 @@ def _check(actual: Tensor, expected: Tensor) -> float:
     real, padding = actual[:, : expected.shape[1]], actual[:, expected.shape[1] :]
     error = ((real - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
     if not error <= TOLERANCE:
-        raise RunFailed(f"The export's logits differ from the source's by {error:.1e}, so nothing was written.")
+        raise RunFailed(
+            f"The export's logits differ from the source's by {error:.1e}, so nothing was written."
+        )
     if (padding > torch.finfo(padding.dtype).min).any():
         raise RunFailed("The export could generate a padded id, so nothing was written.")
     return error

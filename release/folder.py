@@ -16,7 +16,9 @@ from tokenmill.release.assets import Assets
 from tokenmill.release.mixer_code import write_mixers
 
 
-def write_description(folder: Path, config: TokenmillConfig, assets: Assets, dtype: torch.dtype) -> None:
+def write_description(
+    folder: Path, config: TokenmillConfig, assets: Assets, dtype: torch.dtype
+) -> None:
     """All but the weights: configuration, model code, tokenizer and generation settings."""
     config = copy.deepcopy(config)
     config.dtype, config.architectures = dtype, [TokenmillForCausalLM.__name__]
@@ -26,7 +28,9 @@ def write_description(folder: Path, config: TokenmillConfig, assets: Assets, dty
 
 
 def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None:
-    """Sets the configuration's stop tokens to those of the assets, since some readers look only there."""
+    """Sets the configuration's stop tokens to those of the assets, since some readers look only
+    there.
+    """
     assets.save(folder, config)
     config.eos_token_id = assets.generation_for(config).get("eos_token_id")
     config.save_pretrained(folder)
@@ -35,7 +39,9 @@ def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None
 
 
 def _add_older_spellings(file: Path) -> None:
-    """Transformers 4, and the engines built on it, ignore `rope_parameters` and would take the base 10,000."""
+    """Transformers 4, and the engines built on it, ignore `rope_parameters` and would take the base
+    10,000.
+    """
     stored = json.loads(file.read_bytes())
     stored["torch_dtype"] = stored["dtype"]
     if rope := stored.get("rope_parameters"):
@@ -43,7 +49,9 @@ def _add_older_spellings(file: Path) -> None:
         stored["rope_theta"] = rope["rope_theta"]
         stored["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
         if rope["rope_type"] == "longrope":  # for which they look beside it
-            stored["original_max_position_embeddings"] = rope.get("original_max_position_embeddings")
+            stored["original_max_position_embeddings"] = rope.get(
+                "original_max_position_embeddings"
+            )
     write_json(file, stored)
 
 
@@ -52,6 +60,8 @@ def write_weights(
 ) -> dict[str, str]:
     """Gives each file's SHA-256."""
     files = weights.divide("model", shapes, dtype)
-    digests = {name: weights.write_file(folder / name, own, dtype, read) for name, own in files.items()}
+    digests = {
+        name: weights.write_file(folder / name, own, dtype, read) for name, own in files.items()
+    }
     weights.write_index(folder, "model", files, dtype)
     return digests

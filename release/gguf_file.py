@@ -20,7 +20,11 @@ from tokenmill.release.assets import Assets, stop_ids
 with needs_extra("gguf", "GGUF export"):
     import gguf
 
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "gpt2": gguf.MODEL_ARCH.GPT2}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
 FILE_TYPES = {
     torch.float32: gguf.LlamaFileType.ALL_F32,
     torch.float16: gguf.LlamaFileType.MOSTLY_F16,
@@ -30,7 +34,10 @@ FILE_TYPES = {
 
 @contextlib.contextmanager
 def written(model: TokenmillForCausalLM, assets: Assets, name: str, output: Path) -> Iterator[Path]:
-    """Gives the file under another name. It becomes `output` when the block ends without an error."""
+    """Gives the file under another name.
+
+    It becomes `output` when the block ends without an error.
+    """
     partial = output.with_name(f".{output.name}.partial.gguf")
     kind = compatibility.nearest_stock(model.config, compatibility.GGUF_TYPES).model_type
     vocab_size = model.config.real_vocab_size
@@ -54,16 +61,24 @@ def written(model: TokenmillForCausalLM, assets: Assets, name: str, output: Path
 
 
 def load(path: Path, config: TokenmillConfig) -> Any:
-    """Through Transformers' reader, which knows nothing of our writer. It must be told some sizes that it skips."""
+    """Through Transformers' reader, which knows nothing of our writer.
+
+    It must be told some sizes that it skips.
+    """
     sizes = {
         "qwen3": {"head_dim": config.head_dim},
-        "gpt2": {"n_positions": config.max_position_embeddings, "n_inner": config.intermediate_size},
+        "gpt2": {
+            "n_positions": config.max_position_embeddings,
+            "n_inner": config.intermediate_size,
+        },
     }
     kind = compatibility.nearest_stock(config, compatibility.GGUF_TYPES).model_type
     with without_library_bars():
         read = AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
         read.update(sizes.get(kind, {}))
-        return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, config=read, dtype=torch.float32)
+        return AutoModelForCausalLM.from_pretrained(
+            path.parent, gguf_file=path.name, config=read, dtype=torch.float32
+        )
 
 
 def _add_shape(writer: Any, config: TokenmillConfig, kind: str, vocab_size: int) -> None:
@@ -86,7 +101,10 @@ def _add_shape(writer: Any, config: TokenmillConfig, kind: str, vocab_size: int)
 
 
 def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
-    tokens, types = [f"[PAD{id_}]" for id_ in range(vocab_size)], [gguf.TokenType.UNUSED] * vocab_size
+    tokens, types = (
+        [f"[PAD{id_}]" for id_ in range(vocab_size)],
+        [gguf.TokenType.UNUSED] * vocab_size,
+    )
     for token, id_ in tokenizer.vocabulary.items():
         tokens[id_], types[id_] = token, gguf.TokenType.NORMAL
     for id_, added in tokenizer.backend.get_added_tokens_decoder().items():
@@ -95,10 +113,15 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     writer.add_tokenizer_pre(compatibility.splitting_rule(tokenizer))
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    writer.add_token_merges([" ".join(pair) for pair in json.loads(tokenizer.backend.to_str())["model"]["merges"]])
+    writer.add_token_merges(
+        [" ".join(pair) for pair in json.loads(tokenizer.backend.to_str())["model"]["merges"]]
+    )
     if (first := tokenizer.first_id) is not None:  # left out, llama.cpp would take id 11
         writer.add_bos_token_id(first)
-    for role, add in (("pad_token", writer.add_pad_token_id), ("unk_token", writer.add_unk_token_id)):
+    for role, add in (
+        ("pad_token", writer.add_pad_token_id),
+        ("unk_token", writer.add_unk_token_id),
+    ):
         if (special := tokenizer.id_of(role)) is not None:
             add(special)
     writer.add_add_bos_token(bool(tokenizer.prompt_start))
@@ -108,7 +131,9 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
 
 
 def _add_generation(writer: Any, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    own_end = tokenizer.first_id if tokenizer.id_of("eos_token") is None else tokenizer.id_of("eos_token")
+    own_end = (
+        tokenizer.first_id if tokenizer.id_of("eos_token") is None else tokenizer.id_of("eos_token")
+    )
     stops = list(dict.fromkeys([*stop_ids(own_end), *stop_ids(settings.get("eos_token_id"))]))
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     if len(stops) > len(places):
@@ -141,12 +166,16 @@ def _add_tensors(writer: Any, model: TokenmillForCausalLM, kind: str, vocab_size
             tensor = tensor.float()
         if tensor.dtype == torch.bfloat16:
             writer.add_tensor(
-                theirs, tensor.contiguous().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+                theirs,
+                tensor.contiguous().view(torch.uint8).numpy(),
+                raw_dtype=gguf.GGMLQuantizationType.BF16,
             )
         else:
             writer.add_tensor(theirs, tensor.contiguous().numpy())
 
 
 def _with_neighbouring_pairs(weight: Tensor, head_dim: int) -> Tensor:
-    """Transformers rotates dimension j of a head with j + head_dim / 2; llama.cpp's Llama rotates neighbours."""
+    """Transformers rotates dimension j of a head with j + head_dim / 2; llama.cpp's Llama rotates
+    neighbours.
+    """
     return weight.view(-1, 2, head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)

@@ -1,4 +1,7 @@
-"""Loading any causal model that Transformers knows. Code and pickles that a folder brings along are never run."""
+"""Loading any causal model that Transformers knows.
+
+Code and pickles that a folder brings along are never run.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,8 @@ from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-DERIVED_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # which older models store needlessly
+# Which older models store needlessly.
+DERIVED_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -27,14 +31,18 @@ def stored_config(where: str | Path) -> PreTrainedConfig:
             return CONFIG_MAPPING[kind].from_dict(values)
     except (OSError, ValueError) as error:
         raise InputError(f"The config.json of {where} cannot be used: {error}") from None
-    raise InputError(f"{where} has the model_type {kind}, which Transformers lacks. Choose another model.")
+    raise InputError(
+        f"{where} has the model_type {kind}, which Transformers lacks. Choose another model."
+    )
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | str | None = None) -> Any:
+def load_model(
+    folder: Path, dtype: torch.dtype | str = torch.float32, device: torch.device | str | None = None
+) -> Any:
     config = stored_config(folder)
     try:
         with without_library_bars():
@@ -66,7 +74,9 @@ def config_as_ours(folder: Path) -> TokenmillConfig:
     try:
         config = TokenmillConfig(**stock.fields_from(stored_config(folder)))
     except ValueError as error:
-        raise InputError(f"{folder} cannot be converted: {error}. Give the model that it was made from.") from None
+        raise InputError(
+            f"{folder} cannot be converted: {error}. Give the model that it was made from."
+        ) from None
     if (tokenizer := tokenizer_of(folder)) and tokenizer.size < config.real_vocab_size:
         config.unpadded_vocab_size = tokenizer.size  # another trainer's padding
     return config
@@ -75,7 +85,10 @@ def config_as_ours(folder: Path) -> TokenmillConfig:
 def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
     """The folder's tensors, each of which must have a place in `model`. That may be empty."""
     if (folder / "adapter_config.json").exists():
-        raise InputError(f"{folder} holds an adapter, which would be left out. Merge it first: merge_and_unload().")
+        raise InputError(
+            f"{folder} holds an adapter, which would be left out. Merge it first: "
+            "merge_and_unload()."
+        )
     kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
     names = [name for name, _ in model.named_parameters()]
     if kind != "tokenmill":  # a retrofit adds layers that no stock architecture has a name for
@@ -85,12 +98,13 @@ def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
         if name == "lm_head.weight":
             if not stored.read(name).equal(stored.read(used["model.embed_tokens.weight"])):
                 raise InputError(
-                    f"{folder} has a head of its own, but its config.json ties that to the embedding. "
-                    "Set tie_word_embeddings to false there."
+                    f"{folder} has a head of its own, but its config.json ties that to the "
+                    "embedding. Set tie_word_embeddings to false there."
                 )
         elif not name.endswith(DERIVED_TENSORS):
             raise InputError(
-                f"{folder} has the tensor {name}, for which its config.json has no place. Mend one of them."
+                f"{folder} has the tensor {name}, for which its config.json has no place. Mend "
+                "one of them."
             )
     return stored
 
@@ -100,19 +114,28 @@ def load_as_ours(folder: Path) -> TokenmillForCausalLM:
     with torch.device("meta"):
         model = TokenmillForCausalLM(config_as_ours(folder))
     kind, stored = stored_config(folder).model_type, weights_of(folder, model)
-    weights = {name: stock.weight_from(kind, stored.files, stored.read, name) for name, _ in model.named_parameters()}
+    weights = {
+        name: stock.weight_from(kind, stored.files, stored.read, name)
+        for name, _ in model.named_parameters()
+    }
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
     return model.eval()
 
 
 def tokenizer_of(folder: Path) -> Tokenizer | None:
-    return load_tokenizer(folder) if any((folder / name).exists() for name in TOKENIZER_FILES) else None
+    return (
+        load_tokenizer(folder)
+        if any((folder / name).exists() for name in TOKENIZER_FILES)
+        else None
+    )
 
 
 def require_tokenizer(folder: Path) -> Tokenizer:
     if (tokenizer := tokenizer_of(folder)) is None:
-        raise InputError(f"{folder} has no tokenizer. Copy in the tokenizer.json that its data was made with.")
+        raise InputError(
+            f"{folder} has no tokenizer. Copy in the tokenizer.json that its data was made with."
+        )
     return tokenizer
 
 
@@ -122,12 +145,22 @@ def trained_length(config: PreTrainedConfig) -> int:
 
 def real_vocab_size(config: PreTrainedConfig) -> int:
     """Only our configuration tells its padding apart."""
-    return config.real_vocab_size if isinstance(config, TokenmillConfig) else config.get_text_config().vocab_size
+    return (
+        config.real_vocab_size
+        if isinstance(config, TokenmillConfig)
+        else config.get_text_config().vocab_size
+    )
 
 
 def length_limit(config: PreTrainedConfig) -> int | None:
     """The longest input that the model takes at all. Only learned positions have one."""
     if isinstance(config, TokenmillConfig):
-        return config.max_position_embeddings if config.position_embedding_type == "learned" else None
+        return (
+            config.max_position_embeddings if config.position_embedding_type == "learned" else None
+        )
     text = config.get_text_config()
-    return None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+    return (
+        None
+        if getattr(text, "rope_parameters", None)
+        else getattr(text, "max_position_embeddings", None)
+    )

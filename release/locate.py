@@ -10,14 +10,23 @@ log = logging.getLogger(__name__)
 
 LICENSE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 DESCRIPTION_FILES = [
-    *("config.json", "generation_config.json", "training.json", "tokenizer*.json", "tokenizer.model"),
+    *(
+        "config.json",
+        "generation_config.json",
+        "training.json",
+        "tokenizer*.json",
+        "tokenizer.model",
+    ),
     *("special_tokens_map.json", "vocab.json", "merges.txt", "added_tokens.json", "*.jinja"),
     *LICENSE_FILES,
 ]
 
 
 def model_folder(model: str | Path, weights: bool = True) -> Path:
-    """For a run, that is final/, or else its newest checkpoint. Only safetensors are ever fetched."""
+    """For a run, that is final/, or else its newest checkpoint.
+
+    Only safetensors are ever fetched.
+    """
     path = Path(model)
     if path.exists():
         for folder in (path, path / FINAL, *reversed(checkpoints_of(path).values())):
@@ -25,11 +34,15 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
                 if folder == path / FINAL:
                     _warn_if_extended(path)
                 return folder
-        raise InputError(f"{model} holds no config.json. Give a run, a checkpoint, a model folder or a Hub id.")
+        raise InputError(
+            f"{model} holds no config.json. Give a run, a checkpoint, a model folder or a Hub id."
+        )
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = DESCRIPTION_FILES + (["model*.safetensors", "model.safetensors.index.json"] if weights else [])
+        patterns = DESCRIPTION_FILES + (
+            ["model*.safetensors", "model.safetensors.index.json"] if weights else []
+        )
         return Path(snapshot_download(str(model), allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         cause = str(error).splitlines()[0]
@@ -42,4 +55,7 @@ def _warn_if_extended(run: Path) -> None:
     """A run that goes on keeps its final/ until it finishes again."""
     progress, saved = progress_in(run), list(checkpoints_of(run).values())
     if progress and saved and progress["status"] != "finished":
-        log.warning(f"{run} has not finished, so its final/ may be an earlier one. Its newest weights are {saved[-1]}")
+        log.warning(
+            f"{run} has not finished, so its final/ may be an earlier one. Its newest weights are "
+            f"{saved[-1]}"
+        )

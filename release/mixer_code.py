@@ -1,7 +1,8 @@
 """The code of a plug-in's mixers, as files that a model folder can hold.
 
-Only the mixer's class travels, with what it needs of its module. The plug-in's other code, such as a callback with
-a key in it, stays behind. Its imports from `tokenmill.modeling` become imports from the folder's own files.
+Only the mixer's class travels, with what it needs of its module. The plug-in's other code, such as
+a callback with a key in it, stays behind. Its imports from `tokenmill.modeling` become imports from
+the folder's own files.
 """
 
 import ast
@@ -25,7 +26,10 @@ Definition = ast.FunctionDef | ast.ClassDef
 
 
 def mixer_files(config: TokenmillConfig) -> dict[str, str]:
-    """The source by module name. Raises InputError for a mixer that could not be loaded from those alone."""
+    """The source by module name.
+
+    Raises InputError for a mixer that could not be loaded from those alone.
+    """
     files = {}
     for kind in sorted(set(config.mixers) - set(NOT_RECURRENT)):
         mixer: type = Recurrent.named(kind)
@@ -35,7 +39,10 @@ def mixer_files(config: TokenmillConfig) -> dict[str, str]:
 
 
 def write_mixers(folder: Path, config: TokenmillConfig) -> None:
-    """Call once the model's own code is there. Transformers loads a folder's file only if another imports it."""
+    """Call once the model's own code is there.
+
+    Transformers loads a folder's file only if another imports it.
+    """
     for module, source in mixer_files(config).items():
         (folder / f"{module}.py").write_text(source, "utf-8")
         with (folder / ENTRY).open("a", encoding="utf-8") as entry:
@@ -76,7 +83,8 @@ def _needed_names(statements: list[ast.stmt], name: str) -> set[str]:
 
 
 def _globals_in(statement: ast.stmt) -> Iterator[str]:
-    if isinstance(statement, ast.Import | ast.ImportFrom):  # whose other names are not needed for that
+    # Whose other names are not needed for that.
+    if isinstance(statement, ast.Import | ast.ImportFrom):
         return
     top = symtable.symtable(ast.unparse(statement), "plug-in", "exec")
     yield from top.get_identifiers()
@@ -87,15 +95,21 @@ def _globals_in(statement: ast.stmt) -> Iterator[str]:
 
 
 def _names_set_by(statement: ast.AST) -> set[str]:
-    """Those that it binds or changes: TABLE for `TABLE = ...`, `TABLE[0] = ...` and `TABLE.update(...)` alike."""
+    """Those that it binds or changes: TABLE for `TABLE = ...`, `TABLE[0] = ...` and
+    `TABLE.update(...)` alike.
+    """
     if isinstance(statement, Definition):
         return {statement.name}
     if isinstance(statement, ast.alias):
         return {_bound_by(statement)}
     if isinstance(statement, ast.Expr):
-        is_method_call = isinstance(statement.value, ast.Call) and isinstance(statement.value.func, ast.Attribute)
+        is_method_call = isinstance(statement.value, ast.Call) and isinstance(
+            statement.value.func, ast.Attribute
+        )
         return _owner_of(statement.value.func.value) if is_method_call else set()  # type: ignore[attr-defined]
-    if isinstance(getattr(statement, "ctx", None), ast.Store) and not isinstance(statement, ast.Tuple | ast.List):
+    if isinstance(getattr(statement, "ctx", None), ast.Store) and not isinstance(
+        statement, ast.Tuple | ast.List
+    ):
         return _owner_of(statement)
     if isinstance(statement, ast.comprehension):  # whose variables are its own
         return set()
@@ -112,7 +126,9 @@ def _bound_by(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
-def _imports(statement: ast.Import | ast.ImportFrom, needed: set[str], mixer: type) -> Iterator[str]:
+def _imports(
+    statement: ast.Import | ast.ImportFrom, needed: set[str], mixer: type
+) -> Iterator[str]:
     for alias in statement.names:
         is_future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
         if not (is_future or alias.name == "*" or _bound_by(alias) in needed):
@@ -142,18 +158,23 @@ def _check_inner_imports(statement: ast.stmt, mixer: type) -> None:
 
 
 def _require_installable(module: str, mixer: type) -> None:
-    """A stranger can install a library, but has neither tokenmill nor the files beside the plug-in."""
+    """A stranger can install a library, but has neither tokenmill nor the files beside
+    the plug-in.
+    """
     package = module.partition(".")[0]
     if package in ("", "tokenmill", mixer.__module__.partition(".")[0]):
         raise _cannot_travel(mixer, f"it imports {module}")
     spec = importlib.util.find_spec(package)
-    is_beside = spec and spec.origin and Path(spec.origin).parent == Path(inspect.getfile(mixer)).parent
+    is_beside = (
+        spec and spec.origin and Path(spec.origin).parent == Path(inspect.getfile(mixer)).parent
+    )
     if is_beside and package not in sys.stdlib_module_names:
         raise _cannot_travel(mixer, f"it imports {module}")
 
 
 def _cannot_travel(mixer: type, reason: str) -> InputError:
     return InputError(
-        f"The code of the mixer {mixer.__name__} cannot travel with a checkpoint, since {reason}. Define it, with all "
-        f"that it needs, in one file. At its top, that may import libraries, and `from {MODELING}.MODULE import NAME`."
+        f"The code of the mixer {mixer.__name__} cannot travel with a checkpoint, since {reason}. "
+        "Define it, with all that it needs, in one file. At its top, that may import libraries, "
+        f"and `from {MODELING}.MODULE import NAME`."
     )

@@ -1,4 +1,6 @@
-"""A model with its blocks' matrices in 8 or 4 bits, in the compressed-tensors format of Transformers and vLLM."""
+"""A model with its blocks' matrices in 8 or 4 bits, in the compressed-tensors format of
+Transformers and vLLM.
+"""
 
 import logging
 import re
@@ -42,13 +44,23 @@ with needs_extra("quantize", "quantize"):
 log = logging.getLogger(__name__)
 
 GROUP_SIZES = (32, 16, 8)
-STATE_GATES = re.compile(r"linear_attn\.(a|b|f|gk)_proj")  # of a recurrent mixer: small, narrow and sensitive
+# Of a recurrent mixer: small, narrow and sensitive.
+STATE_GATES = re.compile(r"linear_attn\.(a|b|f|gk)_proj")
 CALIBRATION_ROW = 256
 COVARIANCE_BYTES = 2**31  # held at once; a large model takes several passes
 
 
-def quantize(folder: Path, bits: int, output: Path, group_size: int | None = None, calibration_tokens: int = 0) -> None:
-    """8 bits take a scale per row, 4 bits a scale and a zero per group. Calibration turns rounding into GPTQ."""
+def quantize(
+    folder: Path,
+    bits: int,
+    output: Path,
+    group_size: int | None = None,
+    calibration_tokens: int = 0,
+) -> None:
+    """8 bits take a scale per row, 4 bits a scale and a zero per group.
+
+    Calibration turns rounding into GPTQ.
+    """
     require_vacant(output)
     config = stored_config(folder)
     if getattr(config, "quantization_config", None):
@@ -56,12 +68,26 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
     stored_dtype = config.dtype or torch.float32
     half = torch.float16 if stored_dtype == torch.float16 else torch.bfloat16
     if config.model_type == "gpt2":
-        log.info("GPT-2's own layers cannot be quantized, so the result is a tokenmill model of the same function.")
-    model = load_as_ours(folder).to(best_device(), torch.float32) if config.model_type == "gpt2" else load_model(folder)
-    model.generation_config = GenerationConfig()  # so that the calibration text is the model's own distribution
+        log.info(
+            "GPT-2's own layers cannot be quantized, so the result is a tokenmill model of the "
+            "same function."
+        )
+    model = (
+        load_as_ours(folder).to(best_device(), torch.float32)
+        if config.model_type == "gpt2"
+        else load_model(folder)
+    )
+    # So that the calibration text is the model's own distribution.
+    model.generation_config = GenerationConfig()
     head = model.get_output_embeddings()
-    others = [name for name, module in model.named_modules() if module is head or STATE_GATES.search(name)]
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) and name not in others}
+    others = [
+        name for name, module in model.named_modules() if module is head or STATE_GATES.search(name)
+    ]
+    linears = {
+        name: m
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear) and name not in others
+    }
     if not linears:
         raise InputError(f"{folder} has no linear layers to quantize. Choose another model.")
     group_size = _group_size(linears, group_size) if bits == 4 or group_size else None
@@ -78,21 +104,30 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
             update(completed=len(grids), total=len(linears))
 
     strategy = "group" if group_size else "channel"
-    weights = QuantizationArgs(num_bits=bits, type="int", symmetric=bits == 8, strategy=strategy, group_size=group_size)
+    weights = QuantizationArgs(
+        num_bits=bits, type="int", symmetric=bits == 8, strategy=strategy, group_size=group_size
+    )
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    apply_quantization_config(model.cpu(), QuantizationConfig(config_groups={"blocks": scheme}, ignore=others))
+    apply_quantization_config(
+        model.cpu(), QuantizationConfig(config_groups={"blocks": scheme}, ignore=others)
+    )
     for name, grid in grids.items():
         linears[name].get_parameter("weight_scale").data.copy_(grid.scale[..., 0])
         linears[name].get_parameter("weight_zero_point").data.copy_(grid.zero[..., 0])
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
-    compressor.quantization_config.ignore = others  # it would forget a head that is a subclass of Linear
+    # It would forget a head that is a subclass of Linear.
+    compressor.quantization_config.ignore = others
     compressor.compress_model(model)
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.dim() == 2:  # embeddings, head and scales
             parameter.data = parameter.data.to(half)
 
     training = Training.of(folder, folder.absolute().name)
-    how = f"{bits} bits" + f" in groups of {group_size}" * bool(group_size) + ", by GPTQ" * (rows is not None)
+    how = (
+        f"{bits} bits"
+        + f" in groups of {group_size}" * bool(group_size)
+        + ", by GPTQ" * (rows is not None)
+    )
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as partial:
         model.save_pretrained(partial)
@@ -101,8 +136,15 @@ def quantize(folder: Path, bits: int, output: Path, group_size: int | None = Non
         if isinstance(model.config, TokenmillConfig):
             write_mixers(partial, model.config)
         compressor.update_config(str(partial))
-        facts = training.facts | {"Quantized": f"{how}; loading needs the package compressed-tensors"}
-        write_card(partial, replace(training, facts=facts), [], own_code=model.config.model_type == "tokenmill")
+        facts = training.facts | {
+            "Quantized": f"{how}; loading needs the package compressed-tensors"
+        }
+        write_card(
+            partial,
+            replace(training, facts=facts),
+            [],
+            own_code=model.config.model_type == "tokenmill",
+        )
 
 
 def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
@@ -110,22 +152,43 @@ def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
     for size in (asked,) if asked else GROUP_SIZES:
         if not any(width % size for width in widths):
             return size
-    raise InputError(f"Groups of {size} do not divide the model's widths, {widths}. Set a --group-size that does.")
+    raise InputError(
+        f"Groups of {size} do not divide the model's widths, {widths}. Set a --group-size that "
+        "does."
+    )
 
 
 def _own_text(model: Any, tokens: int) -> Tensor:
-    """Rows that the model writes itself: like its training data, whatever that was, and apart from any test text."""
-    length, vocab_size = min(CALIBRATION_ROW, trained_length(model.config)), real_vocab_size(model.config)
+    """Rows that the model writes itself: like its training data, whatever that was, and apart from
+    any test text.
+    """
+    length, vocab_size = (
+        min(CALIBRATION_ROW, trained_length(model.config)),
+        real_vocab_size(model.config),
+    )
     with torch.random.fork_rng(), progress_bar("Writing calibration text"):
         torch.manual_seed(0)
         starts = torch.randint(vocab_size, (-(-tokens // length), 1), device=model.device)
-        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "pad_token_id": 0}
+        sampling = {
+            "do_sample": True,
+            "temperature": 1.0,
+            "top_k": 0,
+            "top_p": 1.0,
+            "pad_token_id": 0,
+        }
         lengths = {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
         batches = starts.split(64)
-        return torch.cat([model.generate(s, attention_mask=torch.ones_like(s), **sampling, **lengths) for s in batches])
+        return torch.cat(
+            [
+                model.generate(s, attention_mask=torch.ones_like(s), **sampling, **lengths)
+                for s in batches
+            ]
+        )
 
 
-def _covariances(model: Any, linears: dict[str, nn.Linear], rows: Tensor | None) -> Iterator[tuple[str, Tensor | None]]:
+def _covariances(
+    model: Any, linears: dict[str, nn.Linear], rows: Tensor | None
+) -> Iterator[tuple[str, Tensor | None]]:
     """Of each layer's inputs over `rows`."""
     waiting = list(linears)
     while waiting and rows is not None:
@@ -133,7 +196,10 @@ def _covariances(model: Any, linears: dict[str, nn.Linear], rows: Tensor | None)
         while waiting and sum(total.nbytes for total in sums.values()) < COVARIANCE_BYTES:
             width = linears[waiting[0]].in_features
             sums[waiting.pop(0)] = torch.zeros(width, width, device=rows.device)
-        hooks = [linears[name].register_forward_pre_hook(_adding_to(total)) for name, total in sums.items()]
+        hooks = [
+            linears[name].register_forward_pre_hook(_adding_to(total))
+            for name, total in sums.items()
+        ]
         for batch in rows.split(8):
             model(batch, logits_to_keep=1, use_cache=False)
         for hook in hooks:

@@ -1,4 +1,6 @@
-"""Choosing the integers that stand for a matrix: plain rounding, and GPTQ (Frantar et al., 2022)."""
+"""Choosing the integers that stand for a matrix: plain rounding, and GPTQ (Frantar et
+al., 2022).
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +8,8 @@ import torch
 from torch import Tensor
 
 CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
-DAMPING = 0.05  # of the mean squared input; a few thousand tokens estimate the covariance only roughly
+# Of the mean squared input; a few thousand tokens estimate the covariance only roughly.
+DAMPING = 0.05
 BLOCK = 128
 
 
@@ -20,20 +23,38 @@ class Grid:
 
     def nearest(self, values: Tensor) -> Tensor:
         top = 2 ** (self.bits - 1)
-        return (((values / self.scale).round() + self.zero).clamp(-top, top - 1) - self.zero) * self.scale
+        return (
+            ((values / self.scale).round() + self.zero).clamp(-top, top - 1) - self.zero
+        ) * self.scale
 
 
-def fit_grid(groups: Tensor, importance: Tensor, bits: int, symmetric: bool, dtype: torch.dtype) -> Grid:
-    """For each of [rows, groups, size], the range of the least weighted squared error. Scales are exact in `dtype`."""
-    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+def fit_grid(
+    groups: Tensor, importance: Tensor, bits: int, symmetric: bool, dtype: torch.dtype
+) -> Grid:
+    """For each of [rows, groups, size], the range of the least weighted squared error.
+
+    Scales are exact in `dtype`.
+    """
+    low, high = (
+        groups.amin(-1, keepdim=True).clamp(max=0),
+        groups.amax(-1, keepdim=True).clamp(min=0),
+    )
     if symmetric:
         high = high.maximum(-low)
         low = -high
     scales, zeros, errors, top = [], [], [], 2 ** (bits - 1)
     for clip in CLIPS:
         scale = (clip * (high - low) / (2 * top - 1)).to(dtype).float().clamp(min=2**-24)
-        zero = torch.zeros_like(scale) if symmetric else (-top - clip * low / scale).round().clamp(-top, top - 1)
-        errors.append(((Grid(scale, zero, bits).nearest(groups) - groups).square() * importance).sum(-1, keepdim=True))
+        zero = (
+            torch.zeros_like(scale)
+            if symmetric
+            else (-top - clip * low / scale).round().clamp(-top, top - 1)
+        )
+        errors.append(
+            ((Grid(scale, zero, bits).nearest(groups) - groups).square() * importance).sum(
+                -1, keepdim=True
+            )
+        )
         scales.append(scale)
         zeros.append(zero)
     best = torch.cat(errors, -1).argmin(-1, keepdim=True)
@@ -41,19 +62,32 @@ def fit_grid(groups: Tensor, importance: Tensor, bits: int, symmetric: bool, dty
 
 
 def round_matrix(
-    weight: Tensor, covariance: Tensor | None, bits: int, group_size: int, symmetric: bool, dtype: torch.dtype
+    weight: Tensor,
+    covariance: Tensor | None,
+    bits: int,
+    group_size: int,
+    symmetric: bool,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Grid]:
-    """The matrix on its grid. With the `covariance` of its inputs, later columns make up for earlier ones' errors."""
+    """The matrix on its grid.
+
+    With the `covariance` of its inputs, later columns make up for earlier ones' errors.
+    """
     groups = weight.unflatten(1, (-1, group_size))
-    importance = torch.ones(()) if covariance is None else covariance.diagonal().view(-1, group_size)
+    importance = (
+        torch.ones(()) if covariance is None else covariance.diagonal().view(-1, group_size)
+    )
     grid = fit_grid(groups, importance, bits, symmetric, dtype)
     if covariance is None:
         return grid.nearest(groups).flatten(1), grid
 
-    order = covariance.diagonal().argsort(descending=True)  # the inputs that matter most are rounded first
+    # The inputs that matter most are rounded first.
+    order = covariance.diagonal().argsort(descending=True)
     damped = covariance[order][:, order].double()
     damped.diagonal().add_(DAMPING * damped.diagonal().mean() + 1e-12)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True).float()
+    spread = torch.linalg.cholesky(
+        torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True
+    ).float()
     columns = weight.T[order].contiguous()
     scales, zeros = (each[..., 0].T[order // group_size] for each in (grid.scale, grid.zero))
     for start in range(0, len(columns), BLOCK):

@@ -12,7 +12,8 @@ from tokenmill.common.run_layout import checkpoint_name
 
 VERSION = 2
 EVALUATIONS, SUPERSEDED = "evaluations", "superseded"
-INPUTS = {"perplexity": ("text", "tokens"), "longppl": ("text",), "generations": ("prompts",)}  # of the user's own
+# Of the user's own.
+INPUTS = {"perplexity": ("text", "tokens"), "longppl": ("text",), "generations": ("prompts",)}
 READ_WHOLE_CONTEXTS = ("perplexity", "longppl", "wikitext", "passkey")
 PER_TOKEN = ("loss", "perplexity", "longppl")  # which compare only under one tokenizer
 
@@ -50,7 +51,9 @@ def keep_in_run(scores: Scores, run: Path) -> Path:
 
 
 def set_aside_after(run: Path, step: int) -> None:
-    """A run that takes steps again makes other weights of them, so their scores are no longer its own."""
+    """A run that takes steps again makes other weights of them, so their scores are no longer its
+    own.
+    """
     aside = run / EVALUATIONS / SUPERSEDED
     for path in (run / EVALUATIONS).glob("step-*-*.json"):
         if (number := path.name.split("-")[1]).isdigit() and int(number) > step:
@@ -61,7 +64,13 @@ def set_aside_after(run: Path, step: int) -> None:
 def kept_in_run(run: Path, step: int | None = None) -> list[Scores]:
     """By step, and within one with the fullest evaluation last."""
     found = [read_scores(path) for path in sorted((run / EVALUATIONS).glob("step-*.json"))]
-    found.sort(key=lambda scores: (scores["step"], scores["settings"]["limit"] or float("inf"), scores["date"]))
+    found.sort(
+        key=lambda scores: (
+            scores["step"],
+            scores["settings"]["limit"] or float("inf"),
+            scores["date"],
+        )
+    )
     return [scores for scores in found if step in (None, scores["step"])]
 
 
@@ -78,17 +87,26 @@ def own_rows(scores: Scores) -> dict[tuple[str, str], Score]:
 
 
 class Labels:
-    """Names for the scores of several evaluations. Two get the same name only if they measure the same thing."""
+    """Names for the scores of several evaluations.
+
+    Two get the same name only if they measure the same thing.
+    """
 
     def __init__(self, files: Iterable[Scores]) -> None:
         self.variants = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
         for scores in files:
             for task, metric in own_rows(scores):
-                self.variants[_title(scores, task), metric].append(_conditions(scores, task, metric))
+                self.variants[_title(scores, task), metric].append(
+                    _conditions(scores, task, metric)
+                )
 
     def of(self, scores: Scores, task: str, metric: str) -> str:
         title, own = _title(scores, task), _conditions(scores, task, metric)
-        others = [each for each in self.variants[title, metric] if any(each[k] != own[k] for k in own if k != "folder")]
+        others = [
+            each
+            for each in self.variants[title, metric]
+            if any(each[k] != own[k] for k in own if k != "folder")
+        ]
         shown = []
         for name, value in own.items():  # as few conditions as tell it from all the others
             if any(each[name] != value for each in others):
@@ -132,7 +150,11 @@ def _title(scores: Scores, task: str) -> str:
 def _conditions(scores: Scores, task: str, metric: str) -> dict[str, Any]:
     """Beside the weights, all that a score depends on, with what tells a reader most first."""
     settings, kind, given = scores["settings"], kind_of(task), _input_of(scores, task)
-    tasks = [task] if task in scores["details"] else scores.get("averaged", {}).get(task, list(scores["details"]))
+    tasks = (
+        [task]
+        if task in scores["details"]
+        else scores.get("averaged", {}).get(task, list(scores["details"]))
+    )
     details = [scores["details"][each] for each in tasks]
     reads_context = kind in READ_WHOLE_CONTEXTS or any(each.get("prompts_cut") for each in details)
     return {
@@ -150,4 +172,8 @@ def _conditions(scores: Scores, task: str, metric: str) -> dict[str, Any]:
 
 def as_text(value: float, stderr: float | None, limit: int | None = None) -> str:
     digits = 4 if abs(value) < 10 else 2
-    return f"{value:,.{digits}f}" + (f" ± {stderr:,.{digits}f}" if stderr else "") + f" (first {limit})" * bool(limit)
+    return (
+        f"{value:,.{digits}f}"
+        + (f" ± {stderr:,.{digits}f}" if stderr else "")
+        + f" (first {limit})" * bool(limit)
+    )

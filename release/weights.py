@@ -20,7 +20,9 @@ Shapes = Mapping[str, torch.Size]
 
 
 def divide(stem: str, shapes: Shapes, dtype: torch.dtype, writers: int = 1) -> dict[str, Shapes]:
-    """File names with their tensors: of like size, and a multiple of `writers` where there are enough tensors."""
+    """File names with their tensors: of like size, and a multiple of `writers` where there are
+    enough tensors.
+    """
     total = sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
     count = max(1, min(len(shapes), writers * math.ceil(total / LARGEST_FILE / writers)))
     files: list[dict[str, torch.Size]] = [{} for _ in range(count)]
@@ -36,23 +38,34 @@ def divide(stem: str, shapes: Shapes, dtype: torch.dtype, writers: int = 1) -> d
 
 def write_index(folder: Path, stem: str, files: Mapping[str, Shapes], dtype: torch.dtype) -> None:
     if len(files) > 1:
-        total = sum(shape.numel() for shapes in files.values() for shape in shapes.values()) * dtype.itemsize
+        total = (
+            sum(shape.numel() for shapes in files.values() for shape in shapes.values())
+            * dtype.itemsize
+        )
         weight_map = {name: Path(file).name for file, shapes in files.items() for name in shapes}
         write_json(
-            folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
+            folder / f"{stem}.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": weight_map},
         )
 
 
-def write_file(path: Path, shapes: Shapes, dtype: torch.dtype, read: Callable[[str], Tensor]) -> str:
+def write_file(
+    path: Path, shapes: Shapes, dtype: torch.dtype, read: Callable[[str], Tensor]
+) -> str:
     """Write one safetensors file a tensor at a time, and return its SHA-256.
 
-    The library's writer wants all tensors at once and offers no hash, which would mean reading each file back.
+    The library's writer wants all tensors at once and offers no hash, which would mean reading each
+    file back.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
         start, offset = offset, offset + shape.numel() * dtype.itemsize
-        header[name] = {"dtype": TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, offset]}
+        header[name] = {
+            "dtype": TYPE_NAMES[dtype],
+            "shape": list(shape),
+            "data_offsets": [start, offset],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     digest = hashlib.sha256(start_of_file := len(text).to_bytes(8, "little") + text)
@@ -78,15 +91,16 @@ class StoredTensors:
         try:
             if index.exists() and not single.exists():
                 self.files = {
-                    name: folder / file for name, file in json.loads(index.read_bytes())["weight_map"].items()
+                    name: folder / file
+                    for name, file in json.loads(index.read_bytes())["weight_map"].items()
                 }
             else:
                 with safe_open(single, "pt") as tensors:
                     self.files = dict.fromkeys(tensors.keys(), single)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(
-                f"{folder} has no readable {single.name} ({error}). Pickled weights are never loaded: "
-                "save the model as safetensors, or download it again."
+                f"{folder} has no readable {single.name} ({error}). Pickled weights are never "
+                "loaded: save the model as safetensors, or download it again."
             ) from None
 
     def read(self, name: str) -> Tensor:
@@ -94,4 +108,6 @@ class StoredTensors:
             with safe_open(self.files[name], "pt") as tensors:
                 return tensors.get_tensor(name)
         except (OSError, KeyError, SafetensorError) as error:
-            raise InputError(f"{self.folder} lacks the tensor {name} ({error!r}). Copy or download it again.") from None
+            raise InputError(
+                f"{self.folder} lacks the tensor {name} ({error!r}). Copy or download it again."
+            ) from None

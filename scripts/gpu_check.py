@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Check each GPU path against its plain reference, and time it beside the peer.
 
-A group is sized to take under 8 minutes on an H100. Without a GPU the same checks run at toy size, which shows only
-that they still work.
+A group is sized to take under 8 minutes on an H100. Without a GPU the same checks run at toy size,
+which shows only that they still work.
 """
 
 import argparse
@@ -34,11 +34,16 @@ GROUPS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all")
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all"
+    )
     groups = parser.parse_args().groups or list(GROUPS)
     if unknown := set(groups) - GROUPS.keys():
         parser.error(f"there is no group {unknown.pop()}; choose from {', '.join(GROUPS)}")
-    print(f"{hardware.find_device()}; torch {torch.__version__}{'' if ON_GPU else '; NO GPU, so at toy size'}")
+    print(
+        f"{hardware.find_device()}; torch "
+        f"{torch.__version__}{'' if ON_GPU else '; NO GPU, so at toy size'}"
+    )
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         short_runs = Runs(Path(scratch))
@@ -47,5 +52,9 @@ if __name__ == "__main__":
             for what, found, allowed in GROUPS[group](short_runs):
                 verdict = "not run" if found is None else "ok" if found <= allowed else "FAILED"
                 failures += verdict == "FAILED"
-                print(f"  {verdict:8}{what}" + ("" if found is None else f": {found:.1e} of {allowed:.0e}"), flush=True)
+                print(
+                    f"  {verdict:8}{what}"
+                    + ("" if found is None else f": {found:.1e} of {allowed:.0e}"),
+                    flush=True,
+                )
     sys.exit(1 if failures else 0)

@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""Run a recipe's training step at full size on a fake H100, and count what it would ask of a real one.
+"""Run a recipe's training step at full size on a fake H100, and count what it would ask of a real
+one.
 
-It needs no GPU, data or output folder. Times and MFU are estimates. docs/rehearsal.md says what is counted.
+It needs no GPU, data or output folder. Times and MFU are estimates. docs/rehearsal.md says what is
+counted.
 """
 
 import argparse
@@ -25,7 +27,8 @@ from tokenmill.train.recipe_files import load_recipe
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if options.devices < 1:
         raise InputError(f"--devices is {options.devices}. Give 1 or more.")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")  # no real run may meet these graphs
+    # No real run may meet these graphs.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
     recipe = load_recipe(options.recipe, options.overrides)
     shim.import_torch()
@@ -34,9 +37,13 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     rehearsal = step.rehearse(recipe, options.devices, scratch)
     figures = report.figures_of(rehearsal)
     if options.build:
-        figures["built_kernels"] = list(building.build_kernels(rehearsal.graphs, options.build, scratch))
+        figures["built_kernels"] = list(
+            building.build_kernels(rehearsal.graphs, options.build, scratch)
+        )
         failed = [row for row in figures["built_kernels"] if "error" in row]
-        figures["problems"] += ["{kernel} does not build for {target}: {error}".format(**row) for row in failed]
+        figures["problems"] += [
+            "{kernel} does not build for {target}: {error}".format(**row) for row in failed
+        ]
     if options.save_code:
         options.save_code.mkdir(parents=True, exist_ok=True)
         for number, graph in enumerate(rehearsal.graphs):
@@ -49,13 +56,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--devices", type=int, default=1, metavar="N", help="rehearse the first of this many ranks")
+    parser.add_argument(
+        "--devices", type=int, default=1, metavar="N", help="rehearse the first of this many ranks"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
-    parser.add_argument("--check", action="store_true", help="exit with status 1 if a problem is found")
-    parser.add_argument("--build", action="append", choices=("sm_90", "gfx90a"), help="also build the kernels for this")
-    parser.add_argument("--save-code", type=Path, metavar="DIR", help="write the code that Inductor generates there")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with status 1 if a problem is found"
+    )
+    parser.add_argument(
+        "--build",
+        action="append",
+        choices=("sm_90", "gfx90a"),
+        help="also build the kernels for this",
+    )
+    parser.add_argument(
+        "--save-code", type=Path, metavar="DIR", help="write the code that Inductor generates there"
+    )
     options = parser.parse_intermixed_args()
-    with exit_on_errors(), messages_to(stderr), redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
+    with (
+        exit_on_errors(),
+        messages_to(stderr),
+        redirect_stdout(sys.stderr),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         figures = measure(options, Path(scratch))
     from tokenmill.scripts.rehearsal.report import describe
 

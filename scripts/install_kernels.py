@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Install the official flash-attn and causal-conv1d wheels that suit your torch, verified by SHA-256.
+"""Install the official flash-attn and causal-conv1d wheels that suit your torch, verified by
+SHA-256.
 
-Both are optional. PYTHON names the interpreter to install into (default: this one), and WHEEL_DIR the download cache
-(default: outputs/wheels). torch is never changed.
+Both are optional. PYTHON names the interpreter to install into (default: this one), and WHEEL_DIR
+the download cache (default: outputs/wheels). torch is never changed.
 """
 
 import argparse
@@ -20,7 +21,15 @@ if not __package__:  # as a file in a checkout, it also runs before tokenmill is
     sys.path.append(str(Path(__file__).resolve().parents[1] / "src"))
 
 from tokenmill.scripts.kernel_installer.source_build import BUILD_TOOLS, build_variables
-from tokenmill.scripts.kernel_installer.target import FLASH_ATTN, KERNELS, Kernel, Refusal, Stop, Target, numbers
+from tokenmill.scripts.kernel_installer.target import (
+    FLASH_ATTN,
+    KERNELS,
+    Kernel,
+    Refusal,
+    Stop,
+    Target,
+    numbers,
+)
 from tokenmill.scripts.kernel_installer.wheels import download, find_wheel
 
 
@@ -41,7 +50,9 @@ class Installer:
             self.from_source(kernel, version)
         else:
             imports, found = target.load(kernel)
-            if imports and (found == version if version else numbers(found) >= numbers(kernel.oldest)):
+            if imports and (
+                found == version if version else numbers(found) >= numbers(kernel.oldest)
+            ):
                 return say(kernel, f"{found} is installed already, and imports.")
             self.from_wheel(kernel, version)
         if self.dry_run:
@@ -55,8 +66,13 @@ class Installer:
 
     def from_wheel(self, kernel: Kernel, version: str | None) -> None:
         if self.target.rocm:
-            raise Refusal("The official wheels are for CUDA, not ROCm. Train without it, or compile it with --build.")
-        wheel = find_wheel(kernel, version, self.target, self.cache, self.api, self.digests.get(kernel.name))
+            raise Refusal(
+                "The official wheels are for CUDA, not ROCm. Train without it, or compile it "
+                "with --build."
+            )
+        wheel = find_wheel(
+            kernel, version, self.target, self.cache, self.api, self.digests.get(kernel.name)
+        )
         say(kernel, f"{wheel.path.name}, SHA-256 {wheel.sha256}")
         if wheel.is_cached():
             say(kernel, f"The copy in {self.cache} has that digest.")
@@ -73,30 +89,53 @@ class Installer:
     def from_source(self, kernel: Kernel, version: str | None) -> None:
         variables = build_variables(kernel, self.target)
         self.add_missing(kernel, (*kernel.requires, *BUILD_TOOLS))
-        # An isolated build would fetch a torch of its own, and pip's cache may hold a build for another torch or GPU.
-        options = ["--force-reinstall", "--verbose", "--no-build-isolation", "--no-cache-dir", "--no-binary=:all:"]
-        self.pip(kernel, [*options, kernel.name + (f"=={version}" if version else f">={kernel.oldest}")], variables)
+        # An isolated build would fetch a torch of its own, and pip's cache may hold a build for
+        # another torch or GPU.
+        options = [
+            "--force-reinstall",
+            "--verbose",
+            "--no-build-isolation",
+            "--no-cache-dir",
+            "--no-binary=:all:",
+        ]
+        self.pip(
+            kernel,
+            [*options, kernel.name + (f"=={version}" if version else f">={kernel.oldest}")],
+            variables,
+        )
 
     def empty_place(self, path: Path) -> None:
         try:
             self.cache.mkdir(parents=True, exist_ok=True)
             if path.exists():  # it may be the user's own build
-                aside = (path.with_name(f"{path.name}.other-{number}") for number in itertools.count(1))
+                aside = (
+                    path.with_name(f"{path.name}.other-{number}") for number in itertools.count(1)
+                )
                 path.rename(next(each for each in aside if not each.exists()))
         except OSError as error:
-            raise Refusal(f"{self.cache} cannot hold wheels ({error.strerror}). Name a folder in WHEEL_DIR.") from None
+            raise Refusal(
+                f"{self.cache} cannot hold wheels ({error.strerror}). Name a folder in WHEEL_DIR."
+            ) from None
 
     def add_missing(self, kernel: Kernel, packages: tuple[str, ...]) -> None:
         if missing := sorted(set(packages) - set(self.target.packages)):
             self.pip(kernel, missing)
 
-    def pip(self, kernel: Kernel, arguments: list[str], variables: dict[str, str] | None = None) -> None:
+    def pip(
+        self, kernel: Kernel, arguments: list[str], variables: dict[str, str] | None = None
+    ) -> None:
         """Always with --no-deps, which is what keeps torch as it is."""
-        command, variables = [self.target.python, "-m", "pip", "install", "--no-deps", *arguments], variables or {}
+        command, variables = (
+            [self.target.python, "-m", "pip", "install", "--no-deps", *arguments],
+            variables or {},
+        )
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in variables.items())
         say(kernel, f"{'Would run' if self.dry_run else 'Running'} {settings}{shlex.join(command)}")
-        path = os.pathsep.join([self.target.programs, *os.get_exec_path()])  # torch looks for ninja there
-        if not self.dry_run and subprocess.call(command, env=os.environ | variables | {"PATH": path}):
+        # torch looks for ninja there.
+        path = os.pathsep.join([self.target.programs, *os.get_exec_path()])
+        if not self.dry_run and subprocess.call(
+            command, env=os.environ | variables | {"PATH": path}
+        ):
             raise Stop("pip failed; its reason is above.")
 
 
@@ -106,7 +145,9 @@ def say(kernel: Kernel, message: str) -> None:
 
 def requirement(text: str) -> tuple[Kernel, str | None]:
     if not (match := re.fullmatch(r"([\w-]+)(?:==(\d[\w.]*))?", text)) or match[1] not in KERNELS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not {' or '.join(KERNELS)}, with or without ==VERSION")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not {' or '.join(KERNELS)}, with or without ==VERSION"
+        )
     kernel = KERNELS[match[1]]
     if match[2] and numbers(match[2]) < numbers(kernel.oldest):
         raise argparse.ArgumentTypeError(f"{kernel.name} must be {kernel.oldest} or later")
@@ -114,20 +155,38 @@ def requirement(text: str) -> tuple[Kernel, str | None]:
 
 
 def digest(text: str) -> tuple[str, str]:
-    if not (match := re.fullmatch(r"([\w-]+)=(?:sha256:)?([0-9a-f]{64})", text.lower())) or match[1] not in KERNELS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not {' or '.join(KERNELS)}, then = and 64 hexadecimal digits")
+    if (
+        not (match := re.fullmatch(r"([\w-]+)=(?:sha256:)?([0-9a-f]{64})", text.lower()))
+        or match[1] not in KERNELS
+    ):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not {' or '.join(KERNELS)}, then = and 64 hexadecimal digits"
+        )
     return match[1], match[2]
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernels", nargs="*", type=requirement, metavar="KERNEL[==VERSION]", help="default: both")
-    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and change nothing")
-    parser.add_argument("--build", action="store_true", help="compile from source for the GPU present instead")
     parser.add_argument(
-        "--sha256", action="append", default=[], type=digest, metavar="KERNEL=DIGEST", help="a digest that you trust"
+        "kernels", nargs="*", type=requirement, metavar="KERNEL[==VERSION]", help="default: both"
     )
-    parser.add_argument("--api", default="https://api.github.com", metavar="URL", help="GitHub's API, or a mirror")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="say what would be done, and change nothing"
+    )
+    parser.add_argument(
+        "--build", action="store_true", help="compile from source for the GPU present instead"
+    )
+    parser.add_argument(
+        "--sha256",
+        action="append",
+        default=[],
+        type=digest,
+        metavar="KERNEL=DIGEST",
+        help="a digest that you trust",
+    )
+    parser.add_argument(
+        "--api", default="https://api.github.com", metavar="URL", help="GitHub's API, or a mirror"
+    )
     chosen = parser.parse_args(arguments)
     if chosen.build and chosen.sha256:
         parser.error("--sha256 is for a wheel, and --build uses none")
@@ -135,17 +194,22 @@ def main(arguments: list[str]) -> int:
         target = Target.of(os.environ.get("PYTHON") or sys.executable)
         if not (target.cuda or target.rocm):
             raise Refusal(
-                f"torch {target.torch} is built for the CPU, where training needs neither kernel. Nothing is "
-                "installed. For a GPU, first install a torch built for CUDA or ROCm."
+                f"torch {target.torch} is built for the CPU, where training needs neither kernel. "
+                "Nothing is installed. For a GPU, first install a torch built for CUDA or ROCm."
             )
         if not target.platform.startswith("linux"):
-            raise Refusal(f"The kernels are published for Linux, not {target.platform}. Train without them.")
+            raise Refusal(
+                f"The kernels are published for Linux, not {target.platform}. Train without them."
+            )
     except Stop as stop:
         print(stop, file=sys.stderr)
         return stop.status
     print(f"{target.python}: {target}", flush=True)
     cache = Path(os.environ.get("WHEEL_DIR") or "outputs/wheels").expanduser().absolute()
-    installer, status = Installer(target, cache, chosen.api, dict(chosen.sha256), chosen.build, chosen.dry_run), 0
+    installer, status = (
+        Installer(target, cache, chosen.api, dict(chosen.sha256), chosen.build, chosen.dry_run),
+        0,
+    )
     for kernel, version in chosen.kernels or map(requirement, KERNELS):
         try:
             installer.install(kernel, version)
@@ -156,6 +220,7 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # an exit, so that a partial download is removed
+    # An exit, so that a partial download is removed.
+    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     sys.exit(main(sys.argv[1:]))

@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""One of the time-boxed H100 profiles: preflight, train with a log, record where the model is, and quantize it.
+"""One of the time-boxed H100 profiles: preflight, train with a log, record where the model is, and
+quantize it.
 
 docs/guides/nayara.md lists the NAYARA_* variables. Any further KEY=VALUE overrides the recipe.
 """
@@ -39,13 +40,19 @@ def variable(name: str) -> str | None:
 
 def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     if profile == "sprint" and not (variable("PACKED_DATA") and variable("TOKENIZER")):
-        raise InputError("The sprint profile needs NAYARA_PACKED_DATA and NAYARA_TOKENIZER. Set them to your own.")
+        raise InputError(
+            "The sprint profile needs NAYARA_PACKED_DATA and NAYARA_TOKENIZER. Set them to your "
+            "own."
+        )
     usual_tokenizer = root / f"tokenizer-{profile}.json"
     variables = (SPRINT_VARIABLES if profile == "sprint" else []) + VARIABLES
     overrides = [
         setting("output", root / f"checkpoints-{profile}"),
         setting("data.train", [variable("PACKED_DATA") or root / f"packed-{profile}"]),
-        setting("tokenizer", variable("TOKENIZER") or (usual_tokenizer if usual_tokenizer.exists() else None)),
+        setting(
+            "tokenizer",
+            variable("TOKENIZER") or (usual_tokenizer if usual_tokenizer.exists() else None),
+        ),
         *(setting(key, variable(name)) for name, key in variables if variable(name)),
         *extra,
     ]
@@ -58,10 +65,18 @@ def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     origin = branch_point(os.path.abspath(resume))
     run, state = RunFolder(origin.path.parents[1]), origin.state()
     progress = run.progress()
-    if progress and progress["status"] != "finished":  # it goes on in its own folder, within its own budget
-        changed = [setting(key, variable(name)) for name, key in VARIABLES if variable(name) and "budget" not in key]
-        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line can name plug-ins.
-        return load_recipe(run.path / RECIPE, [setting("output", run.path), "plugins=null", *changed, *extra])
+    # It goes on in its own folder, within its own budget.
+    if progress and progress["status"] != "finished":
+        changed = [
+            setting(key, variable(name))
+            for name, key in VARIABLES
+            if variable(name) and "budget" not in key
+        ]
+        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line can name
+        # plug-ins.
+        return load_recipe(
+            run.path / RECIPE, [setting("output", run.path), "plugins=null", *changed, *extra]
+        )
 
     # The same command must find the same continuation again, if it is interrupted.
     output = RunFolder(root / f"checkpoints-{profile}")
@@ -70,7 +85,9 @@ def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     overrides.append(setting("resume_from", origin.path))
     if (progress or RunFolder(origin.path).progress() or {}).get("status") == "finished":
         overrides.append(setting("schedule.restart_after_step", state.step))
-        overrides.append(setting("budget.tokens", recipe.budget.tokens and state.tokens + recipe.budget.tokens))
+        overrides.append(
+            setting("budget.tokens", recipe.budget.tokens and state.tokens + recipe.budget.tokens)
+        )
     return load_recipe(f"nayara-{profile}", overrides)
 
 
@@ -78,7 +95,10 @@ def main(profile: str, extra: list[str]) -> None:
     root = Path(variable("WORK_ROOT") or DEFAULT_WORK_ROOT).absolute()
     recipe = recipe_for(profile, root, extra)
     if importlib.util.find_spec("compressed_tensors") is None:
-        print("The last step, quantizing, will fail without the quantize extra: pip install 'tokenmill[quantize]'")
+        print(
+            "The last step, quantizing, will fail without the quantize extra: pip install "
+            "'tokenmill[quantize]'"
+        )
     root.mkdir(parents=True, exist_ok=True)
     log_file = logging.FileHandler(root / f"train-{profile}.log", encoding="utf-8")
     for package in ("tokenmill.train", "tokenmill.data"):
@@ -101,12 +121,15 @@ def quantize_once(final: Path) -> None:
     print(f"In 8 bits, {cost['bytes'] / 1e6:,.1f} MB: {output}")
     if cost["perplexity_before"]:
         print(
-            f"Perplexity on {cost['measured_on']}: {cost['perplexity_before']:,.3f} -> {cost['perplexity_after']:,.3f}"
+            f"Perplexity on {cost['measured_on']}: {cost['perplexity_before']:,.3f} -> "
+            f"{cost['perplexity_after']:,.3f}"
         )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, usage=f"%(prog)s [{'|'.join(PROFILES)}] [KEY=VALUE]...")
+    parser = argparse.ArgumentParser(
+        description=__doc__, usage=f"%(prog)s [{'|'.join(PROFILES)}] [KEY=VALUE]..."
+    )
     parser.add_argument("words", nargs="*", help="the profile (today by default), then overrides")
     words = parser.parse_args().words
     chosen = words.pop(0) if words and "=" not in words[0] else "today"

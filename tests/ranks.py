@@ -9,7 +9,7 @@ Beside a recipe's keys, a case may hold:
 - `with_streams`: let DeepSpeed take the CPU for a device with streams, and note when it waits for that.
 - `watch_precision`: note how far each decay is from what its fp32 masters give, and the types of rotation and loss.
 
-Each rank notes how much of the model it held, its last embedding, and how many matrices it orthogonalised.
+Each rank notes how much of the model it held, its last embedding, how many matrices it orthogonalised, and its threads.
 """
 
 import json
@@ -17,6 +17,7 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from rank_pool import notes_file
@@ -143,4 +144,5 @@ for case in map(json.loads, sys.stdin):
             notes["error"] = str(error)
     if engines and "parallel" in case:
         notes["embedding"] = [p.tolist() for name, p in engines[-1].masters.items() if "embed_tokens" in name]
+    notes["threads"] = psutil.Process().num_threads()
     write_text(notes_file(case["output"], rank), json.dumps(notes))

@@ -1,1 +1,3 @@
-"""Commands around a run: planning it, checking its machine, submitting it, importing it, and its retrieval store."""
+"""Commands around a run: planning it, checking its machine, submitting it, importing it, and its
+retrieval store.
+"""

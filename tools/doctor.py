@@ -20,32 +20,55 @@ EXTRAS = {
     "faiss-cpu": ("retro build", "pip install 'tokenmill[retro]'"),
 }
 INSTALLER = "python -m tokenmill.scripts.install_kernels"
-# The module that loads the kernels (`fla` alone imports even without Triton), their purpose, and how to get them.
+# The module that loads the kernels (`fla` alone imports even without Triton), their purpose, and
+# how to get them.
 KERNELS = {
     "fla-core": ("fla.ops.kda", "fast recurrent mixers on a GPU", "pip install 'tokenmill[fla]'"),
-    "causal-conv1d": ("causal_conv1d", "another short convolution on a GPU (optional)", f"{INSTALLER} causal-conv1d"),
-    "flash-attn": ("flash_attn", "another way to isolate documents on a GPU (optional)", f"{INSTALLER} flash-attn"),
+    "causal-conv1d": (
+        "causal_conv1d",
+        "another short convolution on a GPU (optional)",
+        f"{INSTALLER} causal-conv1d",
+    ),
+    "flash-attn": (
+        "flash_attn",
+        "another way to isolate documents on a GPU (optional)",
+        f"{INSTALLER} flash-attn",
+    ),
 }
 
 
 def examine() -> dict[str, str]:
     device = hardware.find_device()
-    findings = {"device": f"{torch.cuda.device_count()} x {device}" if device.kind == "cuda" else str(device)}
+    findings = {
+        "device": f"{torch.cuda.device_count()} x {device}"
+        if device.kind == "cuda"
+        else str(device)
+    }
     findings["python"] = platform.python_version()
     findings |= {package: version_of(package) or "missing" for package in PACKAGES}
     if device.kind == "cuda":
         findings["runtime"] = str(hardware.gpu_runtime())
-        findings["peak"] = f"{device.peak_tflops} TFLOP/s" if device.peak_tflops else "unknown; set log.peak_tflops"
+        findings["peak"] = (
+            f"{device.peak_tflops} TFLOP/s"
+            if device.peak_tflops
+            else "unknown; set log.peak_tflops"
+        )
         findings["precision"] = "bf16" if device.has_bf16 else "fp16 with loss scaling"
-        findings["attention"] = ", ".join([*toolchain.flash_kernels(device), "sdpa", "flex_attention"])
+        findings["attention"] = ", ".join(
+            [*toolchain.flash_kernels(device), "sdpa", "flex_attention"]
+        )
     else:
         findings["precision"] = "bf16" if device.has_bf16 else "fp32"
         findings["large matmuls"] = "oneDNN" if matmul.ONEDNN_IS_FASTER else "torch's default"
         builds = has_kernels(torch.bfloat16 if device.has_bf16 else torch.float32)
-        findings["attention and loss"] = "compiled kernels" if builds else "plain PyTorch; install g++ to train faster"
+        findings["attention and loss"] = (
+            "compiled kernels" if builds else "plain PyTorch; install g++ to train faster"
+        )
     findings["recurrent mixers"] = _mixer_path(device)
     obstacle = toolchain.missing_compiler(device)
-    findings["torch.compile"] = f"off: {obstacle}; install it to train faster" if obstacle else "available"
+    findings["torch.compile"] = (
+        f"off: {obstacle}; install it to train faster" if obstacle else "available"
+    )
     findings |= {package: _kernel_state(package, device) for package in KERNELS}
     for package, (purpose, command) in EXTRAS.items():
         findings[package] = version_of(package) or f"missing; for {purpose}: {command}"
@@ -72,7 +95,10 @@ def _kernel_state(package: str, device: Device) -> str:
     if device.kind != "cuda":
         fix = "only a GPU would use it"
     elif package == "fla-core":
-        fix = "it needs the Triton that came with this torch, and may be too old for it: pip install -U fla-core"
+        fix = (
+            "it needs the Triton that came with this torch, and may be too old for it: pip "
+            "install -U fla-core"
+        )
     else:
         fix = f"it was probably built for another torch or C++ ABI: {command}"
     return f"{version} is installed but does not import ({failure}); {fix}"

@@ -25,7 +25,10 @@ OUTLIER_BELOW = 0.8  # of the median
 
 
 def bench(folders: list[Path]) -> list[dict[str, Any]] | None:
-    """Every rank's measurements, on the main rank; None on the others. Ranks measure at once, as they would train."""
+    """Every rank's measurements, on the main rank; None on the others.
+
+    Ranks measure at once, as they would train.
+    """
     world = World(hardware.find_device())
     own: dict[str, Any] = {"host": socket.gethostname(), "rank": world.rank}
     world.gather(None)
@@ -40,15 +43,27 @@ def outliers(rows: list[dict[str, Any]]) -> list[str]:
     found = []
     for row in rows:
         for key, activity in SPEEDS.items():
-            peers = [other[key] for other in rows if other["folder"] == row["folder"] and other[key] is not None]
-            if row[key] is not None and row[key] < OUTLIER_BELOW * (usual := statistics.median_high(peers)):
-                found.append(f"{row['host']}, rank {row['rank']}: {activity} at {row[key] / usual:.0%} of the median")
+            peers = [
+                other[key]
+                for other in rows
+                if other["folder"] == row["folder"] and other[key] is not None
+            ]
+            if row[key] is not None and row[key] < OUTLIER_BELOW * (
+                usual := statistics.median_high(peers)
+            ):
+                found.append(
+                    f"{row['host']}, rank {row['rank']}: {activity} at {row[key] / usual:.0%} of "
+                    "the median"
+                )
     return list(dict.fromkeys(found))
 
 
 def _all_reduce_bandwidth(world: World) -> float:
     """Bus bandwidth, as nccl-tests report it."""
-    tensor, best = torch.zeros(2**26 if world.device.type == "cuda" else 2**23, device=world.device), 0.0
+    tensor, best = (
+        torch.zeros(2**26 if world.device.type == "cuda" else 2**23, device=world.device),
+        0.0,
+    )
     for _ in range(8):
         start = time.perf_counter()
         world.sum(tensor)[0].item()

@@ -57,7 +57,10 @@ def plan(
 
     steps = [sum(count for _, count in stage) for stage in outline.batches]
     tokens = _tokens_by_stage(recipe, outline.batches)
-    flops = sum(count * each for count, each in zip(tokens, flops_by_stage(recipe, footprint.model), strict=True))
+    flops = sum(
+        count * each
+        for count, each in zip(tokens, flops_by_stage(recipe, footprint.model), strict=True)
+    )
     mfu = mfu or USUAL_MFU[device.kind]
     hours = flops / (_peak_flops(recipe, device, devices) * mfu) / 3600
     hours = min(hours, (recipe.budget.minutes or math.inf) / 60)
@@ -116,12 +119,15 @@ def _peak_flops(recipe: Recipe, device: Device, devices: int) -> float:
     if peak_tflops:
         return peak_tflops * 1e12 * devices
     measured = hardware.matmul_flops(torch.device(device.kind), seconds=0.4)
-    return measured * devices if device.kind == "cuda" else measured  # CPU processes share one machine
+    # CPU processes share one machine.
+    return measured * devices if device.kind == "cuda" else measured
 
 
 def _tokens_by_stage(recipe: Recipe, batches: Batches) -> list[int]:
     by_stage = zip(recipe.all_stages, batches, strict=True)
-    return [stage.data.seq_len * sum(size * steps for size, steps in own) for stage, own in by_stage]
+    return [
+        stage.data.seq_len * sum(size * steps for size, steps in own) for stage, own in by_stage
+    ]
 
 
 def _outline(recipe: Recipe, device: Device, devices: int) -> Outline:
@@ -131,12 +137,18 @@ def _outline(recipe: Recipe, device: Device, devices: int) -> Outline:
         recipe = replace(recipe, precision=origin.precision)  # type: ignore[arg-type]
     for spec in all_specs(recipe):
         if spec.path.startswith(HUB) or not is_at_hand(spec.path):
-            log.warning(f"{spec.path} is not at hand, so the data is not checked and the budget may yet be cut.")
+            log.warning(
+                f"{spec.path} is not at hand, so the data is not checked and the budget may yet "
+                "be cut."
+            )
             return _outline_without_data(recipe, device, devices)
 
     has_store = recipe.retrieval is None or os.path.exists(recipe.retrieval.store)
     if recipe.retrieval and not has_store:
-        log.warning(f"There is no store at {recipe.retrieval.store} yet. Run `tokenmill retro build` before training.")
+        log.warning(
+            f"There is no store at {recipe.retrieval.store} yet. Run `tokenmill retro build` "
+            "before training."
+        )
     catalog = Catalog(as_in_format_1=search.began_in_format_1(origin))
     job, _ = prepare_job(recipe, catalog, device, devices, opens_store=has_store)
     batches: Batches = [[] for _ in job.stages]
@@ -150,11 +162,16 @@ def _outline(recipe: Recipe, device: Device, devices: int) -> Outline:
 def _outline_without_data(recipe: Recipe, device: Device, devices: int) -> Outline:
     tokenizer = _tokenizer_if_at_hand(recipe)
     if not (tokenizer or recipe.init_from or "vocab_size" in recipe.model):
-        log.warning(f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets another.")
+        log.warning(
+            f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets "
+            "another."
+        )
         recipe = replace(recipe, model=recipe.model | {"vocab_size": Architecture.vocab_size})
     model = adapter_for(recipe, tokenizer, recipe.init_from)
     batches = [demand_of(stage).batches_left() for stage in recipe.all_stages]
-    runtime = settle_runtime(recipe, model, device, devices=devices, tokens=sum(_tokens_by_stage(recipe, batches)))
+    runtime = settle_runtime(
+        recipe, model, device, devices=devices, tokens=sum(_tokens_by_stage(recipe, batches))
+    )
 
     unknown = dict.fromkeys(("tokens", "epochs", "target_share"))
     sources = {}
@@ -172,6 +189,10 @@ def _tokenizer_if_at_hand(recipe: Recipe) -> Tokenizer | None:
     try:
         return load_tokenizer(recipe.tokenizer)
     except InputError:
-        where = recipe.tokenizer.get("vocab") if isinstance(recipe.tokenizer, dict) else recipe.tokenizer
+        where = (
+            recipe.tokenizer.get("vocab")
+            if isinstance(recipe.tokenizer, dict)
+            else recipe.tokenizer
+        )
         log.warning(f"The tokenizer {where} is not at hand.")
         return None

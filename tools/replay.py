@@ -15,22 +15,33 @@ from tokenmill.train.inputs.tokenizer_choice import resolve_tokenizer
 def replay(run: Path, step: int) -> dict[str, Any]:
     recipe = RunFolder(run).recipe()
     if recipe is None:
-        raise InputError(f"{run} is no run's folder, and --step needs one. Give the `output` of a recipe.")
+        raise InputError(
+            f"{run} is no run's folder, and --step needs one. Give the `output` of a recipe."
+        )
     order = Order.load(run)
     catalog = Catalog(as_in_format_1=order.begun_as == 1)
     if not 1 <= step <= order.steps:
         raise InputError(f"{run} has the steps 1 to {order.steps:,}. Give --step one of those.")
     tokenizer = resolve_tokenizer(recipe, catalog, recipe.init_from)
     stages = open_stages(recipe, catalog, tokenizer, recipe.model["vocab_size"])
-    with_contents(order, step, stages, branching=True)  # refuses data that is no longer what the step read
+    # Refuses data that is no longer what the step read.
+    with_contents(order, step, stages, branching=True)
     streams = {source.key: source.stream for stage in stages for source in stage.train}
     sources: dict[str, list[dict[str, Any]]] = {}
     for row, (key, start) in enumerate(order.windows(step)):
         if key not in streams:
-            raise InputError(f"{order.sources[key].path} has changed or left the recipe since step {step}. Restore it.")
+            raise InputError(
+                f"{order.sources[key].path} has changed or left the recipe since step {step}. "
+                "Restore it."
+            )
         shard, offset, _ = next(streams[key].pieces(start, 1))
         tokens = streams[key].read(start, order.segment_of(step).seq_len + 1)
-        sample = {"row": row, "file": str(shard.tokens.path), "offset": offset, "tokens": tokens.tolist()}
+        sample = {
+            "row": row,
+            "file": str(shard.tokens.path),
+            "offset": offset,
+            "tokens": tokens.tolist(),
+        }
         if streams[key].is_masked:
             sample["is_target"] = streams[key].is_target(start, len(tokens)).tolist()
         if tokenizer:

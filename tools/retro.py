@@ -38,17 +38,25 @@ def _catalog(recipe: Recipe) -> Catalog:
 def _open_data(recipe: Recipe, catalog: Catalog) -> tuple[Tokenizer, list[StageData]]:
     tokenizer = resolve_tokenizer(recipe, catalog, recipe.resume_from or recipe.init_from)
     if tokenizer is None:
-        raise InputError("The embedder reads text, and this data has no tokenizer. Name its `tokenizer` in the recipe.")
+        raise InputError(
+            "The embedder reads text, and this data has no tokenizer. Name its `tokenizer` in "
+            "the recipe."
+        )
     stages = open_stages(recipe, catalog, tokenizer, tokenizer.size)
     for data in stages:
         for source in data.train + data.valid:
             if not source.stream.indexed and data.sequences.separator is None:
-                raise InputError(f"{source.spec.path} stores no document borders. Set data.separator.")
+                raise InputError(
+                    f"{source.spec.path} stores no document borders. Set data.separator."
+                )
     return tokenizer, stages
 
 
 def build(recipe: Recipe) -> dict[str, float]:
-    """Build or complete the store, as one rank if a launcher started this. Gives each phase's chunks per second."""
+    """Build or complete the store, as one rank if a launcher started this.
+
+    Gives each phase's chunks per second.
+    """
     from tokenmill.data.retrieval import build as building
     from tokenmill.data.retrieval.embedder import identity_of
     from tokenmill.data.retrieval.index import use_threads
@@ -56,7 +64,8 @@ def build(recipe: Recipe) -> dict[str, float]:
     world = World(find_device())
     retrieval = recipe.retrieval
     assert retrieval is not None
-    if world.size > 1 and world.device.type == "cuda":  # torchrun leaves each rank one thread, and Faiss needs the CPU
+    # torchrun leaves each rank one thread, and Faiss needs the CPU.
+    if world.size > 1 and world.device.type == "cuda":
         share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         use_threads(max(1, min(share, len(os.sched_getaffinity(0)))))
     is_old = _catalog(recipe).as_in_format_1
@@ -72,17 +81,26 @@ def build(recipe: Recipe) -> dict[str, float]:
         retrieval.search,
         retrieval.stored_neighbors,
     )
-    return building.build(Path(retrieval.store), settings, uses_of(stages), tokenizer, retrieval.embedder, world)
+    return building.build(
+        Path(retrieval.store), settings, uses_of(stages), tokenizer, retrieval.embedder, world
+    )
 
 
 def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
-    """A training sample with the neighbours that training reads. Samples count through the sources as stored."""
+    """A training sample with the neighbours that training reads.
+
+    Samples count through the sources as stored.
+    """
     retrieval = recipe.retrieval
     assert retrieval is not None
     store = Store.open(retrieval.store)
     tokenizer, stages = _open_data(recipe, _catalog(recipe))
     store.check(uses_of(stages), tokenizer.fingerprint, retrieval.chunk_length, retrieval.neighbors)
-    sources = {(source.stream.fingerprint, data.sequences.seq_len): source for data in stages for source in data.train}
+    sources = {
+        (source.stream.fingerprint, data.sequences.seq_len): source
+        for data in stages
+        for source in data.train
+    }
     window = sample
     for (_, seq_len), source in sources.items():
         windows = len(source.stream) // seq_len
@@ -90,21 +108,34 @@ def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
             break
         window -= windows
     else:
-        raise InputError(f"There are {sample - window:,} training samples, counted from 0. Give a smaller --sample.")
+        raise InputError(
+            f"There are {sample - window:,} training samples, counted from 0. Give a smaller "
+            "--sample."
+        )
 
     stream = source.stream
     start = window * seq_len
     database = store.database
-    positions = database.offsets[stream.fingerprint] + np.arange(start, min(start + seq_len + 1, len(stream)))
+    positions = database.offsets[stream.fingerprint] + np.arange(
+        start, min(start + seq_len + 1, len(stream))
+    )
     found = store.neighbor_chunks(stream, seq_len, start, retrieval.neighbors)
 
     def describe(chunk: int) -> dict[str, Any]:
         tokens = database.with_continuations(np.array([chunk])).reshape(2, -1)
         text, continuation = (tokenizer.decode(half[half != NONE]) for half in tokens)
-        return {"document": database.documents(np.array([chunk])).item(), "text": text, "continuation": continuation}
+        return {
+            "document": database.documents(np.array([chunk])).item(),
+            "text": text,
+            "continuation": continuation,
+        }
 
     chunks = [
-        {"text": tokenizer.decode(tokens), "overlap": overlap, "neighbors": [describe(n) for n in row[row != NONE]]}
+        {
+            "text": tokenizer.decode(tokens),
+            "overlap": overlap,
+            "neighbors": [describe(n) for n in row[row != NONE]],
+        }
         for tokens, row, overlap in zip(
             window_chunks(stream, seq_len, start, store.chunk_length),
             found,
@@ -125,30 +156,52 @@ def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
 def score(
     recipe: Recipe, model: str | None = None, baseline: str | None = None, limit: int | None = None
 ) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    """Token by token, and summed up, on the last stage's validation samples. `model` is by default the run's own."""
+    """Token by token, and summed up, on the last stage's validation samples.
+
+    `model` is by default the run's own.
+    """
     model = model or recipe.output
     if model is None:
         raise InputError("There is no model to score. Give --model, or the recipe's `output`.")
     tokenizer, stages = _open_data(recipe, _catalog(recipe))
     data = with_neighbors(recipe, stages, tokenizer)[-1]
     if not data.valid:
-        raise InputError("There is no validation data. Set data.valid or data.split, and build a store with it.")
+        raise InputError(
+            "There is no validation data. Set data.valid or data.split, and build a store with it."
+        )
     if data.sequences.mask_borders:
-        log.warning("These scores include each document's first token, which data.mask_borders leaves out in training.")
+        log.warning(
+            "These scores include each document's first token, which data.mask_borders leaves "
+            "out in training."
+        )
     assert data.sequences.store is not None
     subject = Subject.of(model)
     other = Subject.of(baseline) if baseline else None
     for each in filter(None, (subject, other)):
         scoring.require_fit(each, data.sequences.store, retrieves=each is subject)
         each.require_length(data.sequences.seq_len, "A sample")
-    chosen = zip(data.valid, choose_windows(data, limit or 2**62, data.sequences.seq_len), strict=True)
-    windows = [(source.stream, data.sequences.seq_len, start) for source, starts in chosen for start in starts]
-    tokens = scoring.token_losses(subject, data.sequences.store, windows, data.sequences.neighbors, other)
-    return tokens, scoring.summarize(tokens, tokenizer.byte_lengths()) | {"neighbors": data.sequences.neighbors}
+    chosen = zip(
+        data.valid, choose_windows(data, limit or 2**62, data.sequences.seq_len), strict=True
+    )
+    windows = [
+        (source.stream, data.sequences.seq_len, start)
+        for source, starts in chosen
+        for start in starts
+    ]
+    tokens = scoring.token_losses(
+        subject, data.sequences.store, windows, data.sequences.neighbors, other
+    )
+    return tokens, scoring.summarize(tokens, tokenizer.byte_lengths()) | {
+        "neighbors": data.sequences.neighbors
+    }
 
 
-def searcher_for(subject: Subject, folder: Path | None, is_wanted: bool) -> tuple[Searcher | None, int]:
-    """Live search in a store, by default that of the model's run, and the number of neighbours that it trained with."""
+def searcher_for(
+    subject: Subject, folder: Path | None, is_wanted: bool
+) -> tuple[Searcher | None, int]:
+    """Live search in a store, by default that of the model's run, and the number of neighbours that
+    it trained with.
+    """
     run = run_of(subject.folder)
     recipe = RunFolder(run).recipe() if run else None
     retrieval = recipe.retrieval if recipe else None
@@ -157,9 +210,13 @@ def searcher_for(subject: Subject, folder: Path | None, is_wanted: bool) -> tupl
     if folder is None:
         if is_wanted:
             raise InputError(
-                f"No store is at hand for {subject.folder}. Give a model with retrieval layers, and --store."
+                f"No store is at hand for {subject.folder}. Give a model with retrieval layers, "
+                "and --store."
             )
-        log.warning("This model can retrieve, but has no store here, so it writes from memory. Give --store.")
+        log.warning(
+            "This model can retrieve, but has no store here, so it writes from memory. Give "
+            "--store."
+        )
         return None, 0
     store = Store.open(folder)
     scoring.require_fit(subject, store)

@@ -1,1 +1,4 @@
-"""The trainer. Read `loop.py` first, then `trainer.py`; `pretrain.py` is the script that launchers start."""
+"""The trainer.
+
+Read `loop.py` first, then `trainer.py`; `pretrain.py` is the script that launchers start.
+"""

@@ -1,4 +1,7 @@
-"""A user's code, called after each step, validation and save. `tokenmill.api.register_callback` adds to it."""
+"""A user's code, called after each step, validation and save.
+
+`tokenmill.api.register_callback` adds to it.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,12 +19,16 @@ class Event:
     run: Path  # its folder
     step: int
     tokens: int
-    metrics: Mapping[str, float] = field(default_factory=dict)  # as in metrics.jsonl; empty after a save
+    # As in metrics.jsonl; empty after a save.
+    metrics: Mapping[str, float] = field(default_factory=dict)
     checkpoint: Path | None = None  # after a save
 
 
 class Callback:
-    """Override any of these. They run on the main rank, and an error in one is a warning that costs the run nothing."""
+    """Override any of these.
+
+    They run on the main rank, and an error in one is a warning that costs the run nothing.
+    """
 
     def after_step(self, event: Event) -> Mapping[str, float] | None:
         """What it returns joins the step's metrics."""
@@ -35,12 +42,15 @@ class Callback:
         """Once the checkpoint is whole, from the thread that wrote it, while training goes on."""
 
 
-# Each with the module of the plug-in that registered it. Those without one are for every run of this process.
+# Each with the module of the plug-in that registered it. Those without one are for every run of
+# this process.
 REGISTERED: list[tuple[Callback, str | None]] = []
 
 
 def callbacks_for(named_plugins: Sequence[str]) -> list[Callback]:
-    """So that in a process which trains several recipes, each gets only the callbacks of its own plug-ins."""
+    """So that in a process which trains several recipes, each gets only the callbacks of its own
+    plug-ins.
+    """
     owners = {None, *(plugins.imported.get(name) for name in named_plugins)}
     return [callback for callback, owner in REGISTERED if owner in owners]
 

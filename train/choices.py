@@ -1,4 +1,6 @@
-"""The engines and optimizers that a recipe can name. A plug-in adds to them through `tokenmill.api`.
+"""The engines and optimizers that a recipe can name.
+
+A plug-in adds to them through `tokenmill.api`.
 
 Their code is named rather than imported, so that a recipe is checked before torch loads.
 """
@@ -39,7 +41,9 @@ ENGINES = {
     "zero1": EngineKind("tokenmill.train.engines.zero:Zero12", shards=1, on_deepspeed=True),
     "zero2": EngineKind("tokenmill.train.engines.zero:Zero12", shards=2, on_deepspeed=True),
     "zero3": EngineKind("tokenmill.train.engines.zero:Zero3", shards=3, on_deepspeed=True),
-    "fsdp2": EngineKind("tokenmill.train.engines.sharded:MeshEngine", shards=3, takes_parallel=True),
+    "fsdp2": EngineKind(
+        "tokenmill.train.engines.sharded:MeshEngine", shards=3, takes_parallel=True
+    ),
 }
 OPTIMIZERS = {
     "adamw": OptimizerKind("AdamW", None, moments=2),

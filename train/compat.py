@@ -27,7 +27,10 @@ compile_counters = torch._dynamo.utils.counters
 
 
 def set_step_conditions(optimizer: Any, grad_scale: Tensor, discard: Tensor) -> None:
-    """Fused AdamW divides the gradients by `grad_scale`, and changes nothing if `discard` is 1. Neither waits."""
+    """Fused AdamW divides the gradients by `grad_scale`, and changes nothing if `discard` is 1.
+
+    Neither waits.
+    """
     optimizer.grad_scale = grad_scale
     optimizer.found_inf = discard
 
@@ -37,7 +40,10 @@ def step_conditions(optimizer: Any) -> tuple[Tensor, Tensor]:
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """Where a module looks its own parameters up. Any tensor that is put there is found under that name."""
+    """Where a module looks its own parameters up.
+
+    Any tensor that is put there is found under that name.
+    """
     return module._parameters
 
 

@@ -1,4 +1,7 @@
-"""The training loop. It knows no engine or model by name, and every rank takes the same decisions in it."""
+"""The training loop.
+
+It knows no engine or model by name, and every rank takes the same decisions in it.
+"""
 
 import logging
 import math
@@ -68,7 +71,9 @@ class StepResult:
 
 
 class Loop:
-    def __init__(self, job: Job, state: RunState, engine: Engine, saver: Saver, launch: Launch) -> None:
+    def __init__(
+        self, job: Job, state: RunState, engine: Engine, saver: Saver, launch: Launch
+    ) -> None:
         self.job = job
         self.recipe = job.recipe
         self.state = state
@@ -77,7 +82,9 @@ class Loop:
         self.saver = saver
         self.launch = launch
 
-        self.feed = Feed(job.stages, job.order, job.runtime, engine.replicas, job.recipe.sampled_softmax)
+        self.feed = Feed(
+            job.stages, job.order, job.runtime, engine.replicas, job.recipe.sampled_softmax
+        )
         self.schedule = Schedule(job.recipe, job.order, state.schedule)
         self.guard = Guard(job.recipe.guard, job.runtime.precision, state.guard)
         self.validator = Validator(engine, self.feed, job.assets.tokenizer)
@@ -122,7 +129,10 @@ class Loop:
                     return Outcome.NEEDS_NEW_ENGINE
 
     def step(self, micro_batches: list[MicroBatch]) -> Metrics:
-        """Queue the passes and the update without waiting for the device. What it computes is still a tensor."""
+        """Queue the passes and the update without waiting for the device.
+
+        What it computes is still a tensor.
+        """
         self.launch.heartbeat.arrive()
         self.state.step += 1
         step = self.state.step
@@ -131,7 +141,9 @@ class Loop:
         loss_scale = self.guard.loss_scale
         self.seed_dropout()
 
-        loss = self.engine.forward_backward([micro._replace(window=window) for micro in micro_batches], loss_scale)
+        loss = self.engine.forward_backward(
+            [micro._replace(window=window) for micro in micro_batches], loss_scale
+        )
         grad_norm = self.engine.grad_norm().to(loss.device) / loss_scale
         metrics: Metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
         if self.every(self.recipe.log.every_steps):
@@ -139,7 +151,9 @@ class Loop:
 
         is_valid = (grad_norm < self.guard.norm_limit) & loss.isfinite()
         momentum = self.schedule.momentum(step)
-        self.engine.step(lr=lr, momentum=momentum, grad_norm=grad_norm, loss_scale=loss_scale, discard=~is_valid)
+        self.engine.step(
+            lr=lr, momentum=momentum, grad_norm=grad_norm, loss_scale=loss_scale, discard=~is_valid
+        )
 
         if window:
             metrics["window"] = window
@@ -148,7 +162,8 @@ class Loop:
         return metrics | {"applied": is_valid}
 
     def take_step(self, batches: Iterator[list[MicroBatch]]) -> StepResult:
-        """A GPU works through the step while the host fetches the next batch and looks for a request to pause.
+        """A GPU works through the step while the host fetches the next batch and looks for a
+        request to pause.
 
         Only then does the host wait, once, for all that it needs to know.
         """
@@ -170,13 +185,18 @@ class Loop:
         if request:
             pause_reason: str | None = request.reason
         else:
-            pause_reason = planned_pause(self.recipe, self.state.step, self.last_chosen_step, launch_seconds)
+            pause_reason = planned_pause(
+                self.recipe, self.state.step, self.last_chosen_step, launch_seconds
+            )
         return StepResult(metrics, pause_reason, is_last=self.fit_schedule())
 
     # The parts of a step.
 
     def fetch(self, batches: Iterator[list[MicroBatch]]) -> float:
-        """Gives the seconds taken. A bad batch is noted before its step begins, so that all ranks can still save."""
+        """Gives the seconds taken.
+
+        A bad batch is noted before its step begins, so that all ranks can still save.
+        """
         started = time.perf_counter()
         try:
             self.upcoming = next(batches, [])
@@ -184,7 +204,10 @@ class Loop:
             self.data_error = str(error)
         except (InputError, OSError) as error:
             step = self.state.step + 1
-            self.data_error = f"{error}\nStep {step} reads that; data.skip_batches.{step}=1 passes over its batch."
+            self.data_error = (
+                f"{error}\n"
+                f"Step {step} reads that; data.skip_batches.{step}=1 passes over its batch."
+            )
         return time.perf_counter() - started
 
     def raise_data_error(self) -> None:
@@ -192,11 +215,14 @@ class Loop:
             raise InputError(self.data_error)
 
     def seed_dropout(self) -> None:
-        """Dropout is a function of seed, step and rank, so a checkpoint needs no generator state."""
+        """Dropout is a function of seed, step and rank, so a checkpoint needs no
+        generator state.
+        """
         # Tensor-parallel neighbours hold the same hidden states, and must drop the same.
         rank = self.world.rank // self.recipe.parallel.tensor
         seed = hash((self.recipe.seed, self.state.step, rank)) % 2**63
-        # torch.manual_seed would also format a traceback for each kind of device that is not in use.
+        # torch.manual_seed would also format a traceback for each kind of device that is not in
+        # use.
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -210,7 +236,8 @@ class Loop:
     def queue_agreement(self) -> Metrics:
         """Ranks have their own clocks and get their own signals, so they take the largest of each.
 
-        The clocks are read while a GPU still works, so they may be early by a part of a step. The pace is the same.
+        The clocks are read while a GPU still works, so they may be early by a part of a step. The
+        pace is the same.
         """
         own_request = self.own_request()
         self.launch.heartbeat.arrive()
@@ -222,13 +249,17 @@ class Loop:
             return PauseRequest.BAD_DATA
         return outside_request(self.launch.folder.path, self.launch.interrupts, self.world.is_main)
 
-    def count_work(self, micro_batches: list[MicroBatch], seconds: float, data_seconds: float) -> None:
+    def count_work(
+        self, micro_batches: list[MicroBatch], seconds: float, data_seconds: float
+    ) -> None:
         tokens = self.job.order.tokens_after(self.state.step) - self.state.tokens
         self.state.tokens += tokens
         # The other ranks' micro-batches are taken to spare as much as this one's.
         spared = sum(map(self.job.model.flops_spared, micro_batches)) * self.job.runtime.devices
         flops = tokens * self.job.flops_per_token[self.stage] - spared
-        self.throughput.count_step(tokens=tokens, flops=flops, seconds=seconds, data_seconds=data_seconds)
+        self.throughput.count_step(
+            tokens=tokens, flops=flops, seconds=seconds, data_seconds=data_seconds
+        )
 
     def with_verdict(self, metrics: Metrics) -> Metrics:
         """Tell the guard whether the device has applied the step."""
@@ -247,14 +278,20 @@ class Loop:
         return metrics | {name: value for name, value in added.items() if name not in metrics}
 
     def fit_schedule(self) -> bool:
-        """Move the schedule on, towards the end that the budget or the deadline now sets. True at that end."""
+        """Move the schedule on, towards the end that the budget or the deadline now sets.
+
+        True at that end.
+        """
         state = self.state
         order = self.job.order
         self.deadline.observe(state.step, state.seconds)
         last_step = self.deadline.last_step
         self.schedule.advance(state.step, last_step)
         if order.segment_of(last_step).stage < order.segments[-1].stage:
-            log.warning("At this pace budget.minutes ends the run before its last stage. Raise it, or shorten a stage.")
+            log.warning(
+                "At this pace budget.minutes ends the run before its last stage. Raise it, or "
+                "shorten a stage."
+            )
         ends_at_deadline = state.step == last_step < order.steps
         state.ended_at_minutes = self.recipe.budget.minutes if ends_at_deadline else None
         return state.step == last_step
@@ -271,7 +308,9 @@ class Loop:
 
     @property
     def may_save_at_will(self) -> bool:
-        """After a skipped step the weights may have diverged, and must not push good checkpoints out."""
+        """After a skipped step the weights may have diverged, and must not push good checkpoints
+        out.
+        """
         return not self.guard.has_skipped(self.state.step) and not self.deadline.is_near
 
     def every(self, steps: int | None) -> bool:
@@ -290,11 +329,20 @@ class Loop:
 
     def record_is_due(self, result: StepResult) -> bool:
         is_an_end = self.state.step == 1 or result.is_last or self.is_at_boundary
-        is_notable = "valid_loss" in result.metrics or "skipped" in result.metrics or self.evaluation_is_due(result)
+        is_notable = (
+            "valid_loss" in result.metrics
+            or "skipped" in result.metrics
+            or self.evaluation_is_due(result)
+        )
         return is_an_end or is_notable or self.every(self.recipe.log.every_steps)
 
     def checkpoint_is_due(self, result: StepResult) -> bool:
-        if result.is_last or result.pause_reason or self.is_at_boundary or self.evaluation_is_due(result):
+        if (
+            result.is_last
+            or result.pause_reason
+            or self.is_at_boundary
+            or self.evaluation_is_due(result)
+        ):
             return True
         settings = self.recipe.checkpoint
         intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
@@ -337,7 +385,10 @@ class Loop:
             return
         tokens = self.validation_tokens[self.stage]
         if self.deadline.validation_batches < self.deadline.asked_batches:
-            log.warning("To leave the minutes to training, validation takes fewer tokens than the recipe asks for.")
+            log.warning(
+                "To leave the minutes to training, validation takes fewer tokens than the recipe "
+                "asks for."
+            )
             tokens = min(tokens, self.deadline.validation_batches * self._batch_tokens(self.stage))
         window = None if result.is_last else self.schedule.window(self.state.step + 1)
         scores = self.validator.validate(self.stage, tokens, window)
@@ -347,11 +398,16 @@ class Loop:
     def record(self, metrics: Metrics) -> None:
         state = self.state
         record = {"step": state.step, "tokens": state.tokens} | metrics | self.throughput.take()
-        record |= {"batch_size": self.job.order.segment_of(state.step).batch_size, "seconds": state.seconds}
+        record |= {
+            "batch_size": self.job.order.segment_of(state.step).batch_size,
+            "seconds": state.seconds,
+        }
         self.launch.recorder.record(record, self.deadline.last_step)
         if self.world.is_main:
             with forgiving("progress.json"):
-                self.launch.folder.write_progress(self.job.description.progress(state, Status.RUNNING))
+                self.launch.folder.write_progress(
+                    self.job.description.progress(state, Status.RUNNING)
+                )
 
     def save(self, status: Status) -> None:
         self.saver.save(self.state, status)
@@ -370,7 +426,9 @@ class Loop:
         assert self.recipe.evaluation is not None
         checkpoint = self.launch.folder.checkpoint_at(self.state.step)
         seconds = self.deadline.seconds_for_evaluation(self.state.seconds)
-        scores = evaluations.evaluate(self.recipe.evaluation, checkpoint, self.launch.interrupts, seconds)
+        scores = evaluations.evaluate(
+            self.recipe.evaluation, checkpoint, self.launch.interrupts, seconds
+        )
         self.launch.recorder.amend(self.state.step, scores)
 
     def pause(self, reason: str) -> None:

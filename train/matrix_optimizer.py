@@ -17,7 +17,9 @@ from tokenmill.train.distributed.world import World
 
 @dataclass(frozen=True)
 class Piece:
-    """The elements of a flattened matrix that this rank updates, and where they begin in a tensor of the optimizer."""
+    """The elements of a flattened matrix that this rank updates, and where they begin in a tensor
+    of the optimizer.
+    """
 
     elements: range
     master: Tensor
@@ -42,7 +44,10 @@ class Piece:
 
 
 class Factors(NamedTuple):
-    """What changes from step to step. They are tensors, so that the host neither waits for them nor compiles anew."""
+    """What changes from step to step.
+
+    They are tensors, so that the host neither waits for them nor compiles anew.
+    """
 
     grad_scale: Tensor  # divides the gradients, to unscale and clip them
     discard: Tensor  # true in a step that must change nothing; its gradients may not be finite
@@ -54,7 +59,8 @@ class Factors(NamedTuple):
 class MatrixHook(ABC):
     """Runs as a hook ahead of fused AdamW's step, and hides its own parameter group from that.
 
-    Engines and DeepSpeed thus see one ordinary optimizer, with one state and one way to unscale and to discard a step.
+    Engines and DeepSpeed thus see one ordinary optimizer, with one state and one way to unscale and
+    to discard a step.
     """
 
     def __init__(
@@ -72,13 +78,17 @@ class MatrixHook(ABC):
         self.dtype = dtype
         self.world = world
         self.scales = dict.fromkeys(pieces, 1.0)  # on the learning rate
-        # Flat views of this rank's pieces. They are taken in the first step, since FSDP2 may move its shards before.
+        # Flat views of this rank's pieces. They are taken in the first step, since FSDP2 may move
+        # its shards before.
         self.weights: dict[str, Tensor] = {}
         self.moments: dict[str, list[Tensor]] = {}
 
     @abstractmethod
     def update(self, gradients: dict[str, Tensor], momentum: float, factors: Factors) -> None:
-        """Change `weights` and `moments` in place. The gradients are as the backward pass left them, and scratch."""
+        """Change `weights` and `moments` in place.
+
+        The gradients are as the backward pass left them, and scratch.
+        """
 
     def compile(self) -> None:  # noqa: B027 - not every optimizer has anything to compile
         """Called once, before the first step, in a run that is compiled."""
@@ -108,16 +118,21 @@ class MatrixHook(ABC):
             if name not in self.weights:
                 state = optimizer.state[piece.master]
                 self.weights[name] = piece.within(piece.master).detach()
-                self.moments[name] = [piece.within(state[kind]) for kind in moments_of(group["method"])]
+                self.moments[name] = [
+                    piece.within(state[kind]) for kind in moments_of(group["method"])
+                ]
             assert piece.master.grad is not None
             gradients[name] = piece.within(piece.master.grad)
 
-        # A discarded step goes through the motions with weights of 0, so that the host need not wait for the verdict.
+        # A discarded step goes through the motions with weights of 0, so that the host need not
+        # wait for the verdict.
         grad_scale, discard = compat.step_conditions(optimizer)
         applies = 1 - discard
         lr = group["lr"] * applies
         decay = 1 - lr * group["weight_decay"] if group["weight_decay"] else None
-        factors = Factors(grad_scale=grad_scale, discard=discard.bool(), applies=applies, lr=lr, decay=decay)
+        factors = Factors(
+            grad_scale=grad_scale, discard=discard.bool(), applies=applies, lr=lr, decay=decay
+        )
         self.update(gradients, group["momentum"], factors)
 
 
@@ -126,12 +141,16 @@ class MatrixOptimizer(MatrixHook):
 
     @abstractmethod
     def directions(
-        self, gradients: dict[str, Tensor], moments: dict[str, list[Tensor]], momentum: float, applies: Tensor
+        self,
+        gradients: dict[str, Tensor],
+        moments: dict[str, list[Tensor]],
+        momentum: float,
+        applies: Tensor,
     ) -> dict[str, Tensor]:
         """Update the moments in place, and give what each piece is to lose at a learning rate of 1.
 
-        The gradients may be overwritten.
-        `applies` is 0 in a step that is discarded, where the moments must stay as they are, and otherwise 1.
+        The gradients may be overwritten. `applies` is 0 in a step that is discarded, where the
+        moments must stay as they are, and otherwise 1.
         """
 
     def update(self, gradients: dict[str, Tensor], momentum: float, factors: Factors) -> None:
@@ -139,10 +158,17 @@ class MatrixOptimizer(MatrixHook):
             gradient.div_(factors.grad_scale).masked_fill_(factors.discard, 0)
         directions = self.directions(gradients, dict(self.moments), momentum, factors.applies)
         for name, weight in self.weights.items():
-            descend([weight], [directions[name].to(weight.device)], factors.lr * self.scales[name], factors.decay)
+            descend(
+                [weight],
+                [directions[name].to(weight.device)],
+                factors.lr * self.scales[name],
+                factors.decay,
+            )
 
 
-def descend(weights: list[Tensor], directions: list[Tensor], lr: Tensor, decay: Tensor | None) -> None:
+def descend(
+    weights: list[Tensor], directions: list[Tensor], lr: Tensor, decay: Tensor | None
+) -> None:
     if decay is not None:
         compat.foreach_mul_(weights, decay)
     compat.foreach_addcmul_(weights, directions, [lr] * len(weights), value=-1)

@@ -30,10 +30,13 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
         launcher.adopt_slurm_ranks()
         recipe = launcher.with_launcher_choices(recipe)
         if folder.has_finished(recipe):
-            stdout.print(f"This run is finished; a larger budget would extend it. The model: {folder.final}")
+            stdout.print(
+                f"This run is finished; a larger budget would extend it. The model: {folder.final}"
+            )
             return Status.FINISHED
         launcher.choose_allocator()
-        with _without_collections():  # torch takes seconds to import, so it comes after the quick checks
+        # torch takes seconds to import, so it comes after the quick checks.
+        with _without_collections():
             from tokenmill.train.trainer import Trainer
 
         return Trainer(recipe, messages, interrupts, began).run()
@@ -41,7 +44,9 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Spares the garbage collector the libraries' million objects, as they are imported and from then on."""
+    """Spares the garbage collector the libraries' million objects, as they are imported and from
+    then on.
+    """
     was_enabled = gc.isenabled()
     is_first_import = "torch" not in sys.modules
     gc.disable()
@@ -55,7 +60,9 @@ def _without_collections() -> Iterator[None]:
 
 
 def check(arguments: Sequence[str]) -> None:
-    """Raise what can be seen at once, before a launcher is started that would rewrite the exit status."""
+    """Raise what can be seen at once, before a launcher is started that would rewrite the exit
+    status.
+    """
     RunFolder.of(load_recipe(arguments[0], arguments[1:]))
 
 
@@ -63,13 +70,17 @@ def main(arguments: Sequence[str]) -> None:
     if not arguments or {"-h", "--help"} & set(arguments):
         stdout.print(__doc__)
         sys.exit(0 if arguments else 2)
-    atexit.register(gc.freeze)  # or Python spends a second of the deadline collecting torch's objects as it exits
+    # Or Python spends a second of the deadline collecting torch's objects as it exits.
+    atexit.register(gc.freeze)
     with exit_on_errors():
         train(load_recipe(arguments[0], arguments[1:]), launcher.seconds_since_launch())
     launcher.leave()
 
 
 if __name__ == "__main__":
-    # Run as a script, this folder comes first on the path, where its files could stand in for other packages.
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    # Run as a script, this folder comes first on the path, where its files could stand in for other
+    # packages.
+    sys.path[:] = [
+        entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
+    ]
     main(sys.argv[1:])

@@ -26,7 +26,10 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """`name` is a YAML file or a shipped recipe. Each override is KEY=VALUE, with dots in the key."""
+    """`name` is a YAML file or a shipped recipe.
+
+    Each override is KEY=VALUE, with dots in the key.
+    """
     values = _read(name)
     for override in overrides:
         apply_override(values, override)
@@ -34,7 +37,10 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def recipe_from(values: dict[str, Any]) -> Recipe:
-    """A checked recipe, with absolute paths, from what its YAML would hold. Its plug-ins are imported."""
+    """A checked recipe, with absolute paths, from what its YAML would hold.
+
+    Its plug-ins are imported.
+    """
     recipe = _typed(values)
     load_plugins(recipe.plugins or ())
     check_names(recipe)
@@ -74,7 +80,11 @@ def _typed(values: dict[str, Any]) -> Recipe:
 def _on_top_of(values: dict[str, Any], stage: Any) -> Any:
     """A stage's overrides, over the recipe's own sections."""
     shared = {section: values.get(section) or {} for section in ("data", "batch")}
-    shared |= {section: values[section] for section in schema.keys_with(Recipe, Inherited) if values.get(section)}
+    shared |= {
+        section: values[section]
+        for section in schema.keys_with(Recipe, Inherited)
+        if values.get(section)
+    }
     return merge(shared, stage)
 
 
@@ -94,7 +104,9 @@ def _where_it_lies(path: Path, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _moved(value: Any, old_run: str, run: Path) -> Any:
-    """With its paths into the run's folder, such as that of data which lies there, brought along."""
+    """With its paths into the run's folder, such as that of data which lies there,
+    brought along.
+    """
     if isinstance(value, dict):
         return {key: _moved(item, old_run, run) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,7 +1,8 @@
-"""The one owner of a launch: it checks, builds an engine, runs the loop, and writes final/ or says how to go on.
+"""The one owner of a launch: it checks, builds an engine, runs the loop, and writes final/ or says
+how to go on.
 
-A stage with another optimizer or other frozen tensors gets a new engine, filled from the checkpoint at its boundary.
-So crossing a boundary and resuming at one are the same code.
+A stage with another optimizer or other frozen tensors gets a new engine, filled from the checkpoint
+at its boundary. So crossing a boundary and resuming at one are the same code.
 """
 
 import gc
@@ -67,7 +68,9 @@ class Trainer:
     engine: Engine
     launch: Launch
 
-    def __init__(self, recipe: Recipe, messages: Messages, interrupts: Interrupts, began: float) -> None:
+    def __init__(
+        self, recipe: Recipe, messages: Messages, interrupts: Interrupts, began: float
+    ) -> None:
         """`began` is the launch's start on the monotonic clock."""
         self.recipe = recipe
         self.messages = messages
@@ -77,7 +80,8 @@ class Trainer:
 
         device = hardware.find_device()
         log.info(
-            f"tokenmill {__version__}, torch {torch.__version__}, transformers {transformers.__version__}, on {device}"
+            f"tokenmill {__version__}, torch {torch.__version__}, transformers "
+            f"{transformers.__version__}, on {device}"
         )
         hardware.check_requirements(recipe.requires, device)
         check_trackers(recipe.log.trackers)
@@ -101,7 +105,9 @@ class Trainer:
             for line in describe_job(self.job, self.state):
                 log.info(line)
 
-            heartbeat = Heartbeat(self.world, stall_seconds=self.recipe.guard.timeout_minutes * 60 / 2)
+            heartbeat = Heartbeat(
+                self.world, stall_seconds=self.recipe.guard.timeout_minutes * 60 / 2
+            )
             stack.enter_context(closing(heartbeat))
             try:
                 stack.enter_context(kernel_settings(self.job.runtime))
@@ -123,21 +129,27 @@ class Trainer:
         if own is None and self.recipe.resume_from:
             damage = search.branch_point(self.recipe.resume_from).damage(world)
             if damage:
-                raise InputError(f"{self.recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint.")
+                raise InputError(
+                    f"{self.recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint."
+                )
 
         recipe = with_remembered(self.recipe, world.on_main(self.folder.recipe))
         as_in_format_1 = search.began_in_format_1(own or search.likely_origin(recipe))
         catalog = Catalog(world.on_main(lambda: scan_all(recipe, as_in_format_1)), as_in_format_1)
-        self.job, self.state = world.together(lambda: prepare_job(recipe, catalog, self.device, world.size, own))
+        self.job, self.state = world.together(
+            lambda: prepare_job(recipe, catalog, self.device, world.size, own)
+        )
         self.recipe = self.job.recipe
         if own is None and self.folder.final.exists():
             raise InputError(
-                f"{self.folder.path} has a final model but no checkpoint. Choose a new output, with init_from."
+                f"{self.folder.path} has a final model but no checkpoint. Choose a new output, "
+                "with init_from."
             )
         self.require_same_data()
 
         progress = world.on_main(self.folder.progress) or {}
-        self.state.seconds = max(self.state.seconds, progress.get("seconds", 0.0))  # minutes lost to a kill count too
+        # Minutes lost to a kill count too.
+        self.state.seconds = max(self.state.seconds, progress.get("seconds", 0.0))
 
     def require_same_data(self) -> None:
         """Ranks may read copies of it."""
@@ -147,7 +159,8 @@ class Trainer:
         for rank, view in enumerate(views):
             if view != views[0]:
                 raise InputError(
-                    f"Rank {rank} sees other data or another recipe than rank 0. Copy them to its node again."
+                    f"Rank {rank} sees other data or another recipe than rank 0. Copy them to its "
+                    "node again."
                 )
 
     def status_if_idle(self) -> Status | None:
@@ -155,11 +168,15 @@ class Trainer:
         if not self.job.steps_left(self.state):
             if not self.world.on_main(lambda: self.folder.is_finished):
                 return None  # the last launch ended between its last checkpoint and final/
-            log.info(f"This run is finished, and the recipe leaves nothing more to train: {self.folder.final}")
+            log.info(
+                "This run is finished, and the recipe leaves nothing more to train: "
+                f"{self.folder.final}"
+            )
             return Status.FINISHED
         if self.state.step >= last_chosen_step(self.recipe, self.job.order):
             log.info(
-                f"Stage {self.recipe.only_stage} is done. Choose the next with only_stage, or all with only_stage=null."
+                f"Stage {self.recipe.only_stage} is done. Choose the next with only_stage, or all "
+                "with only_stage=null."
             )
             return Status.PAUSED
         return None
@@ -175,10 +192,14 @@ class Trainer:
             readers[WEIGHT] = origin.tensors(WEIGHT).read
             if self.state.step not in boundaries(job.recipe, job.order, restarts_optimizer):
                 with_moments = set(origin.tensors(MOMENTS[0]).files)
-                readers |= {kind: _only(with_moments, origin.tensors(kind).read) for kind in MOMENTS}
+                readers |= {
+                    kind: _only(with_moments, origin.tensors(kind).read) for kind in MOMENTS
+                }
 
         updates = self.state.begin_training(job.model.trained_names(stage.freeze), with_moments)
-        engine = engine_for(job.runtime)(job.model, job.runtime, stage.optimizer, self.world, updates)
+        engine = engine_for(job.runtime)(
+            job.model, job.runtime, stage.optimizer, self.world, updates
+        )
         engine.load(readers)
         return engine
 
@@ -189,10 +210,18 @@ class Trainer:
         self.messages.file = self.folder.path / LOG
         self.messages.share(self.world.gather)
 
-        trackers = [start_tracker(name, self.recipe, self.state) for name in self.recipe.log.trackers if is_main]
-        recorder = stack.enter_context(closing(Recorder(self.folder.path, self.state.step, is_main, trackers)))
+        trackers = [
+            start_tracker(name, self.recipe, self.state)
+            for name in self.recipe.log.trackers
+            if is_main
+        ]
+        recorder = stack.enter_context(
+            closing(Recorder(self.folder.path, self.state.step, is_main, trackers))
+        )
         if self.mirror and is_main:
-            self.uploader = stack.enter_context(closing(Uploader(self.mirror, self.state.run_id, self.retention)))
+            self.uploader = stack.enter_context(
+                closing(Uploader(self.mirror, self.state.run_id, self.retention))
+            )
         self.launch = Launch(
             folder=self.folder,
             recorder=recorder,
@@ -208,7 +237,10 @@ class Trainer:
         folder = self.folder
         reached = (folder.progress() or {}).get("step")
         if reached and job.origin is None:
-            log.warning(f"The last launch reached step {reached} but left no valid checkpoint; starting afresh.")
+            log.warning(
+                f"The last launch reached step {reached} but left no valid checkpoint; starting "
+                "afresh."
+            )
         folder.clear_leftovers()  # first, since on a full disk that may make room
         folder.write_progress(job.description.progress(self.state, Status.RUNNING))
         save_recipe(job.recipe, folder.path / RECIPE, with_secrets=True)
@@ -224,7 +256,9 @@ class Trainer:
 
     @property
     def retention(self) -> Retention:
-        return Retention(self.recipe.checkpoint, self.job.engine_boundaries, self.state.kept_by_launch)
+        return Retention(
+            self.recipe.checkpoint, self.job.engine_boundaries, self.state.kept_by_launch
+        )
 
     @property
     def last_checkpoint(self) -> Checkpoint:
@@ -251,9 +285,18 @@ class Trainer:
         return status
 
     def run_loop(self) -> Outcome:
-        saver = Saver(self.engine, self.folder, self.job.description, self.retention, self.uploader, self.after_save)
+        saver = Saver(
+            self.engine,
+            self.folder,
+            self.job.description,
+            self.retention,
+            self.uploader,
+            self.after_save,
+        )
         loop = Loop(self.job, self.state, self.engine, saver, self.launch)
-        gc.freeze()  # spares each later collection the libraries' million objects, a pause that ranks would wait out
+        # Spares each later collection the libraries' million objects, a pause that ranks would wait
+        # out.
+        gc.freeze()
         try:
             with progress_bar("Training", stdout, show=self.world.is_main) as update:
                 outcome = loop.run(update)
@@ -288,10 +331,13 @@ class Trainer:
         """On the main rank."""
         self.write_final(self.last_checkpoint.tensors(WEIGHT).read)
         if self.recipe.evaluation:  # after final/ is whole, so that it only adds to the card
-            scores = evaluations.evaluate(self.recipe.evaluation, self.folder.final, self.interrupts)
+            scores = evaluations.evaluate(
+                self.recipe.evaluation, self.folder.final, self.interrupts
+            )
             if scores:
                 self.add_final_scores(scores)
-        if self.uploader:  # a run that says "finished" is left alone, so nothing would complete the copy later
+        # A run that says "finished" is left alone, so nothing would complete the copy later.
+        if self.uploader:
             self.uploader.close()
 
     def write_final(self, read: Reader) -> None:
@@ -309,10 +355,14 @@ class Trainer:
             self.uploader.send(self.folder.final)
 
     def training_record(self) -> Training:
-        return self.job.description.training(self.state, self.launch.recorder.latest.get("valid_loss"))
+        return self.job.description.training(
+            self.state, self.launch.recorder.latest.get("valid_loss")
+        )
 
     def rescue_final(self) -> bool:
-        """final/ is a fraction of a checkpoint, so it may fit on a disk that had no room for that."""
+        """final/ is a fraction of a checkpoint, so it may fit on a disk that had no
+        room for that.
+        """
         weights = {}
         for name in self.engine.shapes:
             tensor = self.engine.read(name, WEIGHT)
@@ -327,38 +377,53 @@ class Trainer:
     def say_how_it_ended(self, status: Status) -> None:
         step = self.state.step
         if status is Status.FINISHED:
-            log.info(f"Finished {step:,} steps in {duration(self.state.seconds)}. The model: {self.folder.final}")
+            log.info(
+                f"Finished {step:,} steps in {duration(self.state.seconds)}. The model: "
+                f"{self.folder.final}"
+            )
         elif step == last_chosen_step(self.recipe, self.job.order):
             log.info(
-                f"Stage {self.recipe.only_stage} ended at step {step}. The later ones will write {self.folder.final}"
+                f"Stage {self.recipe.only_stage} ended at step {step}. The later ones will write "
+                f"{self.folder.final}"
             )
         else:
-            log.info(f"Paused at step {step}. The same command goes on from there, and will write {self.folder.final}")
+            log.info(
+                f"Paused at step {step}. The same command goes on from there, and will write "
+                f"{self.folder.final}"
+            )
 
     def fail(self, error: BaseException, heartbeat: Heartbeat) -> None:
         """Record the failure. If there is a better message than the error's own, raise that."""
         explanation = _explain(error, heartbeat)
         if self.has_opened_folder:
             progress = self.job.description.progress(self.state, Status.FAILED)
-            self.folder.write_failure(progress, explanation or str(error) or repr(error), self.world.rank)
+            self.folder.write_failure(
+                progress, explanation or str(error) or repr(error), self.world.rank
+            )
         if explanation:
             raise RunFailed(explanation) from error
 
     def advice_after_divergence(self) -> str:
         saved = checkpoints_of(self.folder.path)
         good = Checkpoint(saved[max(saved)]) if saved else self.job.origin
-        kept = f"The last good checkpoint is {good.path}." if good else "There is no checkpoint yet."
+        kept = (
+            f"The last good checkpoint is {good.path}." if good else "There is no checkpoint yet."
+        )
         skips = self.state.guard.recent_skips
         if not skips:
-            return f"The model has diverged: its validation loss is not finite. {kept} Lower optimizer.lr."
+            return (
+                f"The model has diverged: its validation loss is not finite. {kept} Lower "
+                "optimizer.lr."
+            )
         first_retaken = good.state().step + 1 if good else 1
         first = max(skips[0], first_retaken)
         batches = self.recipe.data.skip_batches.get(first, 0) + self.state.step - first + 1
         return (
-            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. {kept} "
-            f"If the model has diverged, lower optimizer.lr. If the data is at fault "
-            f"(`tokenmill data inspect RUN --step {first}` shows it), go on past those batches with:\n"
-            f"  tokenmill train {shlex.quote(str(self.folder.path / RECIPE))} data.skip_batches.{first}={batches}"
+            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. {kept} If "
+            "the model has diverged, lower optimizer.lr. If the data is at fault (`tokenmill "
+            f"data inspect RUN --step {first}` shows it), go on past those batches with:\n"
+            f"  tokenmill train {shlex.quote(str(self.folder.path / RECIPE))} "
+            f"data.skip_batches.{first}={batches}"
         )
 
 
@@ -367,7 +432,9 @@ def _only(names: set[str], read: Reader) -> OptionalReader:
 
 
 def _explain(error: BaseException, heartbeat: Heartbeat) -> str | None:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
+        error
+    ):
         return f"Out of memory. {MEMORY_FIXES}"
     is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
     if is_from_gloo or isinstance(error, torch.distributed.DistError):

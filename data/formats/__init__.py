@@ -1,4 +1,7 @@
-"""Token files, told apart by their content. A new format is a module here with its name in FORMATS, or a plug-in."""
+"""Token files, told apart by their content.
+
+A new format is a module here with its name in FORMATS, or a plug-in.
+"""
 
 import importlib
 import json
@@ -16,17 +19,21 @@ from tokenmill.data.formats import arrays, llmc, tables
 from tokenmill.data.formats.shard import Shard
 from tokenmill.data.held_out import names_several_splits
 
-# In the order in which they are tried. Each has the SUFFIXES by which its files are found in a folder, and a `read`
-# that takes a path and the file's first bytes, and gives None for a file that is not its kind.
+# In the order in which they are tried. Each has the SUFFIXES by which its files are found in a
+# folder, and a `read` that takes a path and the file's first bytes, and gives None for a file that
+# is not its kind.
 FORMATS = ("megatron", "datatrove", "llmc", "arrays", "tables")
 MODULES = [importlib.import_module(f"{__name__}.{name}") for name in FORMATS]
 ShardReader = Callable[[Path, bytes], Shard | None]
-PLUGIN_FORMATS: dict[str, tuple[Sequence[str], ShardReader]] = {}  # by name: suffixes and `read`. They are tried first.
+# By name: suffixes and `read`. They are tried first.
+PLUGIN_FORMATS: dict[str, tuple[Sequence[str], ShardReader]] = {}
 COMPANIONS = (".index", ".metadata", ".loss", ".csv.gz", ".json", ".md")
 
 
 def scan(path: str, dtype: str | None = None, as_in_format_1: bool = False) -> list[Shard]:
-    """The shards of a file, Megatron prefix, folder, glob or Hub path, in natural order. Only headers are read.
+    """The shards of a file, Megatron prefix, folder, glob or Hub path, in natural order.
+
+    Only headers are read.
 
     A run of format 1 goes on with what it began with: every path that matches, and no masks.
     """
@@ -52,19 +59,25 @@ def read_shard(path: Path, dtype: str | None = None, with_masks: bool = True) ->
                 return shard if with_masks else replace(shard, loss_mask=None)
         return arrays.read_headerless(path, head, dtype)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error}. Check the file and its permissions.") from None
+        raise InputError(
+            f"{path} cannot be read: {error}. Check the file and its permissions."
+        ) from None
 
 
 def _readers(with_masks: bool) -> list[ShardReader]:
     readers = [read for _, read in PLUGIN_FORMATS.values()]
     for module in MODULES:
         # A table is converted as it is read, and its padding depends on its masks.
-        readers.append(partial(tables.read, with_masks=with_masks) if module is tables else module.read)
+        readers.append(
+            partial(tables.read, with_masks=with_masks) if module is tables else module.read
+        )
     return readers
 
 
 def token_suffixes() -> list[str]:
-    by_format = [module.SUFFIXES for module in MODULES] + [suffixes for suffixes, _ in PLUGIN_FORMATS.values()]
+    by_format = [module.SUFFIXES for module in MODULES] + [
+        suffixes for suffixes, _ in PLUGIN_FORMATS.values()
+    ]
     return list(dict.fromkeys(suffix for suffixes in by_format for suffix in suffixes))
 
 
@@ -85,7 +98,9 @@ def _refuse_several_splits(files: list[Path], path: str) -> None:
 
 def _is_prefix(path: str) -> bool:
     """Megatron names a .bin and its .idx without the ending."""
-    return not Path(path).is_file() and any(Path(path + suffix).exists() for suffix in (".bin", ".idx"))
+    return not Path(path).is_file() and any(
+        Path(path + suffix).exists() for suffix in (".bin", ".idx")
+    )
 
 
 def token_files(path: str) -> list[Path]:
@@ -98,7 +113,8 @@ def token_files(path: str) -> list[Path]:
             files.append(match.with_suffix(".bin") if match.suffix == ".idx" else match)
     if not files:
         raise InputError(
-            f"{path} holds no token files ({', '.join(token_suffixes())}). For text, run `tokenmill pack`."
+            f"{path} holds no token files ({', '.join(token_suffixes())}). For text, run "
+            "`tokenmill pack`."
         )
     return [file.absolute() for file in dict.fromkeys(files)]
 
@@ -106,9 +122,13 @@ def token_files(path: str) -> list[Path]:
 def _files_of_folder(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").exists():
         splits = ", ".join(sorted(child.name for child in folder.iterdir() if child.is_dir()))
-        raise InputError(f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}.")
+        raise InputError(
+            f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}."
+        )
     if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
-        return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
+        return [
+            folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]
+        ]
     suffixes = {*token_suffixes(), ".idx"}
     files = [file for file in files_under(folder) if file.suffix in suffixes]
     return [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]

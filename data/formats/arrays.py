@@ -18,36 +18,52 @@ def read(path: Path, head: bytes) -> Shard | None:
         return None
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # a spoilt header fails in NumPy or in the Python parsers that it calls
+    # A spoilt header fails in NumPy or in the Python parsers that it calls.
+    except Exception as error:
         raise damaged(path, f"NumPy cannot map it ({error})") from None
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-        raise InputError(f"{path} holds {array.dtype} or is in Fortran order. Save it as integers in C order.")
+        raise InputError(
+            f"{path} holds {array.dtype} or is in Fortran order. Save it as integers in C order."
+        )
     tokens = StoredArray.at(path, array.dtype.str, array.offset, math.prod(array.shape))
     require_size(path, tokens.end, "its header")
     return Shard("numpy", tokens)
 
 
 def read_headerless(path: Path, head: bytes, dtype: str | None) -> Shard:
-    if len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head):  # token ids always hold such bytes
-        raise InputError(f"{path} looks like text, not tokens. Tokenize it with `tokenmill pack` first.")
+    # Token ids always hold such bytes.
+    if len(head) >= 64 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
+        raise InputError(
+            f"{path} looks like text, not tokens. Tokenize it with `tokenmill pack` first."
+        )
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
-        raise InputError(f"{path} is compressed or a torch.save archive. Unpack it, or save the ids with numpy.save.")
+        raise InputError(
+            f"{path} is compressed or a torch.save archive. Unpack it, or save the ids with "
+            "numpy.save."
+        )
     if dtype is None and path.suffix not in HEADERLESS_SUFFIXES:
         raise InputError(
-            f"{path} is in no token format that tokenmill knows. If it is text, run `tokenmill pack` on it; "
-            "if it is a bare array, give its type (`dtype` beside `path` in a recipe, or --dtype)."
+            f"{path} is in no token format that tokenmill knows. If it is text, run `tokenmill "
+            "pack` on it; if it is a bare array, give its type (`dtype` beside `path` in a "
+            "recipe, or --dtype)."
         )
     size = path.stat().st_size
     kind = np.dtype(dtype or _infer_dtype(path, size))
     if size % kind.itemsize:
-        raise damaged(path, f"it is cut short, since {size:,} bytes are no whole number of {kind.name} tokens")
+        raise damaged(
+            path, f"it is cut short, since {size:,} bytes are no whole number of {kind.name} tokens"
+        )
     return Shard("raw", StoredArray.at(path, kind.str, 0, size // kind.itemsize))
 
 
 def _infer_dtype(path: Path, size: int) -> str:
-    """The widest type under which a sample looks like ids: too wide gives huge values, and is so ruled out."""
+    """The widest type under which a sample looks like ids: too wide gives huge values, and is so
+    ruled out.
+    """
     places = {0, size // 16 * 8, max(0, size // 8 * 8 - 4096)}
-    sample = np.concatenate([np.fromfile(path, "<u2", min(2048, (size - at) // 8 * 4), offset=at) for at in places])
+    sample = np.concatenate(
+        [np.fromfile(path, "<u2", min(2048, (size - at) // 8 * 4), offset=at) for at in places]
+    )
     low, high = sample[0::2], sample[1::2]
     if size == 0 or sample.view("<u4").max(initial=0) >= LARGEST_PLAUSIBLE_ID:
         return "uint16"

@@ -1,4 +1,6 @@
-"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index, and a loss mask in a .ds.loss."""
+"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index, and a loss mask in a
+.ds.loss.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,11 +32,14 @@ def read(path: Path, head: bytes) -> Shard | None:
     ends = StoredArray.at(index, "<u8", 0, documents)
     count = ends[documents - 1] if documents else 0
     width = 4 if path.stat().st_size == 4 * count else 2
-    if metadata.exists():  # without it, a 32-bit file cut to exactly half would pass for a 16-bit one
+    # Without it, a 32-bit file cut to exactly half would pass for a 16-bit one.
+    if metadata.exists():
         width = 4 if metadata.read_bytes().split(b"\n")[0].strip().endswith(b"|4") else 2
     require_size(path, count * width, index.name)
     mask = None
     if (mask_file := Path(f"{path}.loss")).exists():
         require_size(mask_file, count, index.name)
         mask = StoredArray.at(mask_file, "|u1", 0, count)
-    return DatatroveShard("datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends, loss_mask=mask)
+    return DatatroveShard(
+        "datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends, loss_mask=mask
+    )

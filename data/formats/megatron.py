@@ -41,8 +41,14 @@ class MegatronShard(Shard):
     def sequence_start(self, index: int) -> int:
         if index == self.sequences:
             return self.tokens.length
-        if not 0 <= index < self.sequences or not 0 <= (byte := self.pointers[index]) <= self.tokens.end:
-            raise damaged(self.pointers.path, f"its entry for sequence {index} points outside {self.tokens.path.name}")
+        if (
+            not 0 <= index < self.sequences
+            or not 0 <= (byte := self.pointers[index]) <= self.tokens.end
+        ):
+            raise damaged(
+                self.pointers.path,
+                f"its entry for sequence {index} points outside {self.tokens.path.name}",
+            )
         return byte // self.tokens.width
 
 
@@ -54,20 +60,29 @@ def read(path: Path, head: bytes) -> Shard | None:
         header = file.read(HEADER.size)
     if header.startswith(LEGACY_MAGIC):
         raise InputError(
-            f"{index} is Megatron's legacy lazy/cached index (TNTIDX), which is not read. "
-            "Run Megatron's preprocess_data.py again with --dataset-impl mmap, or pack the text with `tokenmill pack`."
+            f"{index} is Megatron's legacy lazy/cached index (TNTIDX), which is not read. Run "
+            "Megatron's preprocess_data.py again with --dataset-impl mmap, or pack the text with "
+            "`tokenmill pack`."
         )
     if len(header) < HEADER.size or not header.startswith(MAGIC):
         raise damaged(index, "it does not start as a Megatron index does")
     _, version, code, sequences, entries = HEADER.unpack(header)
     if version != 1 or code not in DTYPES or entries == 0:
-        raise damaged(index, f"version {version}, type code {code} and {entries} entries describe no token file")
+        raise damaged(
+            index,
+            f"version {version}, type code {code} and {entries} entries describe no token file",
+        )
     lengths = StoredArray.at(index, "<i4", HEADER.size, sequences)
     pointers = StoredArray.at(index, "<i8", lengths.end, sequences)
     first_sequences = StoredArray.at(index, "<i8", pointers.end, entries)
-    if index.stat().st_size != first_sequences.end + sequences:  # multimodal files add a byte per sequence
+    # Multimodal files add a byte per sequence.
+    if index.stat().st_size != first_sequences.end + sequences:
         require_size(index, first_sequences.end, "its header")
-    if first_sequences[0] != 0 or first_sequences[entries - 1] != sequences or (sequences and pointers[0] != 0):
+    if (
+        first_sequences[0] != 0
+        or first_sequences[entries - 1] != sequences
+        or (sequences and pointers[0] != 0)
+    ):
         raise damaged(index, "its documents do not cover its sequences")
 
     width = np.dtype(DTYPES[code]).itemsize
@@ -76,7 +91,9 @@ def read(path: Path, head: bytes) -> Shard | None:
     for i in range(0, sequences - 1, max(1, sequences // 4)):
         if pointers[i] + lengths[i] * width != pointers[i + 1]:
             raise damaged(index, f"the length of sequence {i} disagrees with the start of the next")
-    return MegatronShard("megatron", StoredArray.at(path, DTYPES[code], 0, size // width), pointers, first_sequences)
+    return MegatronShard(
+        "megatron", StoredArray.at(path, DTYPES[code], 0, size // width), pointers, first_sequences
+    )
 
 
 def dtype_for(largest_id: int) -> str:
@@ -96,7 +113,10 @@ class Writer:
         """`ends` are the places in `tokens` before which a document ends."""
         limits = np.iinfo(self.dtype)
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() <= limits.max:
-            raise InputError(f"Ids from {tokens.min()} to {tokens.max()} do not fit in {limits.dtype}. Check the data.")
+            raise InputError(
+                f"Ids from {tokens.min()} to {tokens.max()} do not fit in {limits.dtype}. Check "
+                "the data."
+            )
         self.file.write(np.ascontiguousarray(tokens, self.dtype).data)
         self.ends.frombytes((np.asarray(ends, np.int64) + self.tokens).tobytes())
         self.tokens += len(tokens)
@@ -107,7 +127,10 @@ class Writer:
         ends = np.frombuffer(self.ends, np.int64)
         lengths = np.diff(ends, prepend=0)
         if lengths.max(initial=0) > LONGEST_SEQUENCE:
-            raise InputError(f"A document has over {LONGEST_SEQUENCE:,} tokens, Megatron's limit. Check the separator.")
+            raise InputError(
+                f"A document has over {LONGEST_SEQUENCE:,} tokens, Megatron's limit. Check the "
+                "separator."
+            )
         code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)
         file.write(HEADER.pack(MAGIC, 1, code, len(ends), len(ends) + 1))
         file.write(lengths.astype("<i4").data)
@@ -117,8 +140,13 @@ class Writer:
 
 @contextmanager
 def write(prefix: Path, dtype: str) -> Iterator[Writer]:
-    """PREFIX.bin and PREFIX.idx appear when the block ends; the .bin last, so that it is never seen alone."""
-    with atomic_write(Path(f"{prefix}.bin")) as tokens, atomic_write(Path(f"{prefix}.idx")) as index:
+    """PREFIX.bin and PREFIX.idx appear when the block ends; the .bin last, so that it is never seen
+    alone.
+    """
+    with (
+        atomic_write(Path(f"{prefix}.bin")) as tokens,
+        atomic_write(Path(f"{prefix}.idx")) as index,
+    ):
         writer = Writer(tokens, dtype)
         yield writer
         writer.write_index(index)

@@ -38,7 +38,8 @@ class Stamp:
         return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
     def matches(self, other: "Stamp") -> bool:
-        # Neither alone means another file: some mounts number their files anew, and chmod touches one.
+        # Neither alone means another file: some mounts number their files anew, and chmod touches
+        # one.
         is_replaced = self.inode != other.inode and self.touched != other.touched
         return (self.size, self.modified) == (other.size, other.modified) and not is_replaced
 
@@ -49,7 +50,8 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
-        self.advise("RANDOM")  # or the system would read far around each sample; `prefetch` asks for what counts
+        # Or the system would read far around each sample; `prefetch` asks for what counts.
+        self.advise("RANDOM")
 
     def advise(self, advice: str, start: int = 0, count: int = 0) -> None:
         if hasattr(os, "posix_fadvise"):
@@ -72,13 +74,18 @@ def _opened(path: Path, stamp: Stamp) -> _OpenFile:
 
 
 def release_files() -> None:
-    """So that a file is looked up anew, and since a map's pages count as this process's memory while it lives."""
+    """So that a file is looked up anew, and since a map's pages count as this process's memory
+    while it lives.
+    """
     _opened.cache_clear()
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """`length` integers from byte `offset` of a file. It holds no handle, so one rank can send it to the others."""
+    """`length` integers from byte `offset` of a file.
+
+    It holds no handle, so one rank can send it to the others.
+    """
 
     path: Path
     dtype: str
@@ -104,8 +111,12 @@ class StoredArray:
 
     def require_unchanged(self, descriptor: int | None = None) -> None:
         """The open file, or else whatever now lies at its path."""
-        if not (self.is_unchanged if descriptor is None else self.stamp.matches(Stamp.of(descriptor))):
-            raise SourceChanged(f"{self.path} changed while it was in use. Restore it, then run the same command.")
+        if not (
+            self.is_unchanged if descriptor is None else self.stamp.matches(Stamp.of(descriptor))
+        ):
+            raise SourceChanged(
+                f"{self.path} changed while it was in use. Restore it, then run the same command."
+            )
 
     def read(self, start: int, count: int) -> Integers:
         """Not through a map, which ends the process if its file is cut short."""
@@ -122,7 +133,9 @@ class StoredArray:
 
     def prefetch(self, start: int, count: int) -> None:
         """Have the system begin to read a range, without waiting for it."""
-        _opened(self.path, self.stamp).advise("WILLNEED", self.offset + start * self.width, count * self.width)
+        _opened(self.path, self.stamp).advise(
+            "WILLNEED", self.offset + start * self.width, count * self.width
+        )
 
     def __getitem__(self, index: int) -> int:
         return int(self.read(index, 1)[0])
@@ -140,14 +153,17 @@ class Shard:
 
     format: str
     tokens: StoredArray
-    loss_mask: StoredArray | None = field(default=None, kw_only=True)  # a byte for each token; 0 is no target
+    # A byte for each token; 0 is no target.
+    loss_mask: StoredArray | None = field(default=None, kw_only=True)
 
     @property
     def documents(self) -> int | None:
         return None
 
     def document_start(self, index: int) -> int:
-        """The token at which a document starts; for the index after the last, the shard's length."""
+        """The token at which a document starts; for the index after the last, the
+        shard's length.
+        """
         raise NotImplementedError
 
     @property

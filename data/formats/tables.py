@@ -1,4 +1,7 @@
-"""Parquet and Arrow files with an `input_ids` column. They cannot be mapped as tokens, so each is converted once."""
+"""Parquet and Arrow files with an `input_ids` column.
+
+They cannot be mapped as tokens, so each is converted once.
+"""
 
 import dataclasses
 import logging
@@ -39,14 +42,21 @@ def read(path: Path, head: bytes, with_masks: bool = True) -> Shard | None:
     converted = cache_folder() / f"converted-v{CACHE_VERSION}" / f"{path.stem}-{key}.bin"
     if not converted.exists():
         converted.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(converted.with_suffix(".lock")):  # of the ranks that start together, one converts
+        # Of the ranks that start together, one converts.
+        with FileLock(converted.with_suffix(".lock")):
             if not converted.exists():
-                log.info(f"Converting {path} once, into {converted.parent} (TOKENMILL_CACHE moves it).")
+                log.info(
+                    f"Converting {path} once, into {converted.parent} (TOKENMILL_CACHE moves it)."
+                )
                 _convert(path, kind, converted, with_masks)
     shard = megatron.read(converted, b"")
     assert shard is not None
     mask_file = converted.with_suffix(".loss")
-    mask = StoredArray.at(mask_file, "|u1", 0, shard.tokens.length) if mask_file.stat().st_size else None
+    mask = (
+        StoredArray.at(mask_file, "|u1", 0, shard.tokens.length)
+        if mask_file.stat().st_size
+        else None
+    )
     return dataclasses.replace(shard, format=kind, loss_mask=mask)
 
 
@@ -61,7 +71,9 @@ def _convert(path: Path, kind: str, converted: Path, with_masks: bool) -> None:
         all_are_targets = True
         try:
             for batch, done in _rows(path, kind):
-                ids, ends, is_target = _tokens_of(batch if with_masks else batch.select([COLUMN]), path)
+                ids, ends, is_target = _tokens_of(
+                    batch if with_masks else batch.select([COLUMN]), path
+                )
                 writer.add(ids, ends)
                 mask_file.write(is_target.tobytes())
                 all_are_targets &= bool(is_target.all())
@@ -73,7 +85,9 @@ def _convert(path: Path, kind: str, converted: Path, with_masks: bool) -> None:
 
 
 def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
-    """The rows' ids without their padding, where each row ends among those, and which are targets."""
+    """The rows' ids without their padding, where each row ends among those, and which
+    are targets.
+    """
     import pyarrow
 
     lengths = batch[COLUMN].value_lengths().fill_null(0).to_numpy()
@@ -86,7 +100,10 @@ def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
         if values.null_count or not (is_whole or name in TARGET_COLUMNS):
             raise InputError(f"{name} in {path} holds more than integers. Tokenize the text again.")
         if not np.array_equal(batch[name].value_lengths().fill_null(0).to_numpy(), lengths):
-            raise InputError(f"{name} in {path} is not as long as {COLUMN} in every row. Drop or mend that column.")
+            raise InputError(
+                f"{name} in {path} is not as long as {COLUMN} in every row. Drop or mend that "
+                "column."
+            )
         return values.to_numpy(zero_copy_only=False)
 
     ids = by_token(COLUMN)
@@ -125,7 +142,9 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
             table = pyarrow.parquet.ParquetFile(file)
             check(table.schema_arrow)
             wanted = (COLUMN, PADDING, LABELS, *TARGET_COLUMNS)
-            batches = table.iter_batches(1024, columns=[name for name in wanted if name in table.schema_arrow.names])
+            batches = table.iter_batches(
+                1024, columns=[name for name in wanted if name in table.schema_arrow.names]
+            )
         else:
             batches = pyarrow.ipc.open_stream(file)
             check(batches.schema)

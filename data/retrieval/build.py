@@ -1,4 +1,7 @@
-"""Building a store: chunks, vectors, the index, neighbours. Each phase is skipped once its files are there."""
+"""Building a store: chunks, vectors, the index, neighbours.
+
+Each phase is skipped once its files are there.
+"""
 
 import logging
 import shutil
@@ -46,16 +49,25 @@ class Team(Protocol):
 
 
 def build(
-    folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: Tokenizer, encoder: str, team: Team
+    folder: Path,
+    settings: Settings,
+    uses: Sequence[Use],
+    tokenizer: Tokenizer,
+    encoder: str,
+    team: Team,
 ) -> dict[str, float]:
-    """Gives the chunks per second of each phase that had work left. Every process must see the same `folder`."""
+    """Gives the chunks per second of each phase that had work left.
+
+    Every process must see the same `folder`.
+    """
 
     def begin() -> StoreManifest:
         earlier = earlier_build(folder, settings, uses)
         if earlier is None or not earlier.finished:
             busy = f"Another process is building {folder}. Wait for it, or choose another store."
             cleanup.enter_context(locked(folder, busy))
-            earlier = earlier_build(folder, settings, uses)  # another build may have held the lock until now
+            # Another build may have held the lock until now.
+            earlier = earlier_build(folder, settings, uses)
         if earlier and (earlier.finished or (folder / layout.CHUNKS).exists()):
             return earlier
         return prepare(folder, settings, uses, tokenizer, encoder)
@@ -66,7 +78,10 @@ def build(
             Store(folder, manifest)  # notices files that are missing or cut short
             log.info("This store is finished already.")
             return {}
-        log.info(f"{manifest.documents:,} documents, {manifest.chunks:,} chunks, index {manifest.factory}")
+        log.info(
+            f"{manifest.documents:,} documents, {manifest.chunks:,} chunks, index "
+            f"{manifest.factory}"
+        )
         builder = team.together(lambda: _Builder(folder, manifest, uses, tokenizer, team))
         if not team.on_main((folder / layout.INDEX).exists):
             builder.make_index()
@@ -77,12 +92,27 @@ def build(
 
 class _Builder:
     def __init__(
-        self, folder: Path, manifest: StoreManifest, uses: Sequence[Use], tokenizer: Tokenizer, team: Team
+        self,
+        folder: Path,
+        manifest: StoreManifest,
+        uses: Sequence[Use],
+        tokenizer: Tokenizer,
+        team: Team,
     ) -> None:
         if not (folder / layout.CHUNKS).exists():
-            raise InputError(f"Process {team.rank} does not see {folder}. Put the store on a disk that all share.")
-        self.folder, self.manifest, self.settings, self.team = folder, manifest, manifest.settings, team
-        self.streams = {stream.fingerprint: stream for stream, _, _ in sorted(uses, key=lambda use: use[2])}
+            raise InputError(
+                f"Process {team.rank} does not see {folder}. Put the store on a disk that all "
+                "share."
+            )
+        self.folder, self.manifest, self.settings, self.team = (
+            folder,
+            manifest,
+            manifest.settings,
+            team,
+        )
+        self.streams = {
+            stream.fingerprint: stream for stream, _, _ in sorted(uses, key=lambda use: use[2])
+        }
         self.database = Database(folder, manifest)
         self.embedder = Embedder(folder / layout.EMBEDDER, tokenizer, team.device)
         self.rates: dict[str, float] = {}
@@ -93,10 +123,16 @@ class _Builder:
         yield
         if chunks:
             self.rates[phase] = chunks / (seconds := time.perf_counter() - began)
-            log.info(f"{phase}: {chunks:,} chunks in {seconds:,.1f} s, {self.rates[phase]:,.0f} chunks per second")
+            log.info(
+                f"{phase}: {chunks:,} chunks in {seconds:,.1f} s, {self.rates[phase]:,.0f} chunks "
+                "per second"
+            )
 
     def make_index(self) -> None:
-        parts, team = Parts(self.folder / UNFINISHED / "vectors", self.database.size, BATCH), self.team
+        parts, team = (
+            Parts(self.folder / UNFINISHED / "vectors", self.database.size, BATCH),
+            self.team,
+        )
 
         def embed(chunks: range) -> Vectors:
             return self.embedder(self.database.tokens(np.array(chunks)))
@@ -129,31 +165,53 @@ class _Builder:
         """On evenly spaced chunks as queries. As in training, none may find its own document."""
         size, count = self.database.size, self.settings.stored_neighbors
         chunks = np.unique(np.arange(RECALL_QUERIES) * size // RECALL_QUERIES)
-        queries, excluded = self.embedder(self.database.tokens(chunks)), self.database.own_documents(chunks)[:, None]
+        queries, excluded = (
+            self.embedder(self.database.tokens(chunks)),
+            self.database.own_documents(chunks)[:, None],
+        )
         exact = exact_nearest(queries, batches, count, excluded)
         measure = index.recall if self.settings.search else index.widen_for
         recall = measure(queries, exact, excluded)
-        finding = f"The index finds {recall:.0%} of the nearest {count}, for {len(chunks)} chunks against exact search."
+        finding = (
+            f"The index finds {recall:.0%} of the nearest {count}, for {len(chunks)} chunks "
+            "against exact search."
+        )
         if recall >= TARGET_RECALL:
             log.info(finding)
         else:
             limit = (
-                "retrieval.search=null would search more of it" if self.settings.search else "its codes are too short"
+                "retrieval.search=null would search more of it"
+                if self.settings.search
+                else "its codes are too short"
             )
             log.warning(f"{finding} That is below {TARGET_RECALL:.0%}: {limit}.")
 
     def find_neighbors(self) -> None:
-        index = self.team.together(lambda: Index.load(self.folder / layout.INDEX, self.settings.search))
-        tables = {layout.neighbors_file(each.fingerprint, each.seq_len): each for each in self.manifest.samples}
-        names = self.team.on_main(lambda: [name for name in tables if not (self.folder / name).exists()])
+        index = self.team.together(
+            lambda: Index.load(self.folder / layout.INDEX, self.settings.search)
+        )
+        tables = {
+            layout.neighbors_file(each.fingerprint, each.seq_len): each
+            for each in self.manifest.samples
+        }
+        names = self.team.on_main(
+            lambda: [name for name in tables if not (self.folder / name).exists()]
+        )
         widths = {name: tables[name].seq_len // self.settings.chunk_length for name in names}
         parts = {
-            name: Parts(self.folder / UNFINISHED / name, tables[name].windows, max(1, BATCH // widths[name]))
+            name: Parts(
+                self.folder / UNFINISHED / name, tables[name].windows, max(1, BATCH // widths[name])
+            )
             for name in names
         }
-        with self._timed("Searching", self.team.on_main(lambda: sum(parts[n].items_left() * widths[n] for n in names))):
+        with self._timed(
+            "Searching",
+            self.team.on_main(lambda: sum(parts[n].items_left() * widths[n] for n in names)),
+        ):
             for number, name in enumerate(names, 1):
-                self._write_table(index, tables[name], parts[name], f"Searching, source {number} of {len(names)}")
+                self._write_table(
+                    index, tables[name], parts[name], f"Searching, source {number} of {len(names)}"
+                )
 
     def _write_table(self, index: Index, samples: Samples, parts: Parts, label: str) -> None:
         stream, seq_len, team = self.streams[samples.fingerprint], samples.seq_len, self.team
@@ -161,10 +219,16 @@ class _Builder:
         own = OwnChunks(stream, self.streams, self.database, self.settings)
 
         def search(windows: range) -> Integers:
-            starts, vocab_size = [window * seq_len for window in windows], self.embedder.tokenizer.size
+            starts, vocab_size = (
+                [window * seq_len for window in windows],
+                self.embedder.tokenizer.size,
+            )
             stream.prefetch(starts[0], len(starts) * seq_len)
-            queries = np.concatenate([window_chunks(stream, seq_len, start, length, vocab_size) for start in starts])
-            ranges = [own.of(start, seq_len + 1) for start in starts]  # the inputs, and the last target
+            queries = np.concatenate(
+                [window_chunks(stream, seq_len, start, length, vocab_size) for start in starts]
+            )
+            # The inputs, and the last target.
+            ranges = [own.of(start, seq_len + 1) for start in starts]
             excluded = np.zeros((len(starts), max(map(len, ranges)), 2), np.int64)
             for row, each in zip(excluded, ranges, strict=True):
                 row[: len(each)] = np.reshape(each, (-1, 2))

@@ -1,4 +1,6 @@
-"""From chunks of tokens to unit vectors: their text through an encoder, and the mean of its last hidden states."""
+"""From chunks of tokens to unit vectors: their text through an encoder, and the mean of its last
+hidden states.
+"""
 
 import hashlib
 import shutil
@@ -32,7 +34,9 @@ def identity_of(name: str) -> str:
 
 
 class Embedder:
-    def __init__(self, name: str | Path, tokenizer: Tokenizer, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, name: str | Path, tokenizer: Tokenizer, device: torch.device | str = "cpu"
+    ) -> None:
         """`tokenizer` is that of the chunks. The encoder has its own."""
         self.tokenizer, self.device = tokenizer, torch.device(device)
         verbosity = transformers_logging.get_verbosity()
@@ -40,22 +44,34 @@ class Embedder:
         try:
             with without_library_bars():
                 self.model, report = AutoModel.from_pretrained(
-                    name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                    name,
+                    dtype=torch.float32,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    output_loading_info=True,
                 )
             if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
                 raise ValueError(f"it has no weights for {missing[0]}")
             self.words = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            if len(self.words) <= len(self.words.all_special_ids):  # Transformers makes an empty one from a config
+            # Transformers makes an empty one from a config.
+            if len(self.words) <= len(self.words.all_special_ids):
                 raise ValueError("it holds no tokenizer files")
-            positions = getattr(self.model.config, "max_position_embeddings", LONGEST_TEXT) - 2  # RoBERTa skips two
+            # RoBERTa skips two.
+            positions = getattr(self.model.config, "max_position_embeddings", LONGEST_TEXT) - 2
             self.longest = min(LONGEST_TEXT, self.words.model_max_length, positions)
-            self.encoder = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
-            self.dimensions = self._pool([self.words("a")["input_ids"]], torch.device("cpu")).shape[1]
-        except Exception as error:  # from the Hub's client, Transformers, safetensors or the model itself
+            self.encoder = (
+                self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
+            )
+            self.dimensions = self._pool([self.words("a")["input_ids"]], torch.device("cpu")).shape[
+                1
+            ]
+        # From the Hub's client, Transformers, safetensors or the model itself.
+        except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), repr(error))
             raise InputError(
                 f"{name} cannot be used as retrieval.embedder: {cause}\n"
-                "Give the Hub id or the folder of a text encoder, with safetensors weights and a tokenizer."
+                "Give the Hub id or the folder of a text encoder, with safetensors weights and a "
+                "tokenizer."
             ) from None
         finally:
             transformers_logging.set_verbosity(verbosity)
@@ -65,7 +81,8 @@ class Embedder:
         with without_library_bars():
             self.model.save_pretrained(folder)
         self.words.save_pretrained(folder)
-        for weights in folder.glob("*.safetensors"):  # written for their owner alone, and a team may share a store
+        # Written for their owner alone, and a team may share a store.
+        for weights in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", weights)
 
     def __call__(self, chunks: Integers) -> Vectors:
@@ -74,7 +91,9 @@ class Embedder:
             ids = [chunk[chunk != NONE].tolist() for chunk in chunks]
             texts = self.tokenizer.backend.decode_batch(ids, skip_special_tokens=True)
             rows = self.words(texts, truncation=True, max_length=self.longest)["input_ids"]
-            for batch in _of_like_length([len(row) for row in rows], TOKENS_PER_PASS[self.device.type]):
+            for batch in _of_like_length(
+                [len(row) for row in rows], TOKENS_PER_PASS[self.device.type]
+            ):
                 vectors[batch] = self._pool([rows[number] for number in batch], self.device)
         return vectors
 
@@ -87,7 +106,9 @@ class Embedder:
         mask = torch.from_numpy(real).to(device)
         in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
-            output = self.encoder(input_ids=torch.from_numpy(ids).to(device), attention_mask=mask.long())
+            output = self.encoder(
+                input_ids=torch.from_numpy(ids).to(device), attention_mask=mask.long()
+            )
         total = output.last_hidden_state.float().masked_fill(~mask[..., None], 0).sum(1)
         return torch.nn.functional.normalize(total, dim=1).cpu().numpy()
 

@@ -1,4 +1,6 @@
-"""Faiss factory strings: the one for `auto`, and what is wrong with one, before hours go into its vectors."""
+"""Faiss factory strings: the one for `auto`, and what is wrong with one, before hours go into its
+vectors.
+"""
 
 import math
 import re
@@ -20,7 +22,13 @@ def approximate_factory(chunks: int) -> str:
 
 
 def choose_factory(asked: str, chunks: int) -> str:
-    return asked if asked != "auto" else "Flat" if chunks <= EXACT_UP_TO else approximate_factory(chunks)
+    return (
+        asked
+        if asked != "auto"
+        else "Flat"
+        if chunks <= EXACT_UP_TO
+        else approximate_factory(chunks)
+    )
 
 
 def cause_of(error: Exception) -> str:
@@ -37,8 +45,9 @@ def new_index(factory: str, dimensions: int) -> Any:
             raise RuntimeError(flaw)
     except (RuntimeError, MemoryError) as error:
         raise InputError(
-            f"retrieval.index {factory!r} is no index for vectors of {dimensions} dimensions: {cause_of(error)}. "
-            "Use auto, or a Faiss factory string such as Flat, HNSW32 or IVF4096,SQ8."
+            f"retrieval.index {factory!r} is no index for vectors of {dimensions} dimensions: "
+            f"{cause_of(error)}. Use auto, or a Faiss factory string such as Flat, HNSW32 or "
+            "IVF4096,SQ8."
         ) from None
     return index
 
@@ -51,10 +60,14 @@ def vectors_needed(index: Any) -> int:
 def _parts(part: Any) -> Iterator[Any]:
     yield part
     if isinstance(part, faiss.IndexPreTransform):
-        yield from (faiss.downcast_VectorTransform(part.chain.at(i)) for i in range(part.chain.size()))
+        yield from (
+            faiss.downcast_VectorTransform(part.chain.at(i)) for i in range(part.chain.size())
+        )
     for name in ("index", "base_index", "refine_index", "storage", "pq", "aq"):
         if inner := getattr(part, name, None):
-            yield from _parts(faiss.downcast_index(inner) if isinstance(inner, faiss.Index) else inner)
+            yield from _parts(
+                faiss.downcast_index(inner) if isinstance(inner, faiss.Index) else inner
+            )
 
 
 def _learned(part: Any) -> int:
@@ -77,6 +90,8 @@ def _flaw(part: Any) -> str | None:
         return "PCA cannot add dimensions"
     if isinstance(part, faiss.OPQMatrix) and (not part.M or part.d_out % part.M):
         return f"OPQ cannot cut {part.d_out} dimensions into {part.M} equal parts"
-    if isinstance(part, faiss.IndexIVF) and part.nlist < vectors_needed(faiss.downcast_index(part.quantizer)):
+    if isinstance(part, faiss.IndexIVF) and part.nlist < vectors_needed(
+        faiss.downcast_index(part.quantizer)
+    ):
         return "it has too few lists"
     return None

@@ -11,7 +11,12 @@ import numpy as np
 from tokenmill import InputError, needs_extra
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.retrieval import layout
-from tokenmill.data.retrieval.factory import VECTORS_PER_CENTROID, cause_of, new_index, vectors_needed
+from tokenmill.data.retrieval.factory import (
+    VECTORS_PER_CENTROID,
+    cause_of,
+    new_index,
+    vectors_needed,
+)
 from tokenmill.data.retrieval.layout import NONE, Vectors
 
 with needs_extra("retro", "Retrieval"):
@@ -63,7 +68,11 @@ class Index:
         if self.index.is_trained:
             return
         count = min(total, max(FEWEST_TO_FIT, VECTORS_PER_CENTROID * vectors_needed(self.index)))
-        chosen, sample, passed = np.arange(count) * total // count, np.empty((count, self.index.d), np.float32), 0
+        chosen, sample, passed = (
+            np.arange(count) * total // count,
+            np.empty((count, self.index.d), np.float32),
+            0,
+        )
         for vectors in batches:
             here = slice(*np.searchsorted(chosen, [passed, passed + len(vectors)]))
             sample[here] = vectors[chosen[here] - passed]
@@ -74,7 +83,8 @@ class Index:
         self.index.add(vectors)
 
     def widen_for(self, queries: Vectors, exact: Integers, excluded: Integers) -> float:
-        """Search more of the index until the queries find enough of their `exact` neighbours, and give that recall.
+        """Search more of the index until the queries find enough of their `exact` neighbours, and
+        give that recall.
 
         The index's file keeps the setting.
         """
@@ -93,14 +103,21 @@ class Index:
         is_found = (exact[:, :, None] == found[:, None, :]).any(-1)
         return float(is_found[exact != NONE].mean())
 
-    def nearest(self, queries: Vectors, count: int, excluded: Integers | None = None) -> tuple[Integers, Vectors]:
-        """The numbers and squared distances of each query's nearest chunks outside its `excluded` [ranges, 2].
+    def nearest(
+        self, queries: Vectors, count: int, excluded: Integers | None = None
+    ) -> tuple[Integers, Vectors]:
+        """The numbers and squared distances of each query's nearest chunks outside its `excluded`
+        [ranges, 2].
 
-        A query that comes short is asked again for more candidates, and from more of the index once those run out.
-        Faiss's own filters would need a call for each sample, and not every index has them.
+        A query that comes short is asked again for more candidates, and from more of the index once
+        those run out. Faiss's own filters would need a call for each sample, and not every index
+        has them.
         """
         excluded = np.zeros((len(queries), 0, 2), np.int64) if excluded is None else excluded
-        chunks, distances = np.full((len(queries), count), NONE), np.full((len(queries), count), np.inf, np.float32)
+        chunks, distances = (
+            np.full((len(queries), count), NONE),
+            np.full((len(queries), count), np.inf, np.float32),
+        )
         short, candidates = np.arange(len(queries)), count + SPARE_CANDIDATES
         with closing(self._ever_wider()) as widenings:
             for index in widenings:
@@ -110,7 +127,9 @@ class Index:
                     step, has_more = max(1, CANDIDATES_IN_MEMORY // candidates), []
                     for rows in np.split(asking, range(step, len(asking), step)):
                         far, found = index.search(queries[rows], candidates)
-                        chunks[rows], distances[rows] = _first_allowed(found, far, excluded[rows], count)
+                        chunks[rows], distances[rows] = _first_allowed(
+                            found, far, excluded[rows], count
+                        )
                         has_more.append((found[:, -1] != NONE) & (candidates < index.ntotal))
                     asking = asking[np.concatenate(has_more) & (chunks[asking, -1] == NONE)]
                     candidates *= 8 if len(asking) else 1
@@ -119,7 +138,9 @@ class Index:
         return chunks, distances
 
     def _ever_wider(self) -> Generator[Any, None, None]:
-        """The index as it is set, then with more and more of its lists; or a graph, then the vectors under it."""
+        """The index as it is set, then with more and more of its lists; or a graph, then the
+        vectors under it.
+        """
         yield self.index
         if self.lists:
             usual = self.lists.nprobe
@@ -133,9 +154,18 @@ class Index:
             yield self.index.storage
 
 
-def exact_nearest(queries: Vectors, batches: Iterable[Vectors], count: int, excluded: Integers) -> Integers:
-    """As `Index.nearest`, by comparing with every vector. At unit length, the largest product is nearest."""
-    best, chunks, passed = np.full((len(queries), count), -np.inf), np.full((len(queries), count), NONE), 0
+def exact_nearest(
+    queries: Vectors, batches: Iterable[Vectors], count: int, excluded: Integers
+) -> Integers:
+    """As `Index.nearest`, by comparing with every vector.
+
+    At unit length, the largest product is nearest.
+    """
+    best, chunks, passed = (
+        np.full((len(queries), count), -np.inf),
+        np.full((len(queries), count), NONE),
+        0,
+    )
     for vectors in batches:
         numbers = np.arange(passed, passed := passed + len(vectors))
         is_excluded = ((numbers >= excluded[..., :1]) & (numbers < excluded[..., 1:])).any(1)
@@ -146,12 +176,20 @@ def exact_nearest(queries: Vectors, batches: Iterable[Vectors], count: int, excl
     return chunks
 
 
-def _first_allowed(found: Integers, far: Vectors, excluded: Integers, count: int) -> tuple[Integers, Vectors]:
+def _first_allowed(
+    found: Integers, far: Vectors, excluded: Integers, count: int
+) -> tuple[Integers, Vectors]:
     allowed = found != NONE
     for low, high in excluded.transpose(1, 2, 0)[..., None]:
         allowed &= (found < low) | (found >= high)
     rank = allowed.cumsum(1) - 1
     row, column = np.nonzero(allowed & (rank < count))
-    chunks, distances = np.full((len(found), count), NONE), np.full((len(found), count), np.inf, np.float32)
-    chunks[row, rank[row, column]], distances[row, rank[row, column]] = found[row, column], far[row, column]
+    chunks, distances = (
+        np.full((len(found), count), NONE),
+        np.full((len(found), count), np.inf, np.float32),
+    )
+    chunks[row, rank[row, column]], distances[row, rank[row, column]] = (
+        found[row, column],
+        far[row, column],
+    )
     return chunks, distances

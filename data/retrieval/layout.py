@@ -1,4 +1,7 @@
-"""The files of a store, and store.json, which says what they were built from. Arrays are bare and little-endian."""
+"""The files of a store, and store.json, which says what they were built from.
+
+Arrays are bare and little-endian.
+"""
 
 import hashlib
 import json
@@ -17,7 +20,8 @@ VERSION = 2
 NAME = "store.json"
 CHUNKS = "chunks.int32"  # [chunks, chunk_length] tokens, in the order of the documents
 CHUNK_DOCUMENTS = "chunk-documents.int64"  # [chunks]
-DOCUMENT_STARTS = "document-starts.int64"  # [documents] positions in the training sources, laid end to end
+# [documents] positions in the training sources, laid end to end.
+DOCUMENT_STARTS = "document-starts.int64"
 INDEX, TOKENIZER, EMBEDDER = "index.faiss", "tokenizer", "embedder"
 NONE = -1  # padding, and a missing neighbour
 
@@ -63,11 +67,14 @@ class StoreManifest:
     documents: int
     factory: str  # the index, with `auto` settled
     finished: bool = False
-    digests: dict[str, str] = field(default_factory=dict)  # of each source's content, by its fingerprint
+    # Of each source's content, by its fingerprint.
+    digests: dict[str, str] = field(default_factory=dict)
 
     @property
     def database(self) -> dict[str, int]:
-        """The tokens of each training source by its fingerprint, in the order of their documents."""
+        """The tokens of each training source by its fingerprint, in the order of their
+        documents.
+        """
         return {each.fingerprint: each.tokens for each in self.samples if each.is_training}
 
     @property
@@ -85,14 +92,21 @@ class StoreManifest:
             return None
         try:
             content = read_versioned(folder / NAME, VERSION)
-            settings, samples = Settings(**content["settings"]), [Samples(**each) for each in content["samples"]]
+            settings, samples = (
+                Settings(**content["settings"]),
+                [Samples(**each) for each in content["samples"]],
+            )
             counts = (content[key] for key in ("chunks", "documents", "factory", "finished"))
             return cls(settings, samples, *counts, digests=content.get("digests", {}))  # type: ignore[misc]
         except InputError as error:
-            raise InputError(f"{error} Or run `tokenmill retro build` with a new retrieval.store.") from None
+            raise InputError(
+                f"{error} Or run `tokenmill retro build` with a new retrieval.store."
+            ) from None
         except (KeyError, TypeError) as error:
             raise damaged(folder / NAME, repr(error)) from None
 
 
 def damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged ({how}). Restore it, or run `tokenmill retro build` with a new store.")
+    return InputError(
+        f"{path} is damaged ({how}). Restore it, or run `tokenmill retro build` with a new store."
+    )

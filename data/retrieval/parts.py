@@ -1,4 +1,7 @@
-"""Long work as a row of files. Their borders depend on the work alone, so any processes can share or resume it."""
+"""Long work as a row of files.
+
+Their borders depend on the work alone, so any processes can share or resume it.
+"""
 
 import logging
 import time
@@ -21,8 +24,13 @@ SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Gives `advance(amount)`. Away from a terminal, as in a batch job's log, a line now and then replaces the bar."""
+def progress(
+    label: str, total: int, done: int = 0, show: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Gives `advance(amount)`.
+
+    Away from a terminal, as in a batch job's log, a line now and then replaces the bar.
+    """
     said = time.monotonic()
 
     def advance(amount: int) -> None:
@@ -47,21 +55,30 @@ class Parts:
     @property
     def ranges(self) -> dict[Path, range]:
         step = self.batch * -(-self.items // (self.batch * MOST_FILES))
-        return {self.folder / f"{at:012}": range(at, min(at + step, self.items)) for at in range(0, self.items, step)}
+        return {
+            self.folder / f"{at:012}": range(at, min(at + step, self.items))
+            for at in range(0, self.items, step)
+        }
 
     def items_left(self) -> int:
         return sum(len(items) for path, items in self.ranges.items() if not path.exists())
 
-    def write(self, work: Callable[[range], NDArray[Any]], label: str, rank: int, ranks: int) -> None:
+    def write(
+        self, work: Callable[[range], NDArray[Any]], label: str, rank: int, ranks: int
+    ) -> None:
         """Write this rank's share of the files that are not there yet."""
         self.folder.mkdir(parents=True, exist_ok=True)
         own = list(self.ranges.items())[rank::ranks]
         left = {path: items for path, items in own if not path.exists()}
         total = sum(len(items) for _, items in own)
-        with progress(label, total, total - sum(map(len, left.values())), show=rank == 0) as advance:
+        with progress(
+            label, total, total - sum(map(len, left.values())), show=rank == 0
+        ) as advance:
             for path, items in left.items():
                 with atomic_write(path) as file:
-                    for batch in (items[at : at + self.batch] for at in range(0, len(items), self.batch)):
+                    for batch in (
+                        items[at : at + self.batch] for at in range(0, len(items), self.batch)
+                    ):
                         file.write(work(batch).tobytes())
                         release_files()
                         advance(len(batch))

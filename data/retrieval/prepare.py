@@ -1,4 +1,6 @@
-"""The start of a build, in one process: every check, then the chunks and the copies that make a store stand alone."""
+"""The start of a build, in one process: every check, then the chunks and the copies that make a
+store stand alone.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,16 +26,27 @@ def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> Stor
         require_vacant(folder)
         return None
     stored = asdict(manifest.settings)
-    differences = [f"{key} {stored[key]}, not {new}" for key, new in asdict(settings).items() if stored[key] != new]
+    differences = [
+        f"{key} {stored[key]}, not {new}"
+        for key, new in asdict(settings).items()
+        if stored[key] != new
+    ]
     if set(manifest.samples) != set(samples_of(uses)) or has_other_content(manifest, uses):
         differences.append("other data, data.split or data.seq_len")
     if differences:
-        raise InputError(f"{folder} holds a store with {'; '.join(differences)}. Choose another retrieval.store.")
+        raise InputError(
+            f"{folder} holds a store with {'; '.join(differences)}. Choose another retrieval.store."
+        )
     return manifest
 
 
-def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: Tokenizer, encoder: str) -> StoreManifest:
-    """Nothing shows in the folder before the last check has passed. The chunks appear last, and mark this as done."""
+def prepare(
+    folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: Tokenizer, encoder: str
+) -> StoreManifest:
+    """Nothing shows in the folder before the last check has passed.
+
+    The chunks appear last, and mark this as done.
+    """
     embedder = Embedder(encoder, tokenizer)
     if settings.index != "auto":
         Index.empty(settings.index, settings.search, embedder.dimensions)
@@ -60,16 +73,22 @@ def prepare(folder: Path, settings: Settings, uses: Sequence[Use], tokenizer: To
             position += len(stream)
         if len(owners) < 2:
             raise InputError(
-                "The training data has fewer than two documents, and no sample may retrieve from its own. "
-                f"Add documents, or check data.separator (now {settings.separator})."
+                "The training data has fewer than two documents, and no sample may retrieve from "
+                f"its own. Add documents, or check data.separator (now {settings.separator})."
             )
         factory = choose_factory(settings.index, chunks)
-        if (needed := vectors_needed(Index.empty(factory, settings.search, embedder.dimensions).index)) > chunks:
-            raise InputError(
-                f"retrieval.index {factory} needs at least {needed:,} vectors to be fitted, and the training data has "
-                f"{chunks:,} chunks. Use auto, or a smaller index."
+        if (
+            needed := vectors_needed(
+                Index.empty(factory, settings.search, embedder.dimensions).index
             )
-        manifest = StoreManifest(settings, samples_of(uses), chunks, documents, factory, digests=digests_of(uses))
+        ) > chunks:
+            raise InputError(
+                f"retrieval.index {factory} needs at least {needed:,} vectors to be fitted, and "
+                f"the training data has {chunks:,} chunks. Use auto, or a smaller index."
+            )
+        manifest = StoreManifest(
+            settings, samples_of(uses), chunks, documents, factory, digests=digests_of(uses)
+        )
         manifest.save(folder)
         tokenizer.save(folder / layout.TOKENIZER)
         embedder.save(folder / layout.EMBEDDER)

@@ -32,10 +32,15 @@ class Searcher:
         self.embedder = Embedder(store.folder / layout.EMBEDDER, self.tokenizer, device)
 
     def search(self, chunks: Integers, count: int) -> Found:
-        """`chunks` is [queries, chunk_length], and may be padded with -1. No document is ruled out."""
+        """`chunks` is [queries, chunk_length], and may be padded with -1.
+
+        No document is ruled out.
+        """
         nearest, distances = self.index.nearest(self.embedder(np.asarray(chunks)), count)
         found = Found(
-            self.store.database.with_continuations(nearest), self.store.database.documents(nearest), distances
+            self.store.database.with_continuations(nearest),
+            self.store.database.documents(nearest),
+            distances,
         )
         release_files()
         return found

@@ -1,4 +1,7 @@
-"""Reading a store. It holds no state but the shared maps of its files, so any thread may call it."""
+"""Reading a store.
+
+It holds no state but the shared maps of its files, so any thread may call it.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -20,7 +23,11 @@ Use = tuple[TokenStream, int, bool]  # a source, its seq_len, and whether it is 
 
 
 def samples_of(uses: Sequence[Use]) -> list[Samples]:
-    return list(dict.fromkeys(Samples(s.fingerprint, len(s), seq_len, trained) for s, seq_len, trained in uses))
+    return list(
+        dict.fromkeys(
+            Samples(s.fingerprint, len(s), seq_len, trained) for s, seq_len, trained in uses
+        )
+    )
 
 
 def digests_of(uses: Sequence[Use]) -> dict[str, str]:
@@ -29,7 +36,10 @@ def digests_of(uses: Sequence[Use]) -> dict[str, str]:
 
 
 def has_other_content(manifest: StoreManifest, uses: Sequence[Use]) -> bool:
-    return any(manifest.digests.get(fingerprint, digest) != digest for fingerprint, digest in digests_of(uses).items())
+    return any(
+        manifest.digests.get(fingerprint, digest) != digest
+        for fingerprint, digest in digests_of(uses).items()
+    )
 
 
 def _stored(path: Path, dtype: str, length: int) -> StoredArray:
@@ -82,7 +92,10 @@ class Database:
 class Store:
     def __init__(self, folder: Path, manifest: StoreManifest) -> None:
         self.folder, self.manifest = folder, manifest
-        self.chunk_length, self.stored_neighbors = manifest.settings.chunk_length, manifest.settings.stored_neighbors
+        self.chunk_length, self.stored_neighbors = (
+            manifest.settings.chunk_length,
+            manifest.settings.stored_neighbors,
+        )
         self.database = Database(folder, manifest)
         self._tables = {
             (each.fingerprint, each.seq_len): _stored(
@@ -97,43 +110,67 @@ class Store:
     def open(cls, folder: str | Path) -> "Store":
         folder = Path(folder).absolute()
         if (manifest := StoreManifest.of(folder)) is None:
-            raise InputError(f"There is no retrieval store at {folder}. Run `tokenmill retro build` on the recipe.")
+            raise InputError(
+                f"There is no retrieval store at {folder}. Run `tokenmill retro build` on the "
+                "recipe."
+            )
         if not manifest.finished:
-            raise InputError(f"The store {folder} is unfinished. Run the same `tokenmill retro build` to complete it.")
+            raise InputError(
+                f"The store {folder} is unfinished. Run the same `tokenmill retro build` to "
+                "complete it."
+            )
         return cls(folder, manifest)
 
-    def check(self, streams: Sequence[Use], tokenizer_fingerprint: str, chunk_length: int, neighbors: int) -> None:
+    def check(
+        self, streams: Sequence[Use], tokenizer_fingerprint: str, chunk_length: int, neighbors: int
+    ) -> None:
         """Refuse a run whose samples do not all have their neighbours here."""
         if tokenizer_fingerprint != self.manifest.settings.tokenizer:
             raise self._unfit("was built with another tokenizer")
         if chunk_length != self.chunk_length:
-            raise self._unfit(f"was built with retrieval.chunk_length {self.chunk_length}, not {chunk_length}")
+            raise self._unfit(
+                f"was built with retrieval.chunk_length {self.chunk_length}, not {chunk_length}"
+            )
         self._check_count(neighbors)
         for stream, seq_len, is_training in streams:
-            stored = [each for each in self.manifest.samples if each.fingerprint == stream.fingerprint]
+            stored = [
+                each for each in self.manifest.samples if each.fingerprint == stream.fingerprint
+            ]
             lengths = [each.seq_len for each in stored if each.is_training == is_training]
             if not lengths:
                 role = "training" if is_training else "validation"
                 source = f"{len(stream):,} tokens from {stream.shards[0].tokens.path}"
-                raise self._unfit(f"was built from other data: it lacks the {role} source of {source}")
+                raise self._unfit(
+                    f"was built from other data: it lacks the {role} source of {source}"
+                )
             if seq_len not in lengths:
-                raise self._unfit(f"was built with data.seq_len {' and '.join(map(str, lengths))}, not {seq_len}")
+                raise self._unfit(
+                    f"was built with data.seq_len {' and '.join(map(str, lengths))}, not {seq_len}"
+                )
         if has_other_content(self.manifest, streams):
             raise self._unfit("was built from other data: a source has been edited since")
         trained = {stream.fingerprint for stream, _, is_training in streams if is_training}
         if trained and self.manifest.database.keys() - trained:  # as when a weight is set to 0
-            log.warning(f"Neighbours also come from sources in {self.folder} that this recipe does not train on.")
+            log.warning(
+                f"Neighbours also come from sources in {self.folder} that this recipe does not "
+                "train on."
+            )
 
     def _check_count(self, count: int) -> None:
         if count > self.stored_neighbors:
-            raise self._unfit(f"has retrieval.stored_neighbors {self.stored_neighbors}, fewer than {count}")
+            raise self._unfit(
+                f"has retrieval.stored_neighbors {self.stored_neighbors}, fewer than {count}"
+            )
 
     def _unfit(self, why: str) -> InputError:
         return InputError(
-            f"The store {self.folder} {why}. Match it, or run `tokenmill retro build` with a new retrieval.store."
+            f"The store {self.folder} {why}. Match it, or run `tokenmill retro build` with a new "
+            "retrieval.store."
         )
 
-    def neighbor_chunks(self, stream: TokenStream, seq_len: int, start: int, count: int) -> Integers:
+    def neighbor_chunks(
+        self, stream: TokenStream, seq_len: int, start: int, count: int
+    ) -> Integers:
         """[chunks of the window, count] numbers of chunks in the database, nearest first."""
         self._check_count(count)
         window, within = divmod(start, seq_len)
@@ -147,18 +184,25 @@ class Store:
         """[chunks of the window, count, 2 * chunk_length] tokens, with -1 where there is none."""
         return self.database.with_continuations(self.neighbor_chunks(stream, seq_len, start, count))
 
-    def random_neighbors(self, shape_chunks: int | Sequence[int], count: int, rng: np.random.Generator) -> Integers:
+    def random_neighbors(
+        self, shape_chunks: int | Sequence[int], count: int, rng: np.random.Generator
+    ) -> Integers:
         """As `neighbors`, but drawn evenly from the whole database."""
         shape = np.append(shape_chunks, count).tolist()
         return self.database.with_continuations(rng.integers(self.database.size, size=shape))
 
     def overlap(self, stream: TokenStream, seq_len: int, start: int) -> NDArray[np.float64]:
-        """For each chunk of the window, the longest run that it shares with a stored neighbour, over its length."""
+        """For each chunk of the window, the longest run that it shares with a stored neighbour,
+        over its length.
+        """
         neighbors = self.neighbors(stream, seq_len, start, self.stored_neighbors)
-        runs = np.zeros((*neighbors.shape[:2], neighbors.shape[2] + 1), np.int32)  # by their end in the neighbour
+        # By their end in the neighbour.
+        runs = np.zeros((*neighbors.shape[:2], neighbors.shape[2] + 1), np.int32)
         longest = np.zeros(len(neighbors), np.int32)
         for tokens in window_chunks(stream, seq_len, start, self.chunk_length).T:
-            runs[..., 1:] = (runs[..., :-1] + 1) * ((neighbors == tokens[:, None, None]) & (neighbors != NONE))
+            runs[..., 1:] = (runs[..., :-1] + 1) * (
+                (neighbors == tokens[:, None, None]) & (neighbors != NONE)
+            )
             longest = np.maximum(longest, runs.max(axis=(1, 2)))
         return longest / self.chunk_length
 

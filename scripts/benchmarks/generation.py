@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""The rate of `tokenmill generate`, beside Transformers' `generate` on the same model exported as a stock Llama."""
+"""The rate of `tokenmill generate`, beside Transformers' `generate` on the same model exported as a
+stock Llama.
+"""
 
 import argparse
 import statistics
@@ -25,7 +27,9 @@ def compare(model: str, tokens: int, rounds: int) -> None:
         ids = torch.tensor([stock.tokenizer.backend.encode(PROMPT).ids], device=stock.model.device)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         contenders = {
-            "tokenmill generate": lambda: generate(ours, PROMPT, Sampling(tokens, 0, min_new_tokens=tokens)),
+            "tokenmill generate": lambda: generate(
+                ours, PROMPT, Sampling(tokens, 0, min_new_tokens=tokens)
+            ),
             type(stock.model).__name__: lambda: stock.model.generate(
                 ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths
             ).tolist(),

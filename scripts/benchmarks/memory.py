@@ -12,7 +12,10 @@ SHAPES: dict[str, tuple[Workload, dict[str, Any]]] = {
     "131K vocabulary": (Workload(131072, 256, 768, 4, 4, 2, 512), {}),
     "90M parameters": (Workload(8192, 1024, 2816, 6, 16, 2, 256), {}),
     "sequences of 2,048": (Workload(8192, 256, 768, 8, 4, 4, 2048), {}),
-    "the same, recomputed": (Workload(8192, 256, 768, 8, 4, 4, 2048), {"activation_checkpointing": True}),
+    "the same, recomputed": (
+        Workload(8192, 256, 768, 8, 4, 4, 2048),
+        {"activation_checkpointing": True},
+    ),
 }
 
 

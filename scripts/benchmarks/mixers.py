@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""One forward and backward pass of each recurrence, beside Transformers' fallback, causal SDPA and fla-core."""
+"""One forward and backward pass of each recurrence, beside Transformers' fallback, causal SDPA and
+fla-core.
+"""
 
 import argparse
 
@@ -7,5 +9,7 @@ from tokenmill.scripts.measure.mixers import compare
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lengths", nargs="*", type=int, default=[2048, 4096, 8192, 16384], metavar="LENGTH")
+    parser.add_argument(
+        "lengths", nargs="*", type=int, default=[2048, 4096, 8192, 16384], metavar="LENGTH"
+    )
     compare(parser.parse_args().lengths)

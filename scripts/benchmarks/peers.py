@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""The peers of time_to_loss.py, each as a command that trains on a .npy file of tokens and saves its weights.
+"""The peers of time_to_loss.py, each as a command that trains on a .npy file of tokens and saves
+its weights.
 
-A peer imports only what it needs, since its start-up is timed too. nanochat comes from a checkout on PYTHONPATH.
+A peer imports only what it needs, since its start-up is timed too. nanochat comes from a checkout
+on PYTHONPATH.
 """
 
 import argparse
@@ -26,16 +28,26 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--output", type=Path, required=True)
     for name in ("layers", "width", "rows", "length", "seed"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--rate", type=float, required=True, help="for nanochat, a factor on its own rates")
+    parser.add_argument(
+        "--rate", type=float, required=True, help="for nanochat, a factor on its own rates"
+    )
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--seconds", type=float, help="instead of --steps: nanochat's schedule follows the clock")
-    parser.add_argument("--allocator", action="store_true", help="with tokenmill's allocator setting")
-    parser.add_argument("--bf16", action="store_true", help="with the peer's own switch for that format")
+    parser.add_argument(
+        "--seconds", type=float, help="instead of --steps: nanochat's schedule follows the clock"
+    )
+    parser.add_argument(
+        "--allocator", action="store_true", help="with tokenmill's allocator setting"
+    )
+    parser.add_argument(
+        "--bf16", action="store_true", help="with the peer's own switch for that format"
+    )
     return parser.parse_args(arguments)
 
 
 def shuffled_rows(options: argparse.Namespace, length: int) -> torch.Tensor:
-    rows = torch.from_numpy(np.load(options.tokens).astype(np.int64)).unfold(0, length, options.length)
+    rows = torch.from_numpy(np.load(options.tokens).astype(np.int64)).unfold(
+        0, length, options.length
+    )
     return rows[torch.randperm(len(rows))]
 
 
@@ -67,13 +79,16 @@ def train_trainer(options: argparse.Namespace) -> None:
         disable_tqdm=True,
     )
     dataset = [{"input_ids": row, "labels": row} for row in shuffled_rows(options, options.length)]
-    trainer = transformers.Trainer(transformers.LlamaForCausalLM(config), arguments, train_dataset=dataset)
+    trainer = transformers.Trainer(
+        transformers.LlamaForCausalLM(config), arguments, train_dataset=dataset
+    )
     trainer.train()
     trainer.model.save_pretrained(options.output)
 
 
 def nanochat_model(options: argparse.Namespace) -> Any:
-    os.environ["NANOCHAT_DTYPE"] = "bfloat16" if options.bf16 else "float32"  # read as it is imported
+    # Read as it is imported.
+    os.environ["NANOCHAT_DTYPE"] = "bfloat16" if options.bf16 else "float32"
     from nanochat.gpt import GPT, GPTConfig
 
     heads = max(1, options.width // 64)
@@ -83,13 +98,20 @@ def nanochat_model(options: argparse.Namespace) -> Any:
 
 
 def train_nanochat(options: argparse.Namespace) -> None:
-    """Its model, optimizer and schedule shape, with 5 steps of warm-up and no Muon decay. Eager is faster here."""
+    """Its model, optimizer and schedule shape, with 5 steps of warm-up and no Muon decay.
+
+    Eager is faster here.
+    """
     import psutil
 
     torch.compiler.set_stance("force_eager")
     model, factor, born = nanochat_model(options), options.rate, psutil.Process().create_time()
-    optimizer = model.setup_optimizer(0.008 * factor, 0.3 * factor, 0.02 * factor, 0.0, 0.5 * factor)
-    for step, batch in enumerate(shuffled_rows(options, options.length + 1).repeat(4, 1).split(options.rows)):
+    optimizer = model.setup_optimizer(
+        0.008 * factor, 0.3 * factor, 0.02 * factor, 0.0, 0.5 * factor
+    )
+    for step, batch in enumerate(
+        shuffled_rows(options, options.length + 1).repeat(4, 1).split(options.rows)
+    ):
         done = step / options.steps if options.steps else (time.time() - born) / options.seconds
         if done >= 1:
             break
@@ -115,7 +137,8 @@ def load_nanochat(options: argparse.Namespace) -> Callable[[torch.Tensor], torch
 if __name__ == "__main__":
     chosen = parse()
     torch.manual_seed(chosen.seed)
-    if chosen.allocator:  # as keep_freed_memory, without the time that importing tokenmill would add
+    # As keep_freed_memory, without the time that importing tokenmill would add.
+    if chosen.allocator:
         ctypes.CDLL(None).mallopt(-4, 0)
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
     (train_trainer if chosen.peer == "trainer" else train_nanochat)(chosen)

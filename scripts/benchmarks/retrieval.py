@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Building a retrieval store from real text at two sizes, and the approximate index beside exact search.
+"""Building a retrieval store from real text at two sizes, and the approximate index beside exact
+search.
 
-Each size is a real build with an exact index, in a fresh process. Its vectors then fill the index that `auto` gives a
-large corpus, and both indexes answer the same training samples, each with its own documents ruled out.
+Each size is a real build with an exact index, in a fresh process. Its vectors then fill the index
+that `auto` gives a large corpus, and both indexes answer the same training samples, each with its
+own documents ruled out.
 """
 
 import argparse
@@ -35,14 +37,22 @@ CHUNK, SEQ_LEN, QUERY_SAMPLES = 64, 512, 64
 
 
 def write_corpus(prefix: Path, documents: list[str], tokenizer: Tokenizer, tokens: int) -> None:
-    """Documents in a seeded order. None is over a twentieth of the whole, so that a small corpus has many."""
+    """Documents in a seeded order.
+
+    None is over a twentieth of the whole, so that a small corpus has many.
+    """
     with megatron.write(prefix, "<u2") as writer:
         for number in np.random.default_rng(0).permutation(len(documents)):
-            ids = [*tokenizer.backend.encode(documents[number]).ids[: tokens // 20], tokenizer.id_of("eos_token")]
+            ids = [
+                *tokenizer.backend.encode(documents[number]).ids[: tokens // 20],
+                tokenizer.id_of("eos_token"),
+            ]
             writer.add(np.array(ids), [len(ids)])
             if writer.tokens >= tokens:
                 return
-    sys.exit(f"The text has {writer.tokens:,} of {tokens:,} tokens. Give more --text, or fewer --chunks.")
+    sys.exit(
+        f"The text has {writer.tokens:,} of {tokens:,} tokens. Give more --text, or fewer --chunks."
+    )
 
 
 @exit_on_errors()
@@ -52,24 +62,42 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
     from tokenmill.data.retrieval.index import Index, exact_nearest
     from tokenmill.tools import retro
 
-    retrieval = {"store": f"{data}-store", "embedder": embedder, "index": "Flat", "chunk_length": CHUNK}
-    values = {"tokenizer": str(tokenizer), "data": {"train": str(data), "seq_len": SEQ_LEN}, "budget": {"steps": 1}}
+    retrieval = {
+        "store": f"{data}-store",
+        "embedder": embedder,
+        "index": "Flat",
+        "chunk_length": CHUNK,
+    }
+    values = {
+        "tokenizer": str(tokenizer),
+        "data": {"train": str(data), "seq_len": SEQ_LEN},
+        "budget": {"steps": 1},
+    }
     rates = retro.build(recipe_from(values | {"retrieval": retrieval}))
     peak = peak_memory() / 2**20
 
     store, stream = Store.open(f"{data}-store"), TokenStream(formats.scan(str(data)))
     searcher, chunks, windows = Searcher(store), store.database.size, len(stream) // SEQ_LEN
     starts = (np.unique(np.arange(QUERY_SAMPLES) * windows // QUERY_SAMPLES) * SEQ_LEN).tolist()
-    queries = searcher.embedder(np.concatenate([window_chunks(stream, SEQ_LEN, at, CHUNK) for at in starts]))
-    own = np.array([[store.database.chunks_around(at, at + SEQ_LEN + 1)] for at in starts]).repeat(SEQ_LEN // CHUNK, 0)
+    queries = searcher.embedder(
+        np.concatenate([window_chunks(stream, SEQ_LEN, at, CHUNK) for at in starts])
+    )
+    own = np.array([[store.database.chunks_around(at, at + SEQ_LEN + 1)] for at in starts]).repeat(
+        SEQ_LEN // CHUNK, 0
+    )
 
     vectors, factory = searcher.index.index.reconstruct_n(0, chunks), approximate_factory(chunks)
     began, approximate = time.perf_counter(), Index.empty(factory, None, vectors.shape[1])
     approximate.fit([vectors], chunks)
     approximate.add(vectors)
-    row = {"chunks": chunks, **{phase.lower(): rate for phase, rate in rates.items()}, "peak_mib": peak}
+    row = {
+        "chunks": chunks,
+        **{phase.lower(): rate for phase, rate in rates.items()},
+        "peak_mib": peak,
+    }
     row |= {"approximate_indexing": chunks / (time.perf_counter() - began), "queries": len(queries)}
-    # Tuned as a build tunes it, on the database's own chunks. The recall below is that of other queries.
+    # Tuned as a build tunes it, on the database's own chunks. The recall below is that of other
+    # queries.
     sample = np.unique(np.arange(RECALL_QUERIES) * chunks // RECALL_QUERIES)
     excluded = store.database.own_documents(sample)[:, None]
     exact = exact_nearest(vectors[sample], [vectors], store.stored_neighbors, excluded)
@@ -81,7 +109,9 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
         row[f"{name}_lookups"] = len(queries) / (time.perf_counter() - began)
 
     def recall(count: int) -> float:
-        return float((found["exact"][:, :count, None] == found["approximate"][:, None, :count]).any(2).mean())
+        return float(
+            (found["exact"][:, :count, None] == found["approximate"][:, None, :count]).any(2).mean()
+        )
 
     recalls = {"recall": recall(store.stored_neighbors), "recall_of_2": recall(2)}
     return row | recalls | {"factory": factory, "nprobe": approximate.lists.nprobe}
@@ -93,29 +123,43 @@ def describe(row: dict[str, Any]) -> str:
         "  chunks/s of the build: embedding {embedding:,.0f}, indexing {indexing:,.0f}, "
         "searching {searching:,.0f} (with the embedding of the queries)\n"
         "  Flat: {exact_lookups:,.0f} lookups/s\n"
-        "  {factory}, nprobe={nprobe}: indexing {approximate_indexing:,.0f} chunks/s, {approximate_lookups:,.0f} "
-        "lookups/s, recall {recall:.1%} of the nearest 10 and {recall_of_2:.1%} of the nearest 2, {queries} queries"
+        "  {factory}, nprobe={nprobe}: indexing {approximate_indexing:,.0f} chunks/s, "
+        "{approximate_lookups:,.0f} lookups/s, recall {recall:.1%} of the nearest 10 and "
+        "{recall_of_2:.1%} of the nearest 2, {queries} queries"
     ).format(**row)
 
 
 @exit_on_errors()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", nargs="*", default=[], help="by default, Python's standard library")
+    parser.add_argument(
+        "--text", nargs="*", default=[], help="by default, Python's standard library"
+    )
     parser.add_argument("--chunks", type=int, default=900, help="the smaller size")
-    parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="the sizes, as multiples of it")
+    parser.add_argument(
+        "--times", type=int, nargs="+", default=[1, 10], help="the sizes, as multiples of it"
+    )
     parser.add_argument("--embedder", default=RetrievalConfig.embedder)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     inputs = (
-        [each for source in gather(options.text, TextOptions()).values() for each in source] if options.text else []
+        [each for source in gather(options.text, TextOptions()).values() for each in source]
+        if options.text
+        else []
     )
-    documents = [record.text for each in inputs for record in read_records(each)] or standard_library()
+    documents = [
+        record.text for each in inputs for record in read_records(each)
+    ] or standard_library()
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
         (tokenizer := train_tokenizer(documents, 8192)).save(folder := Path(scratch) / "tokenizer")
         for times in options.times:
-            write_corpus(data := Path(scratch) / f"{len(rows)}", documents, tokenizer, options.chunks * times * CHUNK)
+            write_corpus(
+                data := Path(scratch) / f"{len(rows)}",
+                documents,
+                tokenizer,
+                options.chunks * times * CHUNK,
+            )
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 rows.append(pool.submit(measure, data, folder, options.embedder).result())
             if not options.json:

@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Training throughput and memory, beside Transformers' Trainer on its own model of the same shape."""
+"""Training throughput and memory, beside Transformers' Trainer on its own model of the
+same shape.
+"""
 
 import argparse
 import os
@@ -17,17 +19,27 @@ def variant(setting: str) -> Contender:
 
 
 if __name__ == "__main__":
-    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # it complains of the contenders that are killed
+    # It complains of the contenders that are killed.
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="reference", choices=WORKLOADS)
-    parser.add_argument("--data", help="token data with ids below 8,192; by default, Python's standard library")
+    parser.add_argument(
+        "--data", help="token data with ids below 8,192; by default, Python's standard library"
+    )
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
-        "--also", type=variant, action="append", default=[], metavar="KEY=VALUE", help="time ours with this key too"
+        "--also",
+        type=variant,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="time ours with this key too",
     )
     options = parser.parse_args()
     others = [*options.also, *peers_for(hardware.find_device())]
     try:
         compare(WORKLOADS[options.workload], others, options.data, options.rounds)
     except EOFError:
-        sys.exit("A contender ended early. Its error is above; if there is none, it ran out of memory.")
+        sys.exit(
+            "A contender ended early. Its error is above; if there is none, it ran out of memory."
+        )

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Time to a validation loss, whole command against whole command, beside the stock Trainer and nanochat.
+"""Time to a validation loss, whole command against whole command, beside the stock Trainer and
+nanochat.
 
-The data must be packed with an 8,192-entry tokenizer. Every saved model is loaded and scored on the same 128 windows
-of 512 tokens. The first contender of a race sets the loss to reach.
+The data must be packed with an 8,192-entry tokenizer. Every saved model is loaded and scored on the
+same 128 windows of 512 tokens. The first contender of a race sets the loss to reach.
 """
 
 import argparse
@@ -35,8 +36,14 @@ TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --rows 8 --length 256 --rate 0
 # Each contender's command, and whether it runs once for every seed. The slow peers run once.
 RACES = {
     "short": {
-        "Trainer, 4 x 256": ("trainer --layers 4 --width 256 --rows 2 --length 512 --rate 6e-4 --steps 1200", False),
-        "Trainer, 2 x 128": ("trainer --layers 2 --width 128 --rows 2 --length 512 --rate 2e-3 --steps 1100", False),
+        "Trainer, 4 x 256": (
+            "trainer --layers 4 --width 256 --rows 2 --length 512 --rate 6e-4 --steps 1200",
+            False,
+        ),
+        "Trainer, 2 x 128": (
+            "trainer --layers 2 --width 128 --rows 2 --length 512 --rate 2e-3 --steps 1100",
+            False,
+        ),
         "nanochat, 2 x 64": (f"{SMALL_NANOCHAT} --steps 330", False),
         "speedrun-cpu": ("tokenmill speedrun-cpu", True),
     },
@@ -51,7 +58,12 @@ RACES = {
 }
 PRECISIONS = ("fp32", "bf16")
 LLAMA = {
-    "model": {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "model": {
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    },
     "data": {"seq_len": 512},
     "batch": {"global": 2},
     "optimizer": {"lr": 1e-3},
@@ -95,24 +107,46 @@ class Track:
     """Runs commands on the same data, and scores what they save."""
 
     def __init__(self, train: str, valid: str, folder: Path) -> None:
-        self.data, self.folder = [f"data.train={json.dumps(train)}", f"data.valid={json.dumps(valid)}"], folder
+        self.data, self.folder = (
+            [f"data.train={json.dumps(train)}", f"data.valid={json.dumps(valid)}"],
+            folder,
+        )
         np.save(folder / "train.npy", _tokens(train).astype("<u2"))
         tokens = torch.from_numpy(_tokens(valid))
-        self.windows = torch.stack([tokens[i * (len(tokens) - LENGTH) // WINDOWS :][:LENGTH] for i in range(WINDOWS)])
+        self.windows = torch.stack(
+            [tokens[i * (len(tokens) - LENGTH) // WINDOWS :][:LENGTH] for i in range(WINDOWS)]
+        )
 
     def run(self, command: str, seed: int, **variables: str) -> Result:
         output, (program, *words) = Path(tempfile.mkdtemp(dir=self.folder)) / "run", command.split()
         if program == "tokenmill":
-            arguments = ["-m", "tokenmill.cli", "train", words[0], f"output={output}", f"seed={seed}"]
+            arguments = [
+                "-m",
+                "tokenmill.cli",
+                "train",
+                words[0],
+                f"output={output}",
+                f"seed={seed}",
+            ]
             arguments += self.data + words[1:]
         else:
-            arguments = [peers.__file__, program, *words, f"--tokens={self.folder / 'train.npy'}", f"--output={output}"]
+            arguments = [
+                peers.__file__,
+                program,
+                *words,
+                f"--tokens={self.folder / 'train.npy'}",
+                f"--output={output}",
+            ]
             arguments.append(f"--seed={seed}")
             if hardware.find_device().has_bf16:
                 arguments.append("--bf16")
-        environment = os.environ | variables | {"TORCHINDUCTOR_CACHE_DIR": str(output.parent / "cold")}
+        environment = (
+            os.environ | variables | {"TORCHINDUCTOR_CACHE_DIR": str(output.parent / "cold")}
+        )
         started = time.perf_counter()
-        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *arguments], env=environment, capture_output=True, text=True
+        )
         if done.returncode:
             sys.exit(f"{command} failed:\n{done.stderr}")
         return Result(output, arguments[1:], time.perf_counter() - started)
@@ -120,7 +154,9 @@ class Track:
     def run_side_by_side(self, commands: list[str]) -> list[Result]:
         """One thread for each run, and as many runs at once as there are threads."""
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(pool.map(lambda command: self.run(command, 0, OMP_NUM_THREADS="1"), commands))
+            return list(
+                pool.map(lambda command: self.run(command, 0, OMP_NUM_THREADS="1"), commands)
+            )
 
     @torch.no_grad()
     def score(self, result: Result) -> float:
@@ -131,12 +167,16 @@ class Track:
             model = transformers.AutoModelForCausalLM.from_pretrained(folder)
             logits = map(lambda window: model(window).logits, self.windows.split(1))
         pairs = zip(logits, self.windows, strict=True)
-        return statistics.mean(torch.nn.functional.cross_entropy(z[0, :-1], ids[1:]).item() for z, ids in pairs)
+        return statistics.mean(
+            torch.nn.functional.cross_entropy(z[0, :-1], ids[1:]).item() for z, ids in pairs
+        )
 
 
 def _tokens(path: str) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
     sources = Catalog().open([SourceSpec(path)])
-    return np.concatenate([source.stream.read(0, len(source.stream), peers.VOCAB_SIZE) for source in sources])
+    return np.concatenate(
+        [source.stream.read(0, len(source.stream), peers.VOCAB_SIZE) for source in sources]
+    )
 
 
 def race(track: Track, contenders: dict[str, tuple[str, bool]], seeds: int) -> None:
@@ -159,10 +199,18 @@ def compare_precisions(track: Track, seeds: int) -> None:
     recipe = track.folder / "llama.yaml"
     recipe.write_text(json.dumps(LLAMA))
     print(f"{'':6}{'mean':>8}{'deviation':>11}  the loss by seed")
-    commands = [f"tokenmill {recipe} precision={name} seed={seed}" for name in PRECISIONS for seed in range(seeds)]
-    losses = np.reshape([track.score(result) for result in track.run_side_by_side(commands)], (-1, seeds))
+    commands = [
+        f"tokenmill {recipe} precision={name} seed={seed}"
+        for name in PRECISIONS
+        for seed in range(seeds)
+    ]
+    losses = np.reshape(
+        [track.score(result) for result in track.run_side_by_side(commands)], (-1, seeds)
+    )
     for name, by_seed in zip(PRECISIONS, losses, strict=True):
-        print(f"{name:6}{by_seed.mean():8.4f}{by_seed.std(ddof=1):11.4f}  {by_seed.round(4).tolist()}")
+        print(
+            f"{name:6}{by_seed.mean():8.4f}{by_seed.std(ddof=1):11.4f}  {by_seed.round(4).tolist()}"
+        )
 
 
 def ablate(track: Track) -> None:
@@ -181,14 +229,18 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=[*RACES, "ablation", "precision"])
     parser.add_argument("--train", required=True)
     parser.add_argument("--valid", required=True)
-    parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat; the races need it")
+    parser.add_argument(
+        "--nanochat", type=Path, help="a checkout of karpathy/nanochat; the races need it"
+    )
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     if options.what in RACES:
         if not (options.nanochat and (options.nanochat / "nanochat" / "gpt.py").is_file()):
             parser.error("--nanochat must name a checkout of karpathy/nanochat")
         sys.path.append(str(options.nanochat))
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(options.nanochat)]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [os.environ.get("PYTHONPATH"), str(options.nanochat)])
+        )
     transformers.logging.disable_progress_bar()
     print(f"{hardware.find_device()}; torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch:

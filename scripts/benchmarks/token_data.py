@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""The data path at scale, on sparse files, and packing beside the bare tokenizer. Each case is a fresh process."""
+"""The data path at scale, on sparse files, and packing beside the bare tokenizer.
+
+Each case is a fresh process.
+"""
 
 import argparse
 import json
@@ -49,19 +52,31 @@ def sparse_blend(folder: Path, tokens: int, document: int) -> list[SourceSpec]:
     return [SourceSpec(str(folder / str(weight)), weight) for weight in range(1, 11)]
 
 
-def read_steps(specs: list[SourceSpec], steps: range, open_files: int | None = None) -> tuple[float, float]:
-    """Seconds from nothing to the first of these global batches, and tokens per second over the rest."""
+def read_steps(
+    specs: list[SourceSpec], steps: range, open_files: int | None = None
+) -> tuple[float, float]:
+    """Seconds from nothing to the first of these global batches, and tokens per second over the
+    rest.
+    """
     if open_files:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     started = time.perf_counter()
     sources = {source.key: source for source in Catalog().open(specs)}
     for source in sources.values():
         source.stream.sample(VOCAB)
-    known = {key: KnownSource(source.name, source.spec.path, len(source.stream)) for key, source in sources.items()}
+    known = {
+        key: KnownSource(source.name, source.spec.path, len(source.stream))
+        for key, source in sources.items()
+    }
     weights = {key: source.weight for key, source in sources.items()}
     demand = Demand(ROWS, SEQ_LEN, steps[-1], None, weights, dict.fromkeys(sources, 1.0))
-    order, rows = plan_order(Order(0, "full", SEQ_LEN), 0, known, [demand], {}), SequenceFormat(SEQ_LEN, VOCAB)
-    batches = in_threads(lambda n: rows.read([(sources[key].stream, at) for key, at in order.windows(n)]), steps, 4)
+    order, rows = (
+        plan_order(Order(0, "full", SEQ_LEN), 0, known, [demand], {}),
+        SequenceFormat(SEQ_LEN, VOCAB),
+    )
+    batches = in_threads(
+        lambda n: rows.read([(sources[key].stream, at) for key, at in order.windows(n)]), steps, 4
+    )
     next(batches)
     first = time.perf_counter() - started
     tokens = ROWS * SEQ_LEN + sum(batch.inputs.size for batch in batches)
@@ -74,10 +89,14 @@ def cut_for_speedrun(folder: Path) -> int:
 
 def index_with_megatron(specs: list[SourceSpec], samples: int, cache: str) -> float:
     import torch.distributed
-    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-    torch.distributed.init_process_group("gloo", init_method=f"file://{cache}.store", rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{cache}.store", rank=0, world_size=1
+    )
     tokenizer = type("Tokenizer", (), {"eod": 0, "vocab_size": VOCAB, "unique_identifiers": {}})()
     started = time.perf_counter()
     config = GPTDatasetConfig(
@@ -99,15 +118,22 @@ def index_with_megatron(specs: list[SourceSpec], samples: int, cache: str) -> fl
 def time_pack(texts: list[str], tokenizer: Path, output: Path) -> float:
     started = time.perf_counter()
     manifest = pack(gather(texts, TextOptions()), load_tokenizer(tokenizer), output, PackOptions())
-    return sum(source.tokens for source in manifest.sources.values()) / (time.perf_counter() - started)
+    return sum(source.tokens for source in manifest.sources.values()) / (
+        time.perf_counter() - started
+    )
 
 
 def time_bare_tokenizer(texts: list[str], tokenizer: Path) -> float:
     inputs = [source for sources in gather(texts, TextOptions()).values() for source in sources]
-    documents, backend = [r.text for source in inputs for r in read_records(source)], load_tokenizer(tokenizer).backend
+    documents, backend = (
+        [r.text for source in inputs for r in read_records(source)],
+        load_tokenizer(tokenizer).backend,
+    )
     started = time.perf_counter()
     batches = (documents[at : at + 1000] for at in range(0, len(documents), 1000))
-    tokens = sum(len(encoding) for batch in batches for encoding in backend.encode_batch_fast(batch))
+    tokens = sum(
+        len(encoding) for batch in batches for encoding in backend.encode_batch_fast(batch)
+    )
     return tokens / (time.perf_counter() - started)
 
 
@@ -131,12 +157,17 @@ def scale(folder: Path) -> None:
     for number in range(10_000):
         sparse_shard(folder / "many" / f"{number}.bin", 10**8)
     (seconds, _), memory = alone(read_steps, [SourceSpec(f"{folder}/many")], range(1, 2), 1024)
-    print(f"10,000 shards under a limit of 1,024 open files, the first batch: {seconds:.2f} s, {memory}")
+    print(
+        f"10,000 shards under a limit of 1,024 open files, the first batch: {seconds:.2f} s, "
+        f"{memory}"
+    )
 
     (folder / "fineweb").mkdir()
     ids = np.random.default_rng(0).integers(VOCAB, size=10**8, dtype=np.uint16)
     for number in range(7):
-        (folder / "fineweb" / f"{number}.bin").write_bytes(llmc.header("<u2", len(ids)) + ids.tobytes())
+        (folder / "fineweb" / f"{number}.bin").write_bytes(
+            llmc.header("<u2", len(ids)) + ids.tobytes()
+        )
     (_, rate), _ = alone(read_steps, [SourceSpec(f"{folder}/fineweb")], range(1, 101))
     print(f"Shuffled batches from a warm cache: {rate / 1e6:.0f}M tokens/s")
     tokens, memory = alone(cut_for_speedrun, folder / "fineweb")
@@ -147,33 +178,54 @@ def against_megatron(folder: Path, tokens: int) -> None:
     blend = sparse_blend(folder / "documents", int(tokens * 1.01), document=4000)
     (ours, _), our_memory = alone(read_steps, blend, range(1, 2))
     theirs, their_memory = alone(index_with_megatron, blend, tokens // SEQ_LEN, f"{folder}/cache")
-    print(f"{tokens:,} tokens in documents of 4,000: {ours:.2f} s and {our_memory} to our first batch,")
+    print(
+        f"{tokens:,} tokens in documents of 4,000: {ours:.2f} s and {our_memory} to our first "
+        "batch,"
+    )
     print(f"  {theirs:.0f} s and {their_memory} for megatron-core's index")
 
 
 def packing(folder: Path, texts: list[str]) -> None:
     if not texts:
         texts = [str(folder / "stdlib.jsonl")]
-        Path(texts[0]).write_text("".join(json.dumps({"text": module}) + "\n" for module in standard_library()))
-    documents = [r.text for inputs in gather(texts, TextOptions()).values() for i in inputs for r in read_records(i)]
+        Path(texts[0]).write_text(
+            "".join(json.dumps({"text": module}) + "\n" for module in standard_library())
+        )
+    documents = [
+        r.text
+        for inputs in gather(texts, TextOptions()).values()
+        for i in inputs
+        for r in read_records(i)
+    ]
     train_tokenizer(documents, 8192).save(tokenizer := folder / "tokenizer")
     for copies in (1, 8):
         lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
         (corpus := folder / f"{copies}.jsonl").write_text(lines * copies, "utf-8")
         for attempt in range(3 if copies == 1 else 1):
             bare, _ = alone(time_bare_tokenizer, [str(corpus)], tokenizer)
-            ours, memory = alone(time_pack, [str(corpus)], tokenizer, folder / f"packed-{copies}-{attempt}")
+            ours, memory = alone(
+                time_pack, [str(corpus)], tokenizer, folder / f"packed-{copies}-{attempt}"
+            )
             size = corpus.stat().st_size / 1e6
             print(
-                f"Packing {size:,.0f} MB: {ours / 1e6:.2f}M tokens/s, {ours / bare:.0%} of encode_batch_fast, {memory}"
+                f"Packing {size:,.0f} MB: {ours / 1e6:.2f}M tokens/s, {ours / bare:.0%} of "
+                f"encode_batch_fast, {memory}"
             )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("group", choices=["scale", "pack", "megatron"], help="megatron needs megatron-core installed")
-    parser.add_argument("--text", nargs="*", default=[], help="for pack; by default, Python's standard library")
-    parser.add_argument("--tokens", type=float, default=2e12, help="for megatron; the default needs 25 GB of disk")
+    parser.add_argument(
+        "group",
+        choices=["scale", "pack", "megatron"],
+        help="megatron needs megatron-core installed",
+    )
+    parser.add_argument(
+        "--text", nargs="*", default=[], help="for pack; by default, Python's standard library"
+    )
+    parser.add_argument(
+        "--tokens", type=float, default=2e12, help="for megatron; the default needs 25 GB of disk"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.group == "scale":

@@ -1,4 +1,6 @@
-"""The features that are crossed, a toy recipe for any choice of them, and few choices that hold every pair."""
+"""The features that are crossed, a toy recipe for any choice of them, and few choices that hold
+every pair.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -17,7 +19,12 @@ Values = dict[str, Any]  # as in a recipe's YAML
 STEPS, BORDER, SEQ_LEN, VOCAB = 6, 2, 16, 300
 MODEL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-RECURRENT = {"num_hidden_layers": 4, "linear_num_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+RECURRENT = {
+    "num_hidden_layers": 4,
+    "linear_num_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
 SPEEDRUN: Values = {
     "num_hidden_layers": 4,
     "layer_pattern": ["attention", "none", "attention", "attention"],
@@ -35,10 +42,15 @@ SPEEDRUN: Values = {
     "unet_shortcuts": True,
     "final_logit_softcapping": 2.0,
 }
-HYBRIDS = {mixer: {"model": RECURRENT | {"layer_pattern": [mixer, "attention"]}} for mixer in ("kda", "gdn", "gla")}
-FROZEN = {"retro": "base"} | dict.fromkeys(HYBRIDS, "attention")  # in the first of two stages; otherwise the MLPs
+HYBRIDS = {
+    mixer: {"model": RECURRENT | {"layer_pattern": [mixer, "attention"]}}
+    for mixer in ("kda", "gdn", "gla")
+}
+# In the first of two stages; otherwise the MLPs.
+FROZEN = {"retro": "base"} | dict.fromkeys(HYBRIDS, "attention")
 
-# What each feature sets in the recipe. An axis's first one is the default, and a later axis overrides an earlier one.
+# What each feature sets in the recipe. An axis's first one is the default, and a later axis
+# overrides an earlier one.
 EXTRAS: dict[str, dict[str, Values]] = {
     "offload": {
         "no-offload": {},
@@ -50,11 +62,17 @@ EXTRAS: dict[str, dict[str, Values]] = {
     "documents": {"joined": {}, "isolated": {"data": {"isolate_documents": True}}},
 }
 MAIN: dict[str, dict[str, Values]] = {
-    "model": {"dense": {}, "speedrun": {"model": SPEEDRUN}, **HYBRIDS, "retro": {"retrieval": {"chunk_length": 4}}},
+    "model": {
+        "dense": {},
+        "speedrun": {"model": SPEEDRUN},
+        **HYBRIDS,
+        "retro": {"retrieval": {"chunk_length": 4}},
+    },
     "engine": {engine: {"engine": engine} for engine in ("ddp", "zero1", "zero2", "zero3", "fsdp2")}
     | {cut: {"engine": "ddp", "parallel": {cut: 2}} for cut in ("pipeline", "tensor")},
     "optimizer": {name: {"optimizer": {"name": name}} for name in ("adamw", "muon")},
-    "stages": {"one-stage": {}, "two-stages": {}},  # what freezes depends on the model, so `recipe_of` sets them
+    # What freezes depends on the model, so `recipe_of` sets them.
+    "stages": {"one-stage": {}, "two-stages": {}},
     "precision": {precision: {"precision": precision} for precision in ("fp32", "bf16", "fp16")},
     "compile": {"eager": {}, "compiled": {"compile": True}},
 }
@@ -93,18 +111,33 @@ def recipe_of(case: Case, folder: Path = Path(), **changes: Any) -> Recipe:
     if "two-stages" in case:
         frozen = next((FROZEN[name] for name in case if name in FROZEN), "mlp")
         first = {"budget": {"steps": BORDER}, "freeze": frozen}
-        values |= {"budget": {}, "stages": [first, {"budget": {"steps": STEPS - BORDER}, "fresh_optimizer": True}]}
+        values |= {
+            "budget": {},
+            "stages": [first, {"budget": {"steps": STEPS - BORDER}, "fresh_optimizer": True}],
+        }
     return recipe_from(values)
 
 
 def pairs_of(axes: Sequence[Sequence[str]]) -> list[Case]:
-    return [ordered(*pair) for first, second in combinations(axes, 2) for pair in product(first, second)]
+    return [
+        ordered(*pair) for first, second in combinations(axes, 2) for pair in product(first, second)
+    ]
 
 
-def cases_for(axes: Values, is_refused: Callable[[Case], bool], seed: int, compiled: bool = True) -> list[Case]:
-    """Eager cases with every pair that runs, then as few compiled ones as hold theirs, then the refused pairs."""
-    others, chance = [list(names) for axis, names in axes.items() if axis != "compile"], random.Random(seed)
-    eager, with_compiler = pairs_of(others), pairs_of([["compiled"], [name for axis in others for name in axis]])
+def cases_for(
+    axes: Values, is_refused: Callable[[Case], bool], seed: int, compiled: bool = True
+) -> list[Case]:
+    """Eager cases with every pair that runs, then as few compiled ones as hold theirs, then the
+    refused pairs.
+    """
+    others, chance = (
+        [list(names) for axis, names in axes.items() if axis != "compile"],
+        random.Random(seed),
+    )
+    eager, with_compiler = (
+        pairs_of(others),
+        pairs_of([["compiled"], [name for axis in others for name in axis]]),
+    )
     refused = [pair for pair in eager + with_compiler * compiled if is_refused(pair)]
     cases = _cover(others, set(eager), set(refused), chance)
     if compiled:
@@ -112,8 +145,12 @@ def cases_for(axes: Values, is_refused: Callable[[Case], bool], seed: int, compi
     return cases + refused
 
 
-def _cover(axes: list[list[str]], wanted: set[Case], refused: set[Case], chance: random.Random) -> list[Case]:
-    """Greedy: each case starts from a pair that is still missing, and is the best of some tries at the rest."""
+def _cover(
+    axes: list[list[str]], wanted: set[Case], refused: set[Case], chance: random.Random
+) -> list[Case]:
+    """Greedy: each case starts from a pair that is still missing, and is the best of some tries at
+    the rest.
+    """
 
     def gain(names: Sequence[str]) -> float:
         pairs = set(combinations(ordered(*names), 2))
@@ -130,6 +167,8 @@ def _cover(axes: list[list[str]], wanted: set[Case], refused: set[Case], chance:
         start = min(missing)
         cases.append(best := max((completed(start) for _ in range(ATTEMPTS)), key=gain))
         if gain(best) < 0:
-            raise ValueError(f"{' with '.join(start)} is not refused, but every case that holds both is.")
+            raise ValueError(
+                f"{' with '.join(start)} is not refused, but every case that holds both is."
+            )
         missing -= set(combinations(best, 2))
     return cases

@@ -23,7 +23,8 @@ from tokenmill.release.quantize import quantize
 from tokenmill.tools import retro
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
-# Of the loss and of the gradient norm, relative to one process in fp32. The loosest that applies counts.
+# Of the loss and of the gradient norm, relative to one process in fp32. The loosest that applies
+# counts.
 TOLERANCES = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 3e-2), "bf16": (1e-2, 1e-1), "fp8": (2e-2, 3e-1)}
 TOLERANCES["sampled-softmax"] = (2e-2, 5e-1)  # each layout draws other ids
 QUANTIZED_TOLERANCES = {8: 0.02, 4: 0.3}  # how far the logits may move, as a share of their spread
@@ -35,28 +36,66 @@ class Failure(Exception):
 
 def make_data(folder: Path, with_store: bool) -> None:
     lines = list(islice(filter(None, map(str.strip, TEXT.read_text().splitlines())), 60))
-    (text := folder / "text.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
-    pack(gather([str(text)], TextOptions()), train_tokenizer(lines, VOCAB), folder / "packed", PackOptions())
+    (text := folder / "text.jsonl").write_text(
+        "".join(json.dumps({"text": line}) + "\n" for line in lines)
+    )
+    pack(
+        gather([str(text)], TextOptions()),
+        train_tokenizer(lines, VOCAB),
+        folder / "packed",
+        PackOptions(),
+    )
     if with_store:
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(lines).lower().split()))]
-        shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        words = [
+            "[PAD]",
+            "[UNK]",
+            "[CLS]",
+            "[SEP]",
+            "[MASK]",
+            *sorted(set(" ".join(lines).lower().split())),
+        ]
+        shape = {
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        }
         torch.manual_seed(0)
         BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder / "encoder")
-        BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder / "encoder")
+        BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(
+            folder / "encoder"
+        )
         retro.build(recipe_of(("retro",), folder))
 
 
 def check_curves(case: Case, run: Path, reference: Path) -> str:
     """Returns the largest differences, in words."""
     loss_limit, norm_limit = max(TOLERANCES[name] for name in ("fp32", *case) if name in TOLERANCES)
-    limits = {"loss": (loss_limit, STEPS), "grad_norm": (norm_limit, STEPS), "valid_loss": (loss_limit, 1)}
+    limits = {
+        "loss": (loss_limit, STEPS),
+        "grad_norm": (norm_limit, STEPS),
+        "valid_loss": (loss_limit, 1),
+    }
     found = []
     for key, (limit, fewest) in limits.items():
-        actual, expected = ([r[key] for r in read_metrics(f / METRICS) if key in r] for f in (run, reference))
-        is_whole = fewest <= len(actual) == len(expected) and all(a is not None and math.isfinite(a) for a in actual)
-        error = max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True)) if is_whole else math.inf
+        actual, expected = (
+            [r[key] for r in read_metrics(f / METRICS) if key in r] for f in (run, reference)
+        )
+        is_whole = fewest <= len(actual) == len(expected) and all(
+            a is not None and math.isfinite(a) for a in actual
+        )
+        error = (
+            max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True))
+            if is_whole
+            else math.inf
+        )
         if not error <= limit:
-            raise Failure(f"{key} is off by {error:.1e}, more than {limit:.0e}:\n{actual}\nagainst\n{expected}")
+            raise Failure(
+                f"{key} is off by {error:.1e}, more than {limit:.0e}:\n"
+                f"{actual}\n"
+                "against\n"
+                f"{expected}"
+            )
         found.append(f"{key} {error:.0e}")
     return ", ".join(found)
 
@@ -77,7 +116,9 @@ def check_exports(model: Path, output: Path) -> str:
 @torch.no_grad()
 def check_quantized(model: Path, output: Path) -> str:
     """On logits, since the loss of a model this young would hardly notice spoilt matrices."""
-    ids = torch.tensor(require_tokenizer(model).backend.encode(TEXT.read_text()).ids[-8 * SEQ_LEN :]).view(-1, SEQ_LEN)
+    ids = torch.tensor(
+        require_tokenizer(model).backend.encode(TEXT.read_text()).ids[-8 * SEQ_LEN :]
+    ).view(-1, SEQ_LEN)
     source, found = load_model(model), []
     inputs = {"input_ids": ids}
     if chunk := source.config.retrieval_layers and source.config.retrieval_chunk_length:
@@ -87,6 +128,9 @@ def check_quantized(model: Path, output: Path) -> str:
         quantize(model, bits, output / f"{bits}-bits", calibration_tokens=8 * SEQ_LEN * (bits == 4))
         actual = load_model(output / f"{bits}-bits")(**inputs).logits[..., :VOCAB]
         if not (error := ((actual - expected).std() / expected.std()).item()) <= limit:
-            raise Failure(f"In {bits} bits the logits move by {error:.1e} of their spread, more than {limit:.0e}.")
+            raise Failure(
+                f"In {bits} bits the logits move by {error:.1e} of their spread, more than "
+                f"{limit:.0e}."
+            )
         found.append(f"{bits} bits {error:.0e}")
     return ", ".join(found)

@@ -1,4 +1,7 @@
-"""Trains toy runs for cross_features.py. As a script, it is one of two ranks that work through a list of them."""
+"""Trains toy runs for cross_features.py.
+
+As a script, it is one of two ranks that work through a list of them.
+"""
 
 import faulthandler
 import json
@@ -37,13 +40,20 @@ class ToyLaunch:
 
 
 def train_launch(launch: ToyLaunch, folder: Path) -> str:
-    """Returns the run's status, or "refused" and the reason if that came before anything was written."""
+    """Returns the run's status, or "refused" and the reason if that came before anything was
+    written.
+    """
     output = folder / "runs" / launch.run
     torch.compiler.reset()  # or past its limit of graphs, a later case would silently run eager
     try:
         with replaced(guard, FIRST_SCALE=FP16_SCALE):
             return train(
-                recipe_of(launch.case, folder, output=str(output), checkpoint={"pause_at_step": launch.pause_at})
+                recipe_of(
+                    launch.case,
+                    folder,
+                    output=str(output),
+                    checkpoint={"pause_at_step": launch.pause_at},
+                )
             )
     except InputError as error:
         if RunFolder(output).progress():

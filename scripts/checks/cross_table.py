@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Write the tables of docs/supported.md, by asking the code that refuses about each pair of features."""
+"""Write the tables of docs/supported.md, by asking the code that refuses about each pair of
+features.
+"""
 
 import argparse
 import functools
@@ -9,7 +11,18 @@ from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from cross_cases import AXES, AXIS_OF, EXTRAS, MAIN, SEQ_LEN, STEPS, Case, ordered, recipe_of, without
+from cross_cases import (
+    AXES,
+    AXIS_OF,
+    EXTRAS,
+    MAIN,
+    SEQ_LEN,
+    STEPS,
+    Case,
+    ordered,
+    recipe_of,
+    without,
+)
 
 import tokenmill.scripts.quiet  # noqa: F401
 from tokenmill import InputError, needs_extra
@@ -24,7 +37,12 @@ from tokenmill.train.setup.settle import settle_runtime
 PAGE = Path(__file__).parents[2] / "docs" / "supported.md"
 CPU, GPU = Device("cpu", "a CPU", 8 * GIB, False), known_device("H100")
 MODELS, ENGINES = list(AXES["model"]), list(AXES["engine"])
-OPTIONS = [name for axis, names in (MAIN | EXTRAS).items() if axis not in ("model", "engine") for name in [*names][1:]]
+OPTIONS = [
+    name
+    for axis, names in (MAIN | EXTRAS).items()
+    if axis not in ("model", "engine")
+    for name in [*names][1:]
+]
 TABLES = re.compile(r"(<!-- (pairs|exports) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -53,7 +71,8 @@ def ask(case: Case, device: Device = CPU) -> Answer:
             model = adapter_of(without(case, *AXES.keys() - {"model"}))
             settle_runtime(recipe_of(case), model, device, devices=2, tokens=STEPS * SEQ_LEN)
         except InputError as error:
-            return Answer(str(error).partition(" The nearest layout")[0])  # which depends on the number of processes
+            # Which depends on the number of processes.
+            return Answer(str(error).partition(" The nearest layout")[0])
     return Answer(None, tuple(record.getMessage() for record in said.buffer))
 
 
@@ -61,8 +80,16 @@ def _cell(row: str, column: str, notes: dict[str, int]) -> str:
     if AXIS_OF[row] == AXIS_OF[column]:
         return ""
     case = ordered(row, column, *["compiled"] * ("fp8" in (row, column)))
-    cpu, gpu = ask(case, CPU), ask(case if "precision" in map(AXIS_OF.get, case) else ordered(*case, "bf16"), GPU)
-    verdict = {(True, True): "**no**", (True, False): "GPU", (False, True): "CPU", (False, False): "yes"}
+    cpu, gpu = (
+        ask(case, CPU),
+        ask(case if "precision" in map(AXIS_OF.get, case) else ordered(*case, "bf16"), GPU),
+    )
+    verdict = {
+        (True, True): "**no**",
+        (True, False): "GPU",
+        (False, True): "CPU",
+        (False, False): "yes",
+    }
     words = dict.fromkeys(filter(None, (gpu.refusal, cpu.refusal, *gpu.notices, *cpu.notices)))
     marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in words)
     return verdict[bool(cpu.refusal), bool(gpu.refusal)] + f" ({marks})" * bool(marks)
@@ -82,20 +109,35 @@ def page() -> str:
         for rows, columns in ((ENGINES + OPTIONS, MODELS), (OPTIONS, ENGINES))
     ]
     below_diagonal = [
-        [row, *(_cell(row, column, notes) if m < n else "" for m, column in enumerate(OPTIONS[:-1]))]
+        [
+            row,
+            *(_cell(row, column, notes) if m < n else "" for m, column in enumerate(OPTIONS[:-1])),
+        ]
         for n, row in enumerate(OPTIONS)
     ]
     tables.append(_table(OPTIONS[:-1], below_diagonal[1:]))
-    in_the_way = {model: obstacles(adapter_of((model,)).config, None, is_known=False) for model in MODELS}
+    in_the_way = {
+        model: obstacles(adapter_of((model,)).config, None, is_known=False) for model in MODELS
+    }
     exports = [
-        [model, *(f"**no**: `{found[0].partition('=')[0]}`" if found else "yes" for found in by_form.values())]
+        [
+            model,
+            *(
+                f"**no**: `{found[0].partition('=')[0]}`" if found else "yes"
+                for found in by_form.values()
+            ),
+        ]
         for model, by_form in in_the_way.items()
     ]
     filled = {
-        "pairs": "\n\n".join([*tables, "\n".join(f"{number}. {words}" for words, number in notes.items())]),
+        "pairs": "\n\n".join(
+            [*tables, "\n".join(f"{number}. {words}" for words, number in notes.items())]
+        ),
         "exports": _table(list(in_the_way["dense"]), exports),
     }
-    return TABLES.sub(lambda match: f"{match[1]}{filled[match[2]]}\n\n{match[3]}", PAGE.read_text("utf-8"))
+    return TABLES.sub(
+        lambda match: f"{match[1]}{filled[match[2]]}\n\n{match[3]}", PAGE.read_text("utf-8")
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Build the first rank of a large `parallel` layout, on a fake process group with fake tensors, beside its plan.
+"""Build the first rank of a large `parallel` layout, on a fake process group with fake tensors,
+beside its plan.
 
-Nothing is allocated. It goes through one step's passes in the real schedule's order, uncompiled, and after each adds
-up the tensors that are alive. The buffers into which the schedule receives are left out on both sides.
+Nothing is allocated. It goes through one step's passes in the real schedule's order, uncompiled,
+and after each adds up the tensors that are alive. The buffers into which the schedule receives are
+left out on both sides.
 """
 
 import argparse
@@ -67,10 +69,15 @@ class Alive(TorchDispatchMode):
         super().__init__()
         self.storages = WeakIdKeyDictionary()
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = operation(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor := getattr(tensor, "_local_tensor", tensor), torch.Tensor) and not tensor.is_meta:
+            if (
+                isinstance(tensor := getattr(tensor, "_local_tensor", tensor), torch.Tensor)
+                and not tensor.is_meta
+            ):
                 self.storages[tensor.untyped_storage()] = None
         return result
 
@@ -94,7 +101,9 @@ def peak_of_a_step(engine: FakeEngine, shape: RoundShape, alive: Alive) -> int:
         part: Any = engine.parts[action.stage_index]
         key = action.stage_index, action.microbatch_index
         if action.computation_type.name == "FORWARD":
-            hidden = torch.zeros(*ids.shape, pipeline.width, dtype=pipeline.dtype, requires_grad=True)
+            hidden = torch.zeros(
+                *ids.shape, pipeline.width, dtype=pipeline.dtype, requires_grad=True
+            )
             outputs[key] = part(hidden, number=0)
         elif action.computation_type.name == "FULL_BACKWARD":
             # As a pipeline stage does, up to the step's end.
@@ -115,7 +124,9 @@ def compare(name: str, overrides: list[str], devices: int, gpu: str) -> dict[str
     runtime = settle_runtime(recipe, model, known_device(gpu), devices=devices, tokens=0)
     planned = Footprint(recipe, runtime, model)
     micro = runtime.micro_batch_sizes[0]
-    shape = RoundShape(planned.round_size(stage, micro), torch.Size((micro, stage.data.seq_len)), trains=True)
+    shape = RoundShape(
+        planned.round_size(stage, micro), torch.Size((micro, stage.data.seq_len)), trains=True
+    )
     trained = dict.fromkeys(model.trained_names(stage.freeze), 0)
     world = LoneRank(devices)
     # The fake tensors are a CPU's, but must take a GPU's paths.
@@ -127,8 +138,14 @@ def compare(name: str, overrides: list[str], devices: int, gpu: str) -> dict[str
     return {
         "engine": runtime.engine,
         "layers": sorted({int(name.split(".")[2]) for name in engine.held if ".layers." in name}),
-        "parameters": {"planned": planned.held, "built": sum(p.numel() for p in engine.held.values())},
-        "tensor_bytes": {"planned": planned.state() + planned.activations(stage, micro), "built": peak},
+        "parameters": {
+            "planned": planned.held,
+            "built": sum(p.numel() for p in engine.held.values()),
+        },
+        "tensor_bytes": {
+            "planned": planned.state() + planned.activations(stage, micro),
+            "built": peak,
+        },
     }
 
 
@@ -145,8 +162,15 @@ if __name__ == "__main__":
     if options.json:
         print(json.dumps(found))
     else:
-        print(f"Rank 0 of {options.devices}, under {found.pop('engine')}, holds layers {found.pop('layers')}")
+        print(
+            f"Rank 0 of {options.devices}, under {found.pop('engine')}, holds layers "
+            f"{found.pop('layers')}"
+        )
         print(f"{'':18}{'planned':>10}{'built':>10}")
         for key, both in found.items():
-            title, unit = ("parameters, M", 1e6) if key == "parameters" else (key.replace("_bytes", ", GiB"), GIB)
+            title, unit = (
+                ("parameters, M", 1e6)
+                if key == "parameters"
+                else (key.replace("_bytes", ", GiB"), GIB)
+            )
             print(f"{title:18}{both['planned'] / unit:10.1f}{both['built'] / unit:10.1f}")

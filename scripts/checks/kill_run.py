@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Kill one run with SIGKILL at random moments, and check that it ends with an unbroken run's weights, bit for bit.
+"""Kill one run with SIGKILL at random moments, and check that it ends with an unbroken run's
+weights, bit for bit.
 
 The run has dropout and saves every other step, so that many kills land in a save.
 """
@@ -24,7 +25,8 @@ from tokenmill.train.recipe_files import recipe_from
 
 SAVE_EVERY = 2
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["tokenmill.train.trainer"])  # or most kills would land in `import torch`
+# Or most kills would land in `import torch`.
+context.set_forkserver_preload(["tokenmill.train.trainer"])
 
 
 def rank_main(values: dict[str, Any], environment: dict[str, str]) -> None:
@@ -35,9 +37,16 @@ def rank_main(values: dict[str, Any], environment: dict[str, str]) -> None:
 
 def start(values: dict[str, Any], processes: int) -> list[Any]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(processes)}
+        meeting = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+            "WORLD_SIZE": str(processes),
+        }
     places = [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
-    ranks = [context.Process(target=rank_main, args=(values, place if processes > 1 else {})) for place in places]
+    ranks = [
+        context.Process(target=rank_main, args=(values, place if processes > 1 else {}))
+        for place in places
+    ]
     for rank in ranks:
         rank.start()
     return ranks
@@ -58,7 +67,12 @@ def main(folder: Path, kills: int, seed: int, processes: int, engine: str) -> No
     ids = np.random.default_rng(seed).integers(512, size=100_000, dtype=np.uint16)
     (folder / "tokens.bin").write_bytes(llmc.header("<u2", len(ids)) + ids.tobytes())
     values = {
-        "model": {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "hidden_dropout": 0.1},
+        "model": {
+            "vocab_size": 512,
+            "hidden_size": 128,
+            "num_hidden_layers": 2,
+            "hidden_dropout": 0.1,
+        },
         "data": {"seq_len": 64, "train": str(folder / "tokens.bin"), "max_epochs": None},
         "batch": {"global": 8, "micro": 2},
         "budget": {"steps": 12 * kills + 10},
@@ -68,7 +82,9 @@ def main(folder: Path, kills: int, seed: int, processes: int, engine: str) -> No
     }
     unbroken, broken, chance = folder / "unbroken", folder / "broken", random.Random(seed)
     finish(start(values | {"output": str(unbroken)}, processes))
-    pace = float(np.median([record["step_seconds"] for record in read_metrics(unbroken / "metrics.jsonl")]))
+    pace = float(
+        np.median([record["step_seconds"] for record in read_metrics(unbroken / "metrics.jsonl")])
+    )
 
     in_saves = most_lost = 0
     for _ in range(kills):
@@ -84,15 +100,29 @@ def main(folder: Path, kills: int, seed: int, processes: int, engine: str) -> No
         if not any(rank.exitcode == -9 for rank in ranks) or saved_step(broken) < before:
             sys.exit("FAILED: the run ended before its kill, or lost a checkpoint.")
         in_saves += any((broken / "checkpoints").glob(".step-*.partial"))
-        reached = max((record["step"] for record in read_metrics(broken / "metrics.jsonl")), default=0)
+        reached = max(
+            (record["step"] for record in read_metrics(broken / "metrics.jsonl")), default=0
+        )
         most_lost = max(most_lost, reached - saved_step(broken))
     finish(start(values | {"output": str(broken)}, processes))
 
-    losses = [[(r["step"], r["loss"]) for r in read_metrics(run / "metrics.jsonl")] for run in (unbroken, broken)]
+    losses = [
+        [(r["step"], r["loss"]) for r in read_metrics(run / "metrics.jsonl")]
+        for run in (unbroken, broken)
+    ]
     weights = [(run / "final" / "model.safetensors").read_bytes() for run in (unbroken, broken)]
-    if losses[0] != losses[1] or weights[0] != weights[1] or any((broken / "checkpoints").glob("damaged-*")):
-        sys.exit("FAILED: the killed run differs from the unbroken one, or left a damaged checkpoint.")
-    print(f"{kills} kills, {in_saves} in a save, at most {most_lost} steps lost: weights and losses are identical.")
+    if (
+        losses[0] != losses[1]
+        or weights[0] != weights[1]
+        or any((broken / "checkpoints").glob("damaged-*"))
+    ):
+        sys.exit(
+            "FAILED: the killed run differs from the unbroken one, or left a damaged checkpoint."
+        )
+    print(
+        f"{kills} kills, {in_saves} in a save, at most {most_lost} steps lost: weights and losses "
+        "are identical."
+    )
 
 
 if __name__ == "__main__":
@@ -101,6 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--engine", default="ddp")
-    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")  # only a CPU is exact to the bit
+    # Only a CPU is exact to the bit.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), **vars(parser.parse_args()))

@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""Write the tables of docs/recipes.md and docs/model.md from the dataclasses, and docs/commands.md from the commands.
+"""Write the tables of docs/recipes.md and docs/model.md from the dataclasses, and docs/commands.md
+from the commands.
 
-In a page, `<!-- keys: data batch -->` and `<!-- end -->` hold the table of those sections; `*` is all the others.
+In a page, `<!-- keys: data batch -->` and `<!-- end -->` hold the table of those sections; `*` is
+all the others.
 """
 
 import argparse
@@ -43,15 +45,22 @@ def meanings(cls: type) -> dict[str, str]:
             first = node.lineno - 1
             while lines[first - 1].lstrip().startswith("#:"):
                 first -= 1
-            found[ast.unparse(node.target)] = " ".join(re.findall("#: (.+)", "\n".join(lines[first : node.end_lineno])))
+            found[ast.unparse(node.target)] = " ".join(
+                re.findall("#: (.+)", "\n".join(lines[first : node.end_lineno]))
+            )
     return found
 
 
 def request_meanings() -> dict[str, str]:
-    """A recipe's `evaluation` takes the options of `tokenmill eval`; one that repeats may be a plural there."""
+    """A recipe's `evaluation` takes the options of `tokenmill eval`; one that repeats may be a
+    plural there.
+    """
     options = dict(commands())["tokenmill eval"].params
     helps = {option.opts[0][2:].replace("-", "_"): option.help for option in options}
-    return {name: helps.get(name) or helps.get(name.removesuffix("s"), "") for name in fields_of(Request)}
+    return {
+        name: helps.get(name) or helps.get(name.removesuffix("s"), "")
+        for name in fields_of(Request)
+    }
 
 
 def key_rows(cls: Any, prefix: str = "") -> Iterator[Row]:
@@ -62,19 +71,25 @@ def key_rows(cls: Any, prefix: str = "") -> Iterator[Row]:
         kind = without_policies(annotated)
         meaning = explained.get(field.name)
         if meaning:
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            default = (
+                field.default
+                if field.default_factory is dataclasses.MISSING
+                else field.default_factory()
+            )
             if dataclasses.is_dataclass(kind):  # a section's keys have their own defaults
                 default = None
             yield f"`{prefix}{key}`", type_words(annotated), shown(default), meaning
         elif not dataclasses.is_dataclass(kind):
             raise SystemExit(
-                f"{prefix}{key} has no meaning. Write a `#:` comment beside {cls.__name__}.{field.name}, "
-                "then run `python scripts/checks/write_reference.py`."
+                f"{prefix}{key} has no meaning. Write a `#:` comment beside "
+                f"{cls.__name__}.{field.name}, then run `python "
+                "scripts/checks/write_reference.py`."
             )
         for option in get_args(kind) if isinstance(kind, types.UnionType) else [kind]:
             if option == list[Stage]:
                 yield from key_rows(Stage, f"{key}.N.")
-            elif dataclasses.is_dataclass(option) and cls is not Stage:  # a stage's sections are the recipe's
+            # A stage's sections are the recipe's.
+            elif dataclasses.is_dataclass(option) and cls is not Stage:
                 yield from key_rows(option, f"{prefix}{key}.")
 
 
@@ -98,7 +113,9 @@ def type_words(kind: Any) -> str:
 def _annotated_words(kind: Any, policies: tuple[Any, ...]) -> str:
     for policy in policies:
         if isinstance(policy, Limit):
-            limit = policy.words.replace("at least", "≥").replace("above", ">").replace("below", "<")
+            limit = (
+                policy.words.replace("at least", "≥").replace("above", ">").replace("below", "<")
+            )
             return f"{type_words(kind)} {limit}"
         if isinstance(policy, NameFrom):
             return ", ".join(f"`{name}`" for name in policy.names())
@@ -113,7 +130,11 @@ def shown(value: Any) -> str:
     """As a recipe would spell it. A default that says nothing is left blank."""
     if value is dataclasses.MISSING:
         return "required"
-    return "" if value in (None, "", [], {}) or dataclasses.is_dataclass(value) else f"`{_spelled(value)}`"
+    return (
+        ""
+        if value in (None, "", [], {}) or dataclasses.is_dataclass(value)
+        else f"`{_spelled(value)}`"
+    )
 
 
 def _spelled(value: Any) -> str:
@@ -121,18 +142,24 @@ def _spelled(value: Any) -> str:
         return f"[{', '.join(map(_spelled, value))}]"
     if isinstance(value, float):
         return re.sub(r"\.?0*e-0?", "e-", f"{value:e}") if 0 < value < 0.01 else f"{value:g}"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )
 
 
 def table(head: Row, rows: Iterable[Row]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (head, *rows)]
+    lines = [
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (head, *rows)
+    ]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:], ""])
 
 
 def with_tables(page: str, title: str, rows: Sequence[Row]) -> str:
     placed = {section for match in TABLE.finditer(page) for section in match[2].split()}
     if "*" not in placed:
-        raise SystemExit("A page lacks `<!-- keys: * -->`, so a new key would have no table. Put it back.")
+        raise SystemExit(
+            "A page lacks `<!-- keys: * -->`, so a new key would have no table. Put it back."
+        )
 
     def section_of(row: Row) -> str:
         return section if (section := row[0].strip("`").partition(".")[0]) in placed else "*"
@@ -151,12 +178,16 @@ def commands(command: Any = None, name: str = "tokenmill") -> Iterator[tuple[str
 
 
 def parameter_row(command: Any, parameter: Any) -> Row:
-    """Choices and ranges come from the annotation, since Typer's own objects for them differ by version."""
+    """Choices and ranges come from the annotation, since Typer's own objects for them differ by
+    version.
+    """
     kind, declared = get_args(get_type_hints(command.callback, include_extras=True)[parameter.name])
     choices = get_args(kind) if get_origin(kind) is Literal else ()
     value = parameter.metavar or "|".join(map(str, choices)) or parameter.name.upper()
     if parameter.param_type_name == "option":
-        value = ", ".join(parameter.opts + parameter.secondary_opts) + ("" if parameter.is_flag else f" {value}")
+        value = ", ".join(parameter.opts + parameter.secondary_opts) + (
+            "" if parameter.is_flag else f" {value}"
+        )
     bounds = {"at least": declared.min, "at most": declared.max}
     limits = [f"{words} {_spelled(bound)}" for words, bound in bounds.items() if bound is not None]
     notes = [
@@ -164,7 +195,13 @@ def parameter_row(command: Any, parameter: Any) -> Row:
         f"{', '.join(limits).capitalize()}." * bool(limits),
         "May be repeated." * parameter.multiple,
     ]
-    default = dataclasses.MISSING if parameter.required else None if parameter.default is False else parameter.default
+    default = (
+        dataclasses.MISSING
+        if parameter.required
+        else None
+        if parameter.default is False
+        else parameter.default
+    )
     return f"`{value}`", shown(default), " ".join(filter(None, notes))
 
 
@@ -172,13 +209,18 @@ def commands_page() -> str:
     parts = [COMMANDS_INTRO]
     for name, command in commands():
         if rows := [parameter_row(command, parameter) for parameter in command.params]:
-            parts += [f"## {name}\n", f"{command.help}\n", table(("Argument", "Default", "Meaning"), rows)]
+            parts += [
+                f"## {name}\n",
+                f"{command.help}\n",
+                table(("Argument", "Default", "Meaning"), rows),
+            ]
     return "\n".join(parts)
 
 
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    from tokenmill.modeling.architecture import Architecture  # brings torch, which --help should not wait for
+    # Brings torch, which --help should not wait for.
+    from tokenmill.modeling.architecture import Architecture
 
     recipes, model = DOCS / "recipes.md", DOCS / "model.md"
     return {

@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Does retrieval work? Invented people get random facts, which a model can only know by looking them up.
+"""Does retrieval work?
 
-Each person has three files in the database. A fourth, worded and ordered anew, is held out. The same model is trained
-with and without retrieval, and scored on the facts of the held-out files.
+Invented people get random facts, which a model can only know by looking them up.
+
+Each person has three files in the database. A fourth, worded and ordered anew, is held out. The
+same model is trained with and without retrieval, and scored on the facts of the held-out files.
 """
 
 import argparse
@@ -41,12 +43,22 @@ FACTS = {"lives in": "town", "works at": "firm", "rides bus": "line", "holds key
 def invent(people: int, held_out: int) -> tuple[list[str], list[str]]:
     chance = random.Random(0)
     syllables = ["".join(pair) for pair in product("bdfgklmnprstvz", "aeiou")]
-    words = chance.sample(sorted({"".join(parts) for parts in product(syllables, syllables, "klnrs")}), NAMES)
-    names = chance.sample([f"{first} {last}" for first, last in product(words, words) if first < last], people)
-    facts = {name: [f"{verb} {noun}{chance.randrange(VALUES)}" for verb, noun in FACTS.items()] for name in names}
+    words = chance.sample(
+        sorted({"".join(parts) for parts in product(syllables, syllables, "klnrs")}), NAMES
+    )
+    names = chance.sample(
+        [f"{first} {last}" for first, last in product(words, words) if first < last], people
+    )
+    facts = {
+        name: [f"{verb} {noun}{chance.randrange(VALUES)}" for verb, noun in FACTS.items()]
+        for name in names
+    }
 
     def file_on(name: str) -> str:
-        return f"{chance.choice(OPENINGS).format(name)} {' , '.join(chance.sample(facts[name], len(FACTS)))}"
+        return (
+            f"{chance.choice(OPENINGS).format(name)} "
+            f"{' , '.join(chance.sample(facts[name], len(FACTS)))}"
+        )
 
     stored = [file_on(name) for name in names * FILES]
     return chance.sample(stored, len(stored)), [file_on(name) for name in names[:held_out]]
@@ -54,7 +66,9 @@ def invent(people: int, held_out: int) -> tuple[list[str], list[str]]:
 
 def word_tokenizer(texts: list[str]) -> Tokenizer:
     words = [END_OF_TEXT, *sorted({word for text in texts for word in text.split()})]
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, END_OF_TEXT))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, END_OF_TEXT)
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens([END_OF_TEXT])
     return Tokenizer(backend, {})
@@ -69,31 +83,51 @@ def main(output: Path, people: int, extra: list[str]) -> dict[str, float]:
     parts = dict(zip(("train", "valid"), invent(people, held_out=min(people, 400)), strict=True))
     tokenizer = word_tokenizer(parts["train"])
     for part, texts in parts.items():
-        write_text(text := output / f"{part}.jsonl", "".join(json.dumps({"text": each}) + "\n" for each in texts))
+        write_text(
+            text := output / f"{part}.jsonl",
+            "".join(json.dumps({"text": each}) + "\n" for each in texts),
+        )
         pack(gather([str(text)], TextOptions()), tokenizer, output / part, PackOptions())
     overrides = [setting(f"data.{part}", [output / part]) for part in parts]
-    overrides += ["model={hidden_size: 64, num_hidden_layers: 2}", "data.seq_len=64", "batch.global=8"]
-    overrides += [setting("retrieval", {"store": output / "store", "chunk_length": CHUNK, "layers": [1]})]
+    overrides += [
+        "model={hidden_size: 64, num_hidden_layers: 2}",
+        "data.seq_len=64",
+        "batch.global=8",
+    ]
+    overrides += [
+        setting("retrieval", {"store": output / "store", "chunk_length": CHUNK, "layers": [1]})
+    ]
     overrides += [f"budget.tokens={people * FILES * 2 * CHUNK}", "log.every_steps=100", *extra]
     recipe = load_recipe("retro-cpu", [*overrides, setting("output", output / "retro")])
     with messages_to(stdout):
         retro.build(recipe)
-    for each in (recipe, load_recipe("retro-cpu", [*overrides, setting("output", output / "gpt"), "retrieval=null"])):
+    for each in (
+        recipe,
+        load_recipe("retro-cpu", [*overrides, setting("output", output / "gpt"), "retrieval=null"]),
+    ):
         if train(each) == "paused":
             raise SystemExit
     tokens, _ = retro.score(recipe, baseline=str(output / "gpt"))
-    is_fact = np.isin(tokens["id"], [id_ for word, id_ in tokenizer.vocabulary.items() if word[-1].isdigit()])
-    losses = {name: float(tokens[name][is_fact].mean()) for name in ("baseline", "true", "random", "none")}
+    is_fact = np.isin(
+        tokens["id"], [id_ for word, id_ in tokenizer.vocabulary.items() if word[-1].isdigit()]
+    )
+    losses = {
+        name: float(tokens[name][is_fact].mean()) for name in ("baseline", "true", "random", "none")
+    }
     print(f"\nLoss on {is_fact.sum():,} held-out facts (guessing gives {np.log(VALUES):.3f}):")
     for name, loss in losses.items():
-        label = {"baseline": "the baseline", "none": "no neighbours"}.get(name, f"{name} neighbours")
+        label = {"baseline": "the baseline", "none": "no neighbours"}.get(
+            name, f"{name} neighbours"
+        )
         print(f"  {label:18}{loss:7.3f}  {loss / losses['baseline']:5.0%}")
     return losses
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, required=True, help="a new folder, or that of a stopped run")
+    parser.add_argument(
+        "--output", type=Path, required=True, help="a new folder, or that of a stopped run"
+    )
     parser.add_argument("--people", type=int, default=4000, help="from 100 to 19,000")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()

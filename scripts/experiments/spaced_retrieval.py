@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Spaced Retrieval: which kind of layer learns to fetch a key over a gap, with the recurrent blocks frozen or not.
+"""Spaced Retrieval: which kind of layer learns to fetch a key over a gap, with the recurrent blocks
+frozen or not.
 
 The defaults are those of Shen et al., "Competing Learning in Hybrid Architectures", and want a GPU.
 """
@@ -16,7 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from spaced_task import HELD_OUT, MOST_INDENT, VOCABULARY, Keys, accuracy, layer_scores, rows_of, rows_per_pass
+from spaced_task import (
+    HELD_OUT,
+    MOST_INDENT,
+    VOCABULARY,
+    Keys,
+    accuracy,
+    layer_scores,
+    rows_of,
+    rows_per_pass,
+)
 
 import tokenmill.scripts.quiet  # noqa: F401
 from tokenmill.common.allocator import keep_freed_memory
@@ -30,7 +40,9 @@ ROWS, WARMUP_STEPS, FINAL_RATE_SHARE = 32, 100, 1 / 30
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--output", type=Path, required=True, help="a new folder for results.json and results.png")
     add("--width", type=int, default=256, help="of the model; heads and MLP follow it")
@@ -40,29 +52,67 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--short-percent", type=int, default=50, help="of the rows")
     add("--steps", type=int, default=1500, help="of 32 rows")
     add("--lr", type=float, default=3e-4, help="the peak rate")
-    add("--freeze-after", type=int, nargs="*", default=[175], help="steps; each starts a branch of the unfrozen run")
+    add(
+        "--freeze-after",
+        type=int,
+        nargs="*",
+        default=[175],
+        help="steps; each starts a branch of the unfrozen run",
+    )
     add("--unfreeze-at", type=int, help="the step from which the branches train all blocks again")
     add("--evaluate-every", type=int, default=25, help="steps")
-    add("--pairs", type=int, default=HELD_OUT, help="held-out keys, with their twins, in each evaluation")
+    add(
+        "--pairs",
+        type=int,
+        default=HELD_OUT,
+        help="held-out keys, with their twins, in each evaluation",
+    )
     add("--seed", type=int, default=0, help="of the keys, the rows and the weights")
     options = parser.parse_args(arguments)
-    limits = {"width": (2, 8192), "short_gap": (0, 2**17), "long_gap": (0, 2**17), "short_percent": (0, 100)}
-    limits |= {"steps": (1, 10**6), "evaluate_every": (1, 10**6), "pairs": (1, HELD_OUT), "seed": (0, 2**32)}
+    limits = {
+        "width": (2, 8192),
+        "short_gap": (0, 2**17),
+        "long_gap": (0, 2**17),
+        "short_percent": (0, 100),
+    }
+    limits |= {
+        "steps": (1, 10**6),
+        "evaluate_every": (1, 10**6),
+        "pairs": (1, HELD_OUT),
+        "seed": (0, 2**32),
+    }
     for name, (least, most) in limits.items():
         if not least <= getattr(options, name) <= most:
             parser.error(f"--{name.replace('_', '-')} must lie between {least} and {most}")
     if options.width % 2 or not options.lr > 0:
         parser.error("--width must be even, for two heads, and --lr above 0")
-    if not all(0 <= step < min(options.steps, options.unfreeze_at or math.inf) for step in options.freeze_after):
+    if not all(
+        0 <= step < min(options.steps, options.unfreeze_at or math.inf)
+        for step in options.freeze_after
+    ):
         parser.error("--freeze-after must lie before --steps and --unfreeze-at")
     return options
 
 
 def build_model(width: int, mixer: str) -> TokenmillForCausalLM:
-    fields: dict[str, Any] = {"vocab_size": VOCABULARY, "hidden_size": width, "intermediate_size": 2 * width}
-    fields |= {"num_hidden_layers": 4, "layer_pattern": [mixer, "attention"], "num_attention_heads": 2}
-    fields |= {"linear_num_heads": 2, "linear_key_head_dim": width // 2, "linear_value_head_dim": width}
-    return TokenmillForCausalLM(TokenmillConfig(**fields, position_embedding_type="none", tie_word_embeddings=True))
+    fields: dict[str, Any] = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+    }
+    fields |= {
+        "num_hidden_layers": 4,
+        "layer_pattern": [mixer, "attention"],
+        "num_attention_heads": 2,
+    }
+    fields |= {
+        "linear_num_heads": 2,
+        "linear_key_head_dim": width // 2,
+        "linear_value_head_dim": width,
+    }
+    return TokenmillForCausalLM(
+        TokenmillConfig(**fields, position_embedding_type="none", tie_word_embeddings=True)
+    )
 
 
 @dataclass
@@ -79,7 +129,9 @@ class Branch:
         for tokens, labels in batches:
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 loss = (
-                    self.model(tokens.to(device), labels=labels.to(device), use_cache=False).loss * len(tokens) / ROWS
+                    self.model(tokens.to(device), labels=labels.to(device), use_cache=False).loss
+                    * len(tokens)
+                    / ROWS
                 )
             loss.backward()
             total += loss.item()
@@ -95,7 +147,10 @@ def first_branch(options: argparse.Namespace) -> Branch:
     torch.manual_seed(options.seed)
     model = build_model(options.width, options.mixer).to(find_device().kind)
     groups = [
-        {"params": [p for name, p in model.named_parameters() if (".decay." in name) == exempt], "weight_decay": decay}
+        {
+            "params": [p for name, p in model.named_parameters() if (".decay." in name) == exempt],
+            "weight_decay": decay,
+        }
         for exempt, decay in ((False, 0.1), (True, 0.0))
     ]
     return Branch(model, torch.optim.AdamW(groups, betas=(0.9, 0.95)))
@@ -116,9 +171,15 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
     random, began = np.random.default_rng(options.seed), time.monotonic()
     keys, branches = Keys.draw(random), {"unfrozen": (first := first_branch(options))}
     gaps = list(dict.fromkeys((options.short_gap, options.long_gap)))
-    results: dict[str, Any] = {"version": 1, "options": vars(options) | {"output": str(options.output)}}
+    results: dict[str, Any] = {
+        "version": 1,
+        "options": vars(options) | {"output": str(options.output)},
+    }
     results |= {"parameters": first.model.num_parameters(), "mixers": first.model.config.mixers}
-    print(f"{results['parameters']:,} parameters on {first.model.device}; layers: {', '.join(results['mixers'])}")
+    print(
+        f"{results['parameters']:,} parameters on {first.model.device}; layers: "
+        f"{', '.join(results['mixers'])}"
+    )
     for step in range(1, options.steps + 1):
         if step - 1 in options.freeze_after:
             branches[f"frozen after {step - 1}"] = branch = copy.deepcopy(first)
@@ -131,7 +192,9 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
         batches = [
             rows_of(chosen[part], indents[part], gap)
             for gap, rows in zip(
-                (options.short_gap, options.long_gap), torch.arange(ROWS).tensor_split([short]), strict=True
+                (options.short_gap, options.long_gap),
+                torch.arange(ROWS).tensor_split([short]),
+                strict=True,
             )
             for part in rows.split(rows_per_pass(first.model, gap))
             if len(part)
@@ -142,12 +205,18 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
             loss = branch.step(batches, rate_at(step, options))
             for gap in gaps if evaluates else ():
                 right, scores = (
-                    measure(branch.model, keys, gap, options.pairs) for measure in (accuracy, layer_scores)
+                    measure(branch.model, keys, gap, options.pairs)
+                    for measure in (accuracy, layer_scores)
                 )
-                branch.records.append({"step": step, "gap": gap, "loss": loss, "accuracy": right, "scores": scores})
+                branch.records.append(
+                    {"step": step, "gap": gap, "loss": loss, "accuracy": right, "scores": scores}
+                )
                 print(f"{name}: {describe(branch.records[-1])}", flush=True)
         if evaluates:  # so that a run which is stopped leaves what it has
-            results |= {"seconds": time.monotonic() - began, "runs": {n: b.records for n, b in branches.items()}}
+            results |= {
+                "seconds": time.monotonic() - began,
+                "runs": {n: b.records for n, b in branches.items()},
+            }
             write_json(options.output / "results.json", results)
             draw(results).savefig(options.output / "results.png")
     return results
@@ -157,7 +226,8 @@ def describe(record: dict[str, Any]) -> str:
     right, scores = record["accuracy"], " ".join(f"{score:5.2f}" for score in record["scores"])
     return (
         f"step {record['step']}  loss {record['loss']:.3f}  gap {record['gap']:>4}: first digit "
-        f"{right['first_digit']:.0%}, digits {right['digit']:.0%}, keys {right['key']:.0%}; layer scores {scores}"
+        f"{right['first_digit']:.0%}, digits {right['digit']:.0%}, keys {right['key']:.0%}; layer "
+        f"scores {scores}"
     )
 
 
@@ -166,16 +236,29 @@ def draw(results: dict[str, Any]) -> Figure:
     runs = results["runs"]
     gaps = sorted({record["gap"] for record in runs["unfrozen"]})
     figure = Figure(figsize=(4.2 * (1 + len(runs)), 3.2 * len(gaps)), layout="constrained")
-    for gap, (left, *others) in zip(gaps, figure.subplots(len(gaps), 1 + len(runs), squeeze=False), strict=True):
+    for gap, (left, *others) in zip(
+        gaps, figure.subplots(len(gaps), 1 + len(runs), squeeze=False), strict=True
+    ):
         for number, ((name, records), axes) in enumerate(zip(runs.items(), others, strict=True)):
             own = [record for record in records if record["gap"] == gap]
             steps = [record["step"] for record in own]
             for kind, style in (("key", "-"), ("first_digit", ":")):
                 label = f"{name}, {kind.replace('_', ' ')}"
-                left.plot(steps, [record["accuracy"][kind] for record in own], style, color=f"C{number}", label=label)
+                left.plot(
+                    steps,
+                    [record["accuracy"][kind] for record in own],
+                    style,
+                    color=f"C{number}",
+                    label=label,
+                )
             for layer, mixer in enumerate(results["mixers"]):
                 style = ("C3" if mixer == "attention" else "C9") + ("--" if layer < 2 else "-")
-                axes.plot(steps, [record["scores"][layer] for record in own], style, label=f"{layer}: {mixer}")
+                axes.plot(
+                    steps,
+                    [record["scores"][layer] for record in own],
+                    style,
+                    label=f"{layer}: {mixer}",
+                )
             axes.set(title=f"Gap {gap}, {name}", xlabel="step", ylabel="counterfactual score")
             if number:
                 axes.sharey(others[0])

@@ -1,6 +1,8 @@
-"""The Spaced Retrieval task: its rows, a model's accuracy on them, and how much each layer carries the answer.
+"""The Spaced Retrieval task: its rows, a model's accuracy on them, and how much each layer carries
+the answer.
 
-A row is up to 20 spaces, a delimiter, a key of 5 digits, a gap of spaces, a delimiter and the key again.
+A row is up to 20 spaces, a delimiter, a key of 5 digits, a gap of spaces, a delimiter and the key
+again.
 """
 
 import copy
@@ -36,7 +38,9 @@ class Keys:
         places = 10 ** np.arange(DIGITS)[::-1]
         held_out = random.choice(10**DIGITS, HELD_OUT, replace=False)[:, None] // places % 10
         twins, pairs = held_out.copy(), np.arange(HELD_OUT)
-        twins[pairs, pairs % DIGITS] = (twins[pairs, pairs % DIGITS] + random.integers(1, 10, HELD_OUT)) % 10
+        twins[pairs, pairs % DIGITS] = (
+            twins[pairs, pairs % DIGITS] + random.integers(1, 10, HELD_OUT)
+        ) % 10
         unused = np.setdiff1d(np.arange(10**DIGITS), np.concatenate((held_out, twins)) @ places)
         training = random.choice(unused, TRAINING_KEYS, replace=False)[:, None] // places % 10
         tokens = (torch.from_numpy(digits + ZERO) for digits in (training, held_out, twins))
@@ -50,7 +54,10 @@ def answer_start(indents: Tensor, gap: int) -> Tensor:
 def rows_of(keys: Tensor, indents: Tensor, gap: int) -> tuple[Tensor, Tensor]:
     """Tokens, padded with spaces on the right, and labels for the second key alone."""
     tokens = torch.full((len(keys), gap + MOST_INDENT + 2 * DIGITS + 2), SPACE)
-    marked, answer = torch.nn.functional.pad(keys, (1, 0), value=DELIMITER), answer_start(indents, gap)[:, None]
+    marked, answer = (
+        torch.nn.functional.pad(keys, (1, 0), value=DELIMITER),
+        answer_start(indents, gap)[:, None],
+    )
     for start in (indents[:, None], answer - 1):
         tokens.scatter_(1, start + torch.arange(DIGITS + 1), marked)
     return tokens, torch.full_like(tokens, IGNORE).scatter_(1, answer + torch.arange(DIGITS), keys)
@@ -61,7 +68,10 @@ def rows_per_pass(model: TokenmillForCausalLM, gap: int) -> int:
 
 
 def _alike(model: TokenmillForCausalLM, lengths: Tensor, gap: int) -> Iterator[tuple[int, Tensor]]:
-    """The rows of each length, in groups. They need no padding, so no mask: spaces are real input."""
+    """The rows of each length, in groups.
+
+    They need no padding, so no mask: spaces are real input.
+    """
     for length in lengths.unique().tolist():
         for group in (lengths == length).nonzero()[:, 0].split(rows_per_pass(model, gap)):
             yield length, group
@@ -77,16 +87,25 @@ def accuracy(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) -> d
         for digit in range(DIGITS):
             step = model(step, cache=cache, logits_to_keep=1).logits.argmax(-1)
             right[group, digit] = (step[:, 0].cpu() == expected[group, digit]).float()
-    return {"first_digit": right[:, 0].mean().item(), "digit": right.mean().item(), "key": right.amin(1).mean().item()}
+    return {
+        "first_digit": right[:, 0].mean().item(),
+        "digit": right.mean().item(),
+        "key": right.amin(1).mean().item(),
+    }
 
 
 @torch.no_grad()
 def layer_scores(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) -> list[float]:
-    """By layer: how much of its margin the right digit loses when that mixer's last output comes from the twin."""
+    """By layer: how much of its margin the right digit loses when that mixer's last output comes
+    from the twin.
+    """
     indents, probed = keys.indents[:count], torch.arange(count) % DIGITS
     sides = torch.stack((keys.held_out[:count], keys.twins[:count]))
     tokens = torch.stack([rows_of(side, indents, gap)[0] for side in sides]).to(model.device)
-    digits, totals = sides[:, torch.arange(count), probed].to(model.device), torch.zeros(len(model.model.layers))
+    digits, totals = (
+        sides[:, torch.arange(count), probed].to(model.device),
+        torch.zeros(len(model.model.layers)),
+    )
     for length, group in _alike(model, answer_start(indents, gap) + probed, 2 * gap):
         prefixes, cache = tokens[:, group, :length].flatten(0, 1), DynamicCache(config=model.config)
         model(prefixes[:, :-1], cache=cache, logits_to_keep=1)
@@ -95,12 +114,16 @@ def layer_scores(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) 
         for block in (None, *model.model.layers):
             hook = block and block.mixer.register_forward_hook(_swap_twins)
             logits = model(prefixes[:, -1:], cache=copy.deepcopy(cache)).logits[:, 0].float()
-            margins.append((logits.gather(1, own) - logits.gather(1, own.roll(len(group), 0))).sum().item())
+            margins.append(
+                (logits.gather(1, own) - logits.gather(1, own.roll(len(group), 0))).sum().item()
+            )
             if hook:
                 hook.remove()
         totals += margins[0] - torch.tensor(margins[1:])
     return (totals / (2 * count)).tolist()
 
 
-def _swap_twins(mixer: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+def _swap_twins(
+    mixer: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, Any]
+) -> tuple[Tensor, Any]:
     return outputs[0].roll(len(outputs[0]) // 2, 0), outputs[1]

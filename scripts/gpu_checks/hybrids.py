@@ -31,13 +31,21 @@ def check_kernels(runs: Runs) -> Iterator[Finding]:
             yield f"{mixer} on fla-core in bf16 against PyTorch in fp32, {case}", error, 3e-2
     figures = mixers.compare([2048, 16384]) if has_fla else {}
     for mixer in RECURRENT:
-        share = figures[mixer, 16384, "fla"][0] / figures[mixer, 16384, "ours"][0] if has_fla else None
+        share = (
+            figures[mixer, 16384, "fla"][0] / figures[mixer, 16384, "ours"][0] if has_fla else None
+        )
         yield f"{mixer}'s time on fla-core over PyTorch's, at 16,384 tokens", share, 1
 
 
 def _against_pytorch(mixer: str) -> Iterator[tuple[str, float]]:
-    fields: dict[str, Any] = {"hidden_size": 256, "num_hidden_layers": 2, "layer_pattern": [mixer, "attention"]}
-    config = TokenmillConfig(vocab_size=512, linear_value_head_dim=256, initializer_range=0.05, **fields)
+    fields: dict[str, Any] = {
+        "hidden_size": 256,
+        "num_hidden_layers": 2,
+        "layer_pattern": [mixer, "attention"],
+    }
+    config = TokenmillConfig(
+        vocab_size=512, linear_value_head_dim=256, initializer_range=0.05, **fields
+    )
     model, ids = TokenmillForCausalLM(config).cuda(), torch.randint(512, (2, 333), device="cuda")
     positions = torch.cat((torch.arange(100), torch.arange(233))).cuda().expand(2, -1)
 
@@ -61,7 +69,10 @@ def _against_pytorch(mixer: str) -> Iterator[tuple[str, float]]:
                 torch.autocast("cuda", torch.bfloat16),
                 replaced(fla_kernels, has_cuda_convolution=partial(_always, uses_cuda)),
             ):
-                yield case + ", with causal-conv1d" * uses_cuda, max(map(relative, work(), expected))
+                yield (
+                    case + ", with causal-conv1d" * uses_cuda,
+                    max(map(relative, work(), expected)),
+                )
 
 
 def check_stages(runs: Runs) -> Iterator[Finding]:
@@ -75,6 +86,16 @@ def check_stages(runs: Runs) -> Iterator[Finding]:
         reference = runs("hybrid", True, **settings)
     for engine in ("ddp", "fsdp2") if ON_GPU else ("ddp",):
         fast = runs(
-            f"hybrid-{engine}", True, **settings, engine=engine, precision="bf16", attention="auto", compile=ON_GPU
+            f"hybrid-{engine}",
+            True,
+            **settings,
+            engine=engine,
+            precision="bf16",
+            attention="auto",
+            compile=ON_GPU,
         )
-        yield f"a hybrid's two stages under {engine}, compiled in bf16, against fp32", worst(fast, reference), 5e-2
+        yield (
+            f"a hybrid's two stages under {engine}, compiled in bf16, against fp32",
+            worst(fast, reference),
+            5e-2,
+        )

@@ -17,14 +17,19 @@ from tokenmill.train.loop import Loop
 
 
 def check_loss(runs: Runs) -> Iterator[Finding]:
-    device, (tokens, width, vocab) = "cuda" if ON_GPU else "cpu", (16384, 1024, 50304) if ON_GPU else (300, 16, 128)
+    device, (tokens, width, vocab) = (
+        "cuda" if ON_GPU else "cpu",
+        (16384, 1024, 50304) if ON_GPU else (300, 16, 128),
+    )
     hidden = torch.randn(tokens, width, device=device, requires_grad=True)
     weight = (torch.randn(vocab, width, device=device) / width**0.5).requires_grad_()
     targets = torch.randint(vocab - 47, (tokens,), device=device)
     targets[::7] = -100
 
     def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return torch.nn.functional.cross_entropy((hidden @ weight.T)[:, :-47].float(), targets, reduction="sum")
+        return torch.nn.functional.cross_entropy(
+            (hidden @ weight.T)[:, :-47].float(), targets, reduction="sum"
+        )
 
     def timed(loss_of: Callable[..., Tensor], dtype: torch.dtype) -> tuple[list[Tensor], float]:
         for _ in range(3):
@@ -35,13 +40,23 @@ def check_loss(runs: Runs) -> Iterator[Finding]:
         return results, time.perf_counter() - started
 
     expected, _ = timed(plain, torch.float32)
-    scores = {"eager": score_logits} | ({"compiled": torch.compile(score_logits, fullgraph=True)} if ON_GPU else {})
+    scores = {"eager": score_logits} | (
+        {"compiled": torch.compile(score_logits, fullgraph=True)} if ON_GPU else {}
+    )
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         _, plain_seconds = timed(plain, dtype)
         for how, score in scores.items():
-            actual, seconds = timed(partial(fused_cross_entropy, real_vocab_size=vocab - 47, score=score), dtype)
-            name = f"fused loss, {dtype}, {how} ({plain_seconds / seconds:.2f}x the plain one's speed)"
-            yield name, max(map(relative, actual, expected)), 1e-4 if dtype == torch.float32 else HALF_TOLERANCE
+            actual, seconds = timed(
+                partial(fused_cross_entropy, real_vocab_size=vocab - 47, score=score), dtype
+            )
+            name = (
+                f"fused loss, {dtype}, {how} ({plain_seconds / seconds:.2f}x the plain one's speed)"
+            )
+            yield (
+                name,
+                max(map(relative, actual, expected)),
+                1e-4 if dtype == torch.float32 else HALF_TOLERANCE,
+            )
 
 
 def check_training(runs: Runs) -> Iterator[Finding]:
@@ -76,7 +91,11 @@ def check_training(runs: Runs) -> Iterator[Finding]:
 
 
 def check_attention(runs: Runs) -> Iterator[Finding]:
-    kernels = ["sdpa", *(["flex_attention"] if ON_GPU else []), *toolchain.flash_kernels(hardware.find_device())]
+    kernels = [
+        "sdpa",
+        *(["flex_attention"] if ON_GPU else []),
+        *toolchain.flash_kernels(hardware.find_device()),
+    ]
     window = {
         "sliding_window": 256 if ON_GPU else 8,
         "window_pattern": [1, 0.5],
@@ -86,22 +105,36 @@ def check_attention(runs: Runs) -> Iterator[Finding]:
     cases: dict[str, tuple[bool, dict[str, Any]]] = {
         "whole sequences": (False, {}),
         "isolated documents": (True, {}),
-        "isolated documents and a growing window": (True, {"model": window, "schedule": {"window_warmup_steps": 4}}),
+        "isolated documents and a growing window": (
+            True,
+            {"model": window, "schedule": {"window_warmup_steps": 4}},
+        ),
     }
     for number, (case, (isolate, settings)) in enumerate(cases.items()):
         reference = runs(f"fp32-{number}", isolate, **settings)
         for attention in ("sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"):
             fast = settings | {"precision": "bf16", "attention": attention, "compile": ON_GPU}
-            error = worst(runs(f"{attention}-{number}", isolate, **fast), reference) if attention in kernels else None
+            error = (
+                worst(runs(f"{attention}-{number}", isolate, **fast), reference)
+                if attention in kernels
+                else None
+            )
             yield f"{attention} in bf16 against fp32, {case}", error, 5e-2
 
 
 def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
     muon: dict[str, Any] = {"optimizer": {"name": "muon", "lr": 2e-3}, "sampled_softmax": 1024}
-    reference, has_deepspeed = runs("muon", **muon), importlib.util.find_spec("deepspeed") is not None
+    reference, has_deepspeed = (
+        runs("muon", **muon),
+        importlib.util.find_spec("deepspeed") is not None,
+    )
     for engine in ("ddp", "fsdp2", "zero1", "zero3"):
         can_run = has_deepspeed or not engine.startswith("zero")
-        error = worst(runs(f"muon-{engine}", engine=engine, precision="bf16", **muon), reference) if can_run else None
+        error = (
+            worst(runs(f"muon-{engine}", engine=engine, precision="bf16", **muon), reference)
+            if can_run
+            else None
+        )
         yield f"Muon and a sampled softmax under {engine} in bf16 against fp32", error, 5e-2
     error = None
     if importlib.util.find_spec("torchao") and (hardware.find_device().has_fp8 or not ON_GPU):
@@ -112,7 +145,12 @@ def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
 
 def check_engines(runs: Runs) -> Iterator[Finding]:
     reference, has_deepspeed = runs("ddp"), importlib.util.find_spec("deepspeed") is not None
-    layouts = [("fsdp2", "none"), *((f"zero{n}", "none") for n in (1, 2, 3)), ("zero2", "optimizer"), ("zero3", "all")]
+    layouts = [
+        ("fsdp2", "none"),
+        *((f"zero{n}", "none") for n in (1, 2, 3)),
+        ("zero2", "optimizer"),
+        ("zero3", "all"),
+    ]
     for engine, offload in layouts:
         for precision in ("fp32", "bf16", "fp16") if ON_GPU else ("bf16",):
             name, error = f"{engine}-{offload}-{precision}", None
@@ -126,4 +164,8 @@ def check_engines(runs: Runs) -> Iterator[Finding]:
                 }
                 runs(name, checkpoint={"pause_at_step": 3}, **settings)
                 error = worst(runs(name, **settings), reference)
-            yield f"{engine}, offload {offload}, {precision}, resumed", error, 1e-4 if precision == "fp32" else 5e-2
+            yield (
+                f"{engine}, offload {offload}, {precision}, resumed",
+                error,
+                1e-4 if precision == "fp32" else 5e-2,
+            )

@@ -14,15 +14,21 @@ CHUNK = 16
 def check_retrieval(runs: Runs) -> Iterator[Finding]:
     device, width, chunks = ("cuda", 256, 32) if ON_GPU else ("cpu", 64, 2)
     config = TokenmillConfig(
-        vocab_size=512, hidden_size=width, num_hidden_layers=3, retrieval_layers=[1, 2], retrieval_chunk_length=CHUNK
+        vocab_size=512,
+        hidden_size=width,
+        num_hidden_layers=3,
+        retrieval_layers=[1, 2],
+        retrieval_chunk_length=CHUNK,
     )
     model = TokenmillForCausalLM(config).to(device)
     for name, parameter in model.named_parameters():
-        if name.endswith("cross_attn.o_proj.weight"):  # it starts at 0, which would hide all behind it
+        # It starts at 0, which would hide all behind it.
+        if name.endswith("cross_attn.o_proj.weight"):
             torch.nn.init.normal_(parameter, std=0.05)
     ids = torch.randint(512, (2, chunks * CHUNK), device=device)
     neighbors = torch.randint(512, (2, chunks, 2, 2 * CHUNK), device=device)
-    neighbors[0, 0], neighbors[1, :, 1, CHUNK:] = -1, -1  # a chunk without any, and documents that end
+    # A chunk without any, and documents that end.
+    neighbors[0, 0], neighbors[1, :, 1, CHUNK:] = -1, -1
 
     def gradient(dtype: torch.dtype) -> Tensor:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
@@ -32,7 +38,15 @@ def check_retrieval(runs: Runs) -> Iterator[Finding]:
 
     expected = gradient(torch.float32)
     for dtype in (torch.bfloat16, torch.float16):
-        yield f"the retrieval layers' gradient in {dtype} against fp32", relative(gradient(dtype), expected), 3e-2
+        yield (
+            f"the retrieval layers' gradient in {dtype} against fp32",
+            relative(gradient(dtype), expected),
+            3e-2,
+        )
     for block in model.model.layers:
         block.forward = torch.compile(block.forward)
-    yield "the same, compiled in bf16", relative(gradient(torch.bfloat16), expected) if ON_GPU else None, 3e-2
+    yield (
+        "the same, compiled in bf16",
+        relative(gradient(torch.bfloat16), expected) if ON_GPU else None,
+        3e-2,
+    )

@@ -33,16 +33,28 @@ class Runs:
         self.folder = folder
         self.tokens = throughput.write_tokens(None, folder / "tokens.bin")
 
-    def __call__(self, name: str, isolate: bool = False, /, model: Any = None, **settings: Any) -> Tensor:
+    def __call__(
+        self, name: str, isolate: bool = False, /, model: Any = None, **settings: Any
+    ) -> Tensor:
         """Each step's loss and gradient norm, as two rows."""
-        shape = {"hidden_size": 256 if ON_GPU else 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+        shape = {
+            "hidden_size": 256 if ON_GPU else 32,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        }
         data = {"seq_len": 1024 if ON_GPU else 32, "train": str(self.tokens), "max_epochs": None}
         values = {
             "output": str(self.folder / name),
             "model": shape
-            | {"vocab_size": 8192, "num_hidden_layers": 2, "qk_norm": True, "initializer_range": 0.05}
+            | {
+                "vocab_size": 8192,
+                "num_hidden_layers": 2,
+                "qk_norm": True,
+                "initializer_range": 0.05,
+            }
             | (model or {}),
-            "data": data | {"isolate_documents": isolate, "separator": 199},  # a line break, for many short documents
+            # A line break, for many short documents.
+            "data": data | {"isolate_documents": isolate, "separator": 199},
             "batch": {"global": 4, "micro": 2},
             "budget": {"steps": 6},
             "log": {"every_steps": 1, "trackers": []},
@@ -54,7 +66,9 @@ class Runs:
         with contextlib.redirect_stdout(io.StringIO()), environment():
             train(recipe_from(values | settings))
         records = read_metrics(self.folder / name / "metrics.jsonl")
-        return torch.tensor([[record[key] or math.nan for record in records] for key in ("loss", "grad_norm")])
+        return torch.tensor(
+            [[record[key] or math.nan for record in records] for key in ("loss", "grad_norm")]
+        )
 
 
 def worst(actual: Tensor, expected: Tensor) -> float:

@@ -20,10 +20,28 @@ from tokenmill.train.recipe_files import load_recipe
 
 def check_speedrun(runs: Runs) -> Iterator[Finding]:
     """The recipe's own model and rows, for 20 steps of one row, with a restart on the way."""
-    data = {"train": str(runs.tokens), "valid": str(runs.tokens), "max_epochs": None, "separator": 0}
-    changes = [f"data={json.dumps(data)}", f"output={runs.folder / 'speedrun'}", "tokenizer=null", "batch.global=1"]
-    changes += ["budget.steps=20", "schedule.window_warmup_steps=20", "validation.tokens=100", "log.every_steps=1"]
-    toy = ["model={vocab_size: 8192, hidden_size: 24, intermediate_size: 32, sliding_window: 16}", "data.seq_len=32"]
+    data = {
+        "train": str(runs.tokens),
+        "valid": str(runs.tokens),
+        "max_epochs": None,
+        "separator": 0,
+    }
+    changes = [
+        f"data={json.dumps(data)}",
+        f"output={runs.folder / 'speedrun'}",
+        "tokenizer=null",
+        "batch.global=1",
+    ]
+    changes += [
+        "budget.steps=20",
+        "schedule.window_warmup_steps=20",
+        "validation.tokens=100",
+        "log.every_steps=1",
+    ]
+    toy = [
+        "model={vocab_size: 8192, hidden_size: 24, intermediate_size: 32, sliding_window: 16}",
+        "data.seq_len=32",
+    ]
     changes += ["compile=true"] if ON_GPU else toy
     for pause in (10, 15, 20):
         if pause == 15:

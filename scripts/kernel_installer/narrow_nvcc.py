@@ -9,5 +9,7 @@ import sys
 if __name__ == "__main__":
     nvcc, architectures, *arguments = sys.argv[1:]
     kept = [word for word in arguments if not word.startswith(("-gencode", "arch=compute_"))]
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures.split(",")]
+    targets = [
+        f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures.split(",")
+    ]
     os.execv(nvcc, [nvcc, *kept, *targets])

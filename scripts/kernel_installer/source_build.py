@@ -17,7 +17,10 @@ MEMORY_PER_JOB = 9 * 2**30  # the peak that flash-attn 2.8's setup.py allows for
 
 def build_variables(kernel: Kernel, target: Target) -> dict[str, str]:
     if not target.gpus:
-        raise Refusal("A build is for the GPU present, and torch sees none. Run it on a machine with that GPU.")
+        raise Refusal(
+            "A build is for the GPU present, and torch sees none. Run it on a machine with that "
+            "GPU."
+        )
     compiler = _compiler(target)
     variables = {"MAX_JOBS": str(jobs(free_memory()))}
     # Without FORCE_BUILD, setup.py downloads a wheel and verifies nothing.
@@ -25,13 +28,15 @@ def build_variables(kernel: Kernel, target: Target) -> dict[str, str]:
         variables["FLASH_ATTENTION_FORCE_BUILD"] = "TRUE"
         if target.rocm:
             return variables | {"GPU_ARCHS": ";".join(target.gpus)}
-        families = sorted({gpu[:-1] + "0" for gpu in target.gpus})  # it knows only these; code for 80 runs on 86 and 89
+        # It knows only these; code for 80 runs on 86 and 89.
+        families = sorted({gpu[:-1] + "0" for gpu in target.gpus})
         return variables | {"FLASH_ATTN_CUDA_ARCHS": ";".join(families), "NVCC_THREADS": "1"}
     variables["CAUSAL_CONV1D_FORCE_BUILD"] = "TRUE"
     if target.rocm:
         return variables | {"HIP_ARCHITECTURES": ",".join(target.gpus)}
     narrowed = shlex.join([sys.executable, str(NARROW_NVCC), compiler, ",".join(target.gpus)])
-    return variables | {"PYTORCH_NVCC": narrowed.replace("$", "$$")}  # torch writes it into a ninja file
+    # torch writes it into a ninja file.
+    return variables | {"PYTORCH_NVCC": narrowed.replace("$", "$$")}
 
 
 def _compiler(target: Target) -> str:
@@ -43,22 +48,35 @@ def _compiler(target: Target) -> str:
     if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
         raise Refusal("A build needs a C++ compiler. Install g++, or name one in CXX.")
     if target.cuda:
-        answer = subprocess.run([compiler, "--version"], capture_output=True, text=True, check=False)
+        answer = subprocess.run(
+            [compiler, "--version"], capture_output=True, text=True, check=False
+        )
         release = re.search(r"release (\d+)", answer.stdout)
         if not release or int(release[1]) != numbers(target.cuda)[0]:
-            raise Refusal(f"{compiler} is not of CUDA {numbers(target.cuda)[0]}, as torch is. {fix}")
+            raise Refusal(
+                f"{compiler} is not of CUDA {numbers(target.cuda)[0]}, as torch is. {fix}"
+            )
     return str(compiler)
 
 
 def jobs(memory: int) -> int:
     """MAX_JOBS can only lower it."""
-    limits = [memory // MEMORY_PER_JOB, len(os.sched_getaffinity(0)), *numbers(os.environ.get("MAX_JOBS", ""))]
+    limits = [
+        memory // MEMORY_PER_JOB,
+        len(os.sched_getaffinity(0)),
+        *numbers(os.environ.get("MAX_JOBS", "")),
+    ]
     return max(1, min(limits))
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """The machine's, or the share of a container or Slurm job, which any control group above this one may set."""
-    limits = [1024 * int(size) for size in re.findall(r"MemAvailable: *(\d+)", (root / "proc/meminfo").read_text())]
+    """The machine's, or the share of a container or Slurm job, which any control group above this
+    one may set.
+    """
+    limits = [
+        1024 * int(size)
+        for size in re.findall(r"MemAvailable: *(\d+)", (root / "proc/meminfo").read_text())
+    ]
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controller, name = line.split(":", 2)
         file = "memory.limit_in_bytes" if controller else "memory.max"  # versions 1 and 2

@@ -28,7 +28,10 @@ print(json.dumps({
 
 
 class Stop(Exception):
-    """The message names the cause and the fix. The script cannot count on tokenmill's own errors being importable."""
+    """The message names the cause and the fix.
+
+    The script cannot count on tokenmill's own errors being importable.
+    """
 
     status = 1
 
@@ -79,11 +82,16 @@ class Target:
     def of(cls, python: str) -> "Target":
         choose = "Set PYTHON to the interpreter that trains."
         try:
-            answer = subprocess.run([python, "-c", PROBE], capture_output=True, text=True, check=False)
+            answer = subprocess.run(
+                [python, "-c", PROBE], capture_output=True, text=True, check=False
+            )
         except OSError as error:
             raise Refusal(f"{python} does not start ({error.strerror}). {choose}") from None
         if answer.returncode or not answer.stdout:
-            raise Refusal(f"{python} has no torch that works ({last_line(answer.stderr)}). Install it first. {choose}")
+            raise Refusal(
+                f"{python} has no torch that works ({last_line(answer.stderr)}). Install it "
+                f"first. {choose}"
+            )
         target = cls(python, **json.loads(last_line(answer.stdout)))
         if "pip" not in target.packages:
             raise Refusal(f"{python} has no pip. Add it: {shlex.quote(python)} -m ensurepip")
@@ -93,7 +101,8 @@ class Target:
     def wheel_ending(self) -> str:
         """What follows the version in the name of an official wheel."""
         torch = ".".join(self.torch.split(".")[:2])
-        if os.environ.get("NVIDIA_PRODUCT_NAME") == "PyTorch":  # NVIDIA's containers have a torch that no release is
+        # NVIDIA's containers have a torch that no release is.
+        if os.environ.get("NVIDIA_PRODUCT_NAME") == "PyTorch":
             torch = os.environ.get("NVIDIA_PYTORCH_VERSION", torch)
         build = f"cu{numbers(str(self.cuda))[0]}torch{torch}cxx11abi{str(self.cxx11_abi).upper()}"
         return f"+{build}-{self.python_tag}-{self.python_tag}{self.abi_flags}-{self.platform}.whl"
@@ -101,7 +110,9 @@ class Target:
     def load(self, kernel: Kernel) -> tuple[bool, str]:
         """Whether the kernel imports, and its version or the error."""
         code = f"import torch, {kernel.module}; print({kernel.module}.__version__)"
-        answer = subprocess.run([self.python, "-c", code], capture_output=True, text=True, check=False)
+        answer = subprocess.run(
+            [self.python, "-c", code], capture_output=True, text=True, check=False
+        )
         if answer.returncode:
             return False, last_line(answer.stderr) or f"exit status {answer.returncode}"
         return True, last_line(answer.stdout)

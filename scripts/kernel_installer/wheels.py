@@ -33,8 +33,13 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_wheel(kernel: Kernel, version: str | None, target: Target, cache: Path, api: str, given: str | None) -> Wheel:
-    """The wheel of that version, or the newest. With the user's digest, `given`, a cached one needs no network."""
+def find_wheel(
+    kernel: Kernel, version: str | None, target: Target, cache: Path, api: str, given: str | None
+) -> Wheel:
+    """The wheel of that version, or the newest.
+
+    With the user's digest, `given`, a cached one needs no network.
+    """
     versions = re.escape(version) if version else r"[\w.]+"
     suits = re.compile(f"{kernel.module}-{versions}{re.escape(target.wheel_ending)}").fullmatch
     for path in cache.glob("*.whl"):
@@ -45,7 +50,9 @@ def find_wheel(kernel: Kernel, version: str | None, target: Target, cache: Path,
     for asset in _assets(kernel, api):
         if suits(name := asset["name"]):
             return Wheel(cache / name, asset["browser_download_url"], _digest(kernel, asset, given))
-        if other := re.fullmatch(rf"{kernel.module}-{versions}\+cu(\d+)torch(\d\.\d+)cxx11abi\w+-{tags}", name):
+        if other := re.fullmatch(
+            rf"{kernel.module}-{versions}\+cu(\d+)torch(\d\.\d+)cxx11abi\w+-{tags}", name
+        ):
             other_torches.add(f"torch {other[2]} with CUDA {other[1]}")
     newest = ", ".join(sorted(other_torches, key=numbers, reverse=True)[:3])
     raise Refusal(
@@ -62,13 +69,16 @@ def _assets(kernel: Kernel, api: str) -> Iterator[dict[str, Any]]:
         try:
             with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
                 releases = [
-                    (each["tag_name"], each["assets"]) for each in json.load(response) if not each["prerelease"]
+                    (each["tag_name"], each["assets"])
+                    for each in json.load(response)
+                    if not each["prerelease"]
                 ]
                 following = re.search(r'<([^>]+)>; rel="next"', response.headers.get("Link", ""))
         except (*TRANSFER_ERRORS, KeyError, TypeError) as error:
             raise Stop(
-                f"{url} gave no list of releases ({error}). Try again later, or put the wheel in WHEEL_DIR and give "
-                f"its digest with --sha256 {kernel.name}=DIGEST, which needs no network."
+                f"{url} gave no list of releases ({error}). Try again later, or put the wheel in "
+                f"WHEEL_DIR and give its digest with --sha256 {kernel.name}=DIGEST, which needs "
+                "no network."
             ) from None
         url = following[1] if following else None
         for tag, assets in releases:
@@ -83,11 +93,15 @@ def _assets(kernel: Kernel, api: str) -> Iterator[dict[str, Any]]:
 def _digest(kernel: Kernel, asset: dict[str, Any], given: str | None) -> str:
     stated = re.fullmatch(r"sha256:([0-9a-f]{64})", asset.get("digest") or "")
     if stated and given and stated[1] != given:
-        raise Refusal(f"The publisher's SHA-256 of {asset['name']} is {stated[1]}, not your {given}. Check yours.")
+        raise Refusal(
+            f"The publisher's SHA-256 of {asset['name']} is {stated[1]}, not your {given}. Check "
+            "yours."
+        )
     if not (digest := stated[1] if stated else given):
         raise Refusal(
-            f"The publisher gives no SHA-256 for {asset['name']}, so it is not installed. Give one from a source that "
-            f"you trust with --sha256 {kernel.name}=DIGEST, or compile it with --build."
+            f"The publisher gives no SHA-256 for {asset['name']}, so it is not installed. Give "
+            f"one from a source that you trust with --sha256 {kernel.name}=DIGEST, or compile it "
+            "with --build."
         )
     return digest
 
@@ -96,15 +110,21 @@ def download(wheel: Wheel) -> None:
     """The wheel gets its name only once it is verified."""
     partial = wheel.path.with_name(f".{uuid.uuid4().hex}.partial")  # nodes may share the cache
     try:
-        with partial.open("wb") as file, urllib.request.urlopen(wheel.url, timeout=TIMEOUT) as response:
+        with (
+            partial.open("wb") as file,
+            urllib.request.urlopen(wheel.url, timeout=TIMEOUT) as response,
+        ):
             shutil.copyfileobj(response, file)
         if (found := sha256_of(partial)) != wheel.sha256:
             raise Stop(
-                f"The download of {wheel.path.name} has the SHA-256 {found}, not {wheel.sha256}. It was cut short or "
-                "is another file, and is deleted. Check the digest, and try again."
+                f"The download of {wheel.path.name} has the SHA-256 {found}, not {wheel.sha256}. "
+                "It was cut short or is another file, and is deleted. Check the digest, and try "
+                "again."
             )
         partial.replace(wheel.path)
     except TRANSFER_ERRORS as error:
-        raise Stop(f"The download of {wheel.url} to {wheel.path.parent} failed ({error}). Try again.") from None
+        raise Stop(
+            f"The download of {wheel.url} to {wheel.path.parent} failed ({error}). Try again."
+        ) from None
     finally:
         partial.unlink(missing_ok=True)

@@ -38,5 +38,8 @@ def compare(shapes: dict[str, tuple[Workload, dict[str, Any]]]) -> list[float]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
                 measured = fresh_process.submit(measure, values).result()
             ratios.append(planned / measured)
-            print(f"{name:24} planned {planned >> 20:7,} MiB, measured {measured >> 20:7,} MiB: {ratios[-1] - 1:+.0%}")
+            print(
+                f"{name:24} planned {planned >> 20:7,} MiB, measured {measured >> 20:7,} MiB: "
+                f"{ratios[-1] - 1:+.0%}"
+            )
     return ratios

@@ -1,4 +1,7 @@
-"""What the benchmarks share. It does not import torch, since some of them show the memory of a process without it."""
+"""What the benchmarks share.
+
+It does not import torch, since some of them show the memory of a process without it.
+"""
 
 import resource
 import sys
@@ -9,7 +12,8 @@ def peak_memory() -> int:
     """In bytes: the GPU's, if torch is using one, else the process's."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return torch.cuda.max_memory_reserved()
-    status = Path("/proc/self/status")  # getrusage would count the parent's memory, from before the exec
+    # Getrusage would count the parent's memory, from before the exec.
+    status = Path("/proc/self/status")
     if status.exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,7 +1,7 @@
 """Training speed and memory, beside Transformers' Trainer on its own model of the same shape.
 
-Each contender runs its real training loop in a process of its own. They take turns, a few steps at a time, so that
-a machine whose speed drifts treats all alike.
+Each contender runs its real training loop in a process of its own. They take turns, a few steps at
+a time, so that a machine whose speed drifts treats all alike.
 """
 
 import contextlib
@@ -84,7 +84,10 @@ class Workload:
         }
         if self.is_gpt2:
             return fields | GPT2
-        return fields | {"num_key_value_heads": self.key_heads or self.heads, "tie_word_embeddings": self.is_tied}
+        return fields | {
+            "num_key_value_heads": self.key_heads or self.heads,
+            "tie_word_embeddings": self.is_tied,
+        }
 
 
 WORKLOADS = {
@@ -118,11 +121,14 @@ class Turns:
             torch.cuda.empty_cache()  # the contenders share the GPU
             self.pipe.send((seconds, peak_memory()))
             self.timed_steps = self.pipe.recv()
-            self.steps_left = self.timed_steps + self.on_gpu  # there, one untimed step fills the cache again
+            # There, one untimed step fills the cache again.
+            self.steps_left = self.timed_steps + self.on_gpu
         self.started = time.perf_counter()
 
 
-def train_ours(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
+def train_ours(
+    settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns
+) -> None:
     from tokenmill.train.loop import Loop
     from tokenmill.train.pretrain import train
     from tokenmill.train.recipe_files import recipe_from
@@ -149,7 +155,9 @@ def train_ours(settings: dict[str, Any], workload: Workload, tokens: Path, outpu
     train(recipe_from(recipe | settings))
 
 
-def train_peer(settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns) -> None:
+def train_peer(
+    settings: dict[str, Any], workload: Workload, tokens: Path, output: str, turns: Turns
+) -> None:
     import transformers
 
     class TakeTurns(transformers.TrainerCallback):
@@ -172,14 +180,23 @@ def train_peer(settings: dict[str, Any], workload: Workload, tokens: Path, outpu
         **settings,
     )
     if workload.is_gpt2:
-        fields = {GPT2_FIELDS[name]: value for name, value in workload.model.items() if name in GPT2_FIELDS}
-        config = transformers.GPT2Config(**fields, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, use_cache=False)
+        fields = {
+            GPT2_FIELDS[name]: value
+            for name, value in workload.model.items()
+            if name in GPT2_FIELDS
+        }
+        config = transformers.GPT2Config(
+            **fields, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, use_cache=False
+        )
     else:
         config = transformers.LlamaConfig(**workload.model, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config)
     dataset = [{"input_ids": row, "labels": row} for row in rows]
     if workload.isolates_documents:  # Transformers masks by positions that restart
-        dataset = [example | {"position_ids": positions_in_documents(example["input_ids"])} for example in dataset]
+        dataset = [
+            example | {"position_ids": positions_in_documents(example["input_ids"])}
+            for example in dataset
+        ]
     transformers.Trainer(model, arguments, train_dataset=dataset, callbacks=[TakeTurns()]).train()
 
 
@@ -189,7 +206,9 @@ def positions_in_documents(ids: torch.Tensor) -> torch.Tensor:
     return columns - (columns * follows_separator).cummax(0).values
 
 
-def contend(contender: Contender, workload: Workload, tokens: Path, output: str, pipe: Connection) -> None:
+def contend(
+    contender: Contender, workload: Workload, tokens: Path, output: str, pipe: Connection
+) -> None:
     train = train_ours if contender.is_ours else train_peer
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         train(contender.settings, workload, tokens, output, Turns(pipe))
@@ -198,7 +217,9 @@ def contend(contender: Contender, workload: Workload, tokens: Path, output: str,
 def write_tokens(data: str | None, path: Path) -> Path:
     """Up to 16M tokens of `data`, or some of Python's standard library under an 8,192-entry BPE."""
     if data:
-        ids = np.concatenate([source.stream.read(0, 2**23, 8192) for source in Catalog().open([SourceSpec(data)])])
+        ids = np.concatenate(
+            [source.stream.read(0, 2**23, 8192) for source in Catalog().open([SourceSpec(data)])]
+        )
     else:
         texts = standard_library()[:100]
         encoded = train_tokenizer(texts, 8192).backend.encode_batch_fast(texts)
@@ -210,7 +231,10 @@ def write_tokens(data: str | None, path: Path) -> Path:
 def compare(
     workload: Workload, contenders: Sequence[Contender], data: str | None = None, rounds: int = 15
 ) -> dict[str, dict[str, float]]:
-    """Print the table and return its figures by contender. A ratio or a share is the median of each round's own."""
+    """Print the table and return its figures by contender.
+
+    A ratio or a share is the median of each round's own.
+    """
     from tokenmill.modeling import TokenmillConfig
     from tokenmill.train.models.native_config import empty_model
 
@@ -218,12 +242,18 @@ def compare(
     contenders = [Contender(OURS, {}), *contenders]
     pipes, memory, limits = {}, {}, []
     seconds = {each.name: list[float]() for each in contenders}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, progress_bar("Timing") as update:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.ExitStack() as stack,
+        progress_bar("Timing") as update,
+    ):
         tokens = write_tokens(data, Path(folder, "tokens.bin"))
         for number, contender in enumerate(contenders):
             update(note=f"starting {contender.name}")
             pipes[contender.name], far_end = context.Pipe()
-            process = context.Process(target=contend, args=(contender, workload, tokens, f"{folder}/{number}", far_end))
+            process = context.Process(
+                target=contend, args=(contender, workload, tokens, f"{folder}/{number}", far_end)
+            )
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -239,18 +269,39 @@ def compare(
                 seconds[name].append(taken)
 
     flops = empty_model(TokenmillConfig(**workload.model)).flops_per_token(workload.seq_len)
-    tokens_per_step, limit = workload.passes * workload.rows * workload.seq_len, statistics.median(limits)
-    print(f"{device}; torch {torch.__version__}; {rounds} rounds; matrix products at {limit / 1e9:,.0f} GFLOP/s")
+    tokens_per_step, limit = (
+        workload.passes * workload.rows * workload.seq_len,
+        statistics.median(limits),
+    )
+    print(
+        f"{device}; torch {torch.__version__}; {rounds} rounds; matrix products at "
+        f"{limit / 1e9:,.0f} GFLOP/s"
+    )
     print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of that rate':>14}")
     figures = {}
     for name, taken in seconds.items():
         rate = tokens_per_step / statistics.median(taken)
-        ratio = statistics.median(theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True))
-        share = statistics.median(tokens_per_step * flops / s / best for s, best in zip(taken, limits, strict=True))
-        figures[name] = {"tokens_per_second": rate, "ratio": ratio, "memory": memory[name], "flops": rate * flops}
+        ratio = statistics.median(
+            theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True)
+        )
+        share = statistics.median(
+            tokens_per_step * flops / s / best for s, best in zip(taken, limits, strict=True)
+        )
+        figures[name] = {
+            "tokens_per_second": rate,
+            "ratio": ratio,
+            "memory": memory[name],
+            "flops": rate * flops,
+        }
         mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
-        print(f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} MiB{share:14.0%}{mfu}")
+        print(
+            f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} "
+            f"MiB{share:14.0%}{mfu}"
+        )
     if peers := [each.name for each in contenders if not each.is_ours]:
         best = min(peers, key=lambda name: figures[name]["ratio"])
-        print(f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: {best}.")
+        print(
+            f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: "
+            f"{best}."
+        )
     return figures

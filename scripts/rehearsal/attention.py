@@ -16,7 +16,10 @@ FLASH_MODULE = "flash_attn_interface"
 
 
 def install_sdpa() -> None:
-    """Torch chooses among its fused kernels in CUDA code. Without that, it would write the whole score matrix."""
+    """Torch chooses among its fused kernels in CUDA code.
+
+    Without that, it would write the whole score matrix.
+    """
     replace(torch.nn.functional, scaled_dot_product_attention=_fused_sdpa)
 
 
@@ -32,11 +35,18 @@ def _fused_sdpa(
 ) -> Tensor:
     aten = torch.ops.aten
     if torch.is_autocast_enabled("cuda"):
-        query, key, value = (each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value))
+        query, key, value = (
+            each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value)
+        )
     if not query.dtype == key.dtype == value.dtype:
-        raise RuntimeError(f"Attention got queries in {query.dtype}, keys in {key.dtype} and values in {value.dtype}.")
+        raise RuntimeError(
+            f"Attention got queries in {query.dtype}, keys in {key.dtype} and values in "
+            f"{value.dtype}."
+        )
     if attn_mask is None and query.dtype != torch.float32:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+        return aten._scaled_dot_product_flash_attention(
+            query, key, value, dropout_p, is_causal, scale=scale
+        )[0]
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
@@ -48,17 +58,27 @@ def _fused_sdpa(
 def install_flash(kernel: str) -> None:
     """Make `kernel` seem installed. All of Transformers' code around the kernel runs as it is."""
     package = module_from_spec(ModuleSpec(FLASH_MODULE, None))
-    replace(package, flash_attn_func=_flash, flash_attn_varlen_func=_flash_varlen, flash_attn_with_kvcache=None)
+    replace(
+        package,
+        flash_attn_func=_flash,
+        flash_attn_varlen_func=_flash_varlen,
+        flash_attn_with_kvcache=None,
+    )
     sys.modules[FLASH_MODULE] = package
     utilities: Any = modeling_flash_attention_utils
     load = utilities._lazy_imports
-    replace(utilities, _lazy_imports=lambda name, *args, **kwargs: load("flash_attention_3", *args, **kwargs))
+    replace(
+        utilities,
+        _lazy_imports=lambda name, *args, **kwargs: load("flash_attention_3", *args, **kwargs),
+    )
     replace(PreTrainedModel, _check_and_adjust_attn_implementation=_accept)
     replace(toolchain, flash_kernels=returning([kernel]))
     utilities.lazy_import_flash_attention(kernel)
 
 
-def _accept(model: PreTrainedModel, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+def _accept(
+    model: PreTrainedModel, attn_implementation: str | None, *args: Any, **kwargs: Any
+) -> str:
     return attn_implementation or "sdpa"
 
 
@@ -91,24 +111,34 @@ def _flash_varlen(
 
 
 @torch.library.custom_op("rehearsal::flash_attention", mutates_args=())
-def _flash_attention(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, window: int) -> Tensor:
+def _flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, window: int
+) -> Tensor:
     raise NotImplementedError("This stand-in takes only fake tensors.")
 
 
 @torch.library.custom_op("rehearsal::flash_attention_backward", mutates_args=())
-def _flash_attention_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor) -> list[Tensor]:
+def _flash_attention_backward(
+    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor
+) -> list[Tensor]:
     raise NotImplementedError("This stand-in takes only fake tensors.")
 
 
 @_flash_attention.register_fake
-def _output_shape(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, window: int) -> Tensor:
+def _output_shape(
+    q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, window: int
+) -> Tensor:
     if not q.dtype == k.dtype == v.dtype or q.element_size() != 2:
-        raise RuntimeError(f"FlashAttention takes one 16-bit type, and got {q.dtype}, {k.dtype} and {v.dtype}.")
+        raise RuntimeError(
+            f"FlashAttention takes one 16-bit type, and got {q.dtype}, {k.dtype} and {v.dtype}."
+        )
     return q.new_empty(q.shape)
 
 
 @_flash_attention_backward.register_fake
-def _gradient_shapes(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor) -> list[Tensor]:
+def _gradient_shapes(
+    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor
+) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in (q, k, v)]
 
 

@@ -1,4 +1,6 @@
-"""Building Inductor's Triton kernels for real GPUs, which takes no GPU and shows what each kernel needs of one."""
+"""Building Inductor's Triton kernels for real GPUs, which takes no GPU and shows what each kernel
+needs of one.
+"""
 
 import importlib.util
 import re
@@ -18,12 +20,15 @@ from tokenmill.scripts.rehearsal.runtime_api import replace, returning
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx90a": GPUTarget("hip", "gfx90a", 64)}
 SHARED_BYTES = {"sm_90": 227 * 1024, "gfx90a": 64 * 1024}
 DECORATORS = ("pointwise", "reduction", "persistent_reduction", "foreach", "template")
-# Inductor would time several block sizes on the GPU. One of the usual ones shows that the kernel builds.
+# Inductor would time several block sizes on the GPU. One of the usual ones shows that the kernel
+# builds.
 BLOCK_SIZES = {"pointwise": 256, "reduction": 1, "persistent_reduction": 1}
 TILE, REDUCED_BLOCK, WARPS = 32, 1024, 4
 
 
-def build_kernels(graphs: list[Graph], targets: list[str], scratch: Path) -> Iterator[dict[str, Any]]:
+def build_kernels(
+    graphs: list[Graph], targets: list[str], scratch: Path
+) -> Iterator[dict[str, Any]]:
     replace(triton_helpers, set_driver_to_gpu=returning(None))
     for kind in DECORATORS:
         setattr(triton_heuristics, kind, _keeping_options(kind))
@@ -31,10 +36,15 @@ def build_kernels(graphs: list[Graph], targets: list[str], scratch: Path) -> Ite
     for number, kernel in enumerate(kernels.values()):
         function, options = _load(kernel, scratch / f"kernel_{number}.py")
         for target in targets:
-            # Inductor tiled its templates for the H100, and would not write NVIDIA's own multiplication for AMD.
-            is_only_for_nvidia = options["kind"] == "template" or "libdevice.mul_rn" in kernel.source
+            # Inductor tiled its templates for the H100, and would not write NVIDIA's own
+            # multiplication for AMD.
+            is_only_for_nvidia = (
+                options["kind"] == "template" or "libdevice.mul_rn" in kernel.source
+            )
             if target == "sm_90" or not is_only_for_nvidia:
-                yield {"kernel": kernel.name, "target": target} | _build(function, options, target, scratch)
+                yield {"kernel": kernel.name, "target": target} | _build(
+                    function, options, target, scratch
+                )
 
 
 def _keeping_options(kind: str) -> Any:
@@ -58,7 +68,10 @@ def _build(function: Any, options: dict[str, Any], target: str, scratch: Path) -
     own_size = TILE if "YBLOCK" in blocks else BLOCK_SIZES.get(options["kind"])
     sizes = {name: REDUCED_BLOCK if name.startswith("R") else own_size for name in blocks}
     source = ASTSource(function, meta["signature"], meta["constants"] | sizes, meta["configs"][0])
-    launch = {"num_warps": options.get("num_warps", WARPS), "num_stages": options.get("num_stages", 1)}
+    launch = {
+        "num_warps": options.get("num_warps", WARPS),
+        "num_stages": options.get("num_stages", 1),
+    }
     try:
         built = triton.compile(source, target=TARGETS[target], options=launch)
     except Exception as error:  # each stage of the compiler has errors of its own
@@ -72,9 +85,14 @@ def _build(function: Any, options: dict[str, Any], target: str, scratch: Path) -
 def _registers(code: dict[str, Any], scratch: Path) -> dict[str, int]:
     if "cubin" in code:
         (file := scratch / "kernel.cubin").write_bytes(code["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file], text=True)
+        report = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file], text=True
+        )
         found = re.search(r"REG:(?P<registers>\d+) STACK:(?P<spilled_bytes>\d+)", report)
     else:
-        found = re.search(r"(?s)NumVgprs: (?P<registers>\d+).*?ScratchSize: (?P<spilled_bytes>\d+)", code["amdgcn"])
+        found = re.search(
+            r"(?s)NumVgprs: (?P<registers>\d+).*?ScratchSize: (?P<spilled_bytes>\d+)",
+            code["amdgcn"],
+        )
     assert found is not None
     return {name: int(value) for name, value in found.groupdict().items()}

@@ -13,11 +13,27 @@ from tokenmill.scripts.rehearsal.ledger import Work
 MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}
 COLLECTIVES = ("c10d", "_c10d_functional")
 LAUNCH_NOTHING = (
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "_unsafe_view"),
-    *("set", "resize", "resize_storage_bytes", "record_stream", "wait_tensor", "_wrap_tensor_autograd"),
+    *(
+        "empty",
+        "empty_like",
+        "empty_strided",
+        "empty_permuted",
+        "new_empty",
+        "new_empty_strided",
+        "_unsafe_view",
+    ),
+    *(
+        "set",
+        "resize",
+        "resize_storage_bytes",
+        "record_stream",
+        "wait_tensor",
+        "_wrap_tensor_autograd",
+    ),
 )
 READ_ONLY_A_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-OVERWRITE = ("copy", "fill", "zero", "_foreach_copy", "_foreach_zero")  # they do not read what they write to
+# They do not read what they write to.
+OVERWRITE = ("copy", "fill", "zero", "_foreach_copy", "_foreach_zero")
 GATHERS = ("embedding", "index_select", "index", "gather")
 SCATTERS = ("index_add_", "index_put_", "_index_put_impl_", "scatter_add_")
 
@@ -43,7 +59,9 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return total
 
 
-def costs_of(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> dict[Work, float]:
+def costs_of(
+    operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> dict[Work, float]:
     """One for each kernel that it launches."""
     name = name_of(operation)
     if operation.is_view or name in LAUNCH_NOTHING:
@@ -52,7 +70,8 @@ def costs_of(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
         return {Work.COLLECTIVE: max(bytes_of(tensors_in(each)) for each in (*args, result))}
     if name in MATMULS:
         return _matmul_costs(name, args, result)
-    if "attention" in name:  # its FLOPs depend on the mask, so the estimate works them out from the batch
+    # Its FLOPs depend on the mask, so the estimate works them out from the batch.
+    if "attention" in name:
         return {Work.ATTENTION: 0}
     return {Work.EAGER: _traffic(operation, args, kwargs, result)}
 
@@ -68,14 +87,17 @@ def _matmul_costs(name: str, args: tuple[Any, ...], result: Tensor) -> dict[Work
     return costs
 
 
-def _traffic(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+def _traffic(
+    operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> int:
     """Each input is read once, and each output is written once."""
     name, schema = name_of(operation), operation._schema.arguments
     if name in READ_ONLY_A_SHAPE:
         return bytes_of([result])
     if name in GATHERS:
         return 2 * bytes_of([result]) + bytes_of(tensors_in(args[1:]))
-    if operation.overloadpacket.__name__ in SCATTERS:  # the values, and the rows that they are added to
+    # The values, and the rows that they are added to.
+    if operation.overloadpacket.__name__ in SCATTERS:
         return 3 * bytes_of(tensors_in(args[1:]))
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     read, written = list[Tensor](), list[Tensor]()

@@ -16,7 +16,14 @@ from tokenmill.scripts.rehearsal.values import Values
 
 GPU = torch.device("cuda", 0)
 RETURN_A_NUMBER = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")
-SHAPED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount")
+SHAPED_BY_VALUES = (
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "unique_consecutive",
+    "unique_dim",
+    "bincount",
+)
 COPIES = ("_to_copy", "copy")
 TAKE_HOST_INDICES = ("index", "index_put", "_index_put_impl")
 
@@ -37,7 +44,9 @@ class FakeGpu(TorchDispatchMode):
         """Under any other mode, Dynamo compiles nothing."""
         return True
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(operation, OpOverload) or operation.namespace == "prim":
             return operation(*args, **kwargs)
@@ -65,11 +74,15 @@ class FakeGpu(TorchDispatchMode):
         """Torch works shapes out with fake tensors of its own, which cost a GPU nothing."""
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return True
-        return any(isinstance(tensor, FakeTensor) and tensor.fake_mode is not self.fake_mode for tensor in inputs)
+        return any(
+            isinstance(tensor, FakeTensor) and tensor.fake_mode is not self.fake_mode
+            for tensor in inputs
+        )
 
     def _launch(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.fake_mode:
-            if operation is torch.ops.aten._scaled_mm.out:  # which has no fake form; the other one checks the inputs
+            # Which has no fake form; the other one checks the inputs.
+            if operation is torch.ops.aten._scaled_mm.out:
                 kwargs = dict(kwargs)
                 result = kwargs.pop("out")
                 torch.ops.aten._scaled_mm.default(*args, **kwargs)
@@ -80,7 +93,8 @@ class FakeGpu(TorchDispatchMode):
             self.ledger.add(work, name_of(operation), amount)
         if costs:
             self.values.follow(operation, args, kwargs, result)
-        if name_of(operation) == "allreduce":  # DDP takes the sum from the work, which a fake group leaves empty
+        # DDP takes the sum from the work, which a fake group leaves empty.
+        if name_of(operation) == "allreduce":
             return result[0], _finished_work(result[0])
         return result
 
@@ -93,14 +107,18 @@ class FakeGpu(TorchDispatchMode):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=GPU)
 
     def _copy(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Between host and GPU, in either direction, torch waits for the stream unless it is told not to."""
+        """Between host and GPU, in either direction, torch waits for the stream unless it is told
+        not to.
+        """
         if name_of(operation) == "copy":
             target, source, non_blocking = args[0].device, args[1].device, any(args[2:])
         else:
             target, source = kwargs.get("device") or args[0].device, args[0].device
             non_blocking = kwargs.get("non_blocking", False)
         if {target.type, source.type} == {"cpu", "cuda"} and not non_blocking:
-            self.ledger.add_sync("a copy to the host" if target.type == "cpu" else "a blocking copy to the GPU")
+            self.ledger.add_sync(
+                "a copy to the host" if target.type == "cpu" else "a blocking copy to the GPU"
+            )
         if target.type == "cpu":
             return self._on_host(operation, args, _unpinned(kwargs))
         return self._launch(operation, args, kwargs)
@@ -109,7 +127,10 @@ class FakeGpu(TorchDispatchMode):
         if name_of(operation) in TAKE_HOST_INDICES:
             self.ledger.add_sync("an index on the host")
         elif operation.namespace == "aten":
-            raise RunFailed(f"Mixed devices: {operation} got tensors of both the GPU and the CPU, in {caller()}.")
+            raise RunFailed(
+                f"Mixed devices: {operation} got tensors of both the GPU and the CPU, in "
+                f"{caller()}."
+            )
 
 
 def _finished_work(tensors: list[Tensor]) -> Any:
@@ -123,7 +144,9 @@ def _unpinned(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in kwargs.items() if key != "pin_memory"}
 
 
-def _has_data_dependent_shape(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_data_dependent_shape(
+    operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
     name = name_of(operation)
     if name == "index":
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))

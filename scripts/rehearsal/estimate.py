@@ -1,4 +1,7 @@
-"""From FLOPs and bytes to an estimated time on an H100. No constant here was measured by this project."""
+"""From FLOPs and bytes to an estimated time on an H100.
+
+No constant here was measured by this project.
+"""
 
 import numpy as np
 
@@ -22,12 +25,16 @@ def tokens_per_device(job: Job) -> int:
 
 
 def mixer_flops(job: Job) -> float:
-    """Of a step's attention and recurrent kernels on one device, with the windows at their full size."""
+    """Of a step's attention and recurrent kernels on one device, with the windows at their full
+    size.
+    """
     runtime, seq_len = job.runtime, job.recipe.data.seq_len
     passes = 2 if runtime.recompute else 1
     per_pair = passes * FORWARD_FLOPS_PER_PAIR + BACKWARD_FLOPS_PER_PAIR
     per_token = 0.0
-    for block, window in zip(empty_model(job.model.config).model.layers, job.model.config.windows(), strict=True):
+    for block, window in zip(
+        empty_model(job.model.config).model.layers, job.model.config.windows(), strict=True
+    ):
         if isinstance(block.mixer, Attention):
             per_token += per_pair * block.mixer.q_proj.out_features * _keys_per_query(job, window)
         elif isinstance(block.mixer, Recurrent):
@@ -36,13 +43,18 @@ def mixer_flops(job: Job) -> float:
 
 
 def _keys_per_query(job: Job, window: int | None) -> float:
-    """On average. Kernels skip what is masked, except that SDPA does not look into a mask that it is given."""
+    """On average.
+
+    Kernels skip what is masked, except that SDPA does not look into a mask that it is given.
+    """
     data, seq_len = job.stages[0], job.recipe.data.seq_len
     window = min(window or seq_len, seq_len)
     if job.runtime.attention == "sdpa" and (data.sequences.isolate_documents or window < seq_len):
         return seq_len
     stream = data.train[0].stream
-    batch = data.sequences.read([(stream, start) for start in range(0, len(stream) - seq_len, seq_len)])
+    batch = data.sequences.read(
+        [(stream, start) for start in range(0, len(stream) - seq_len, seq_len)]
+    )
     positions = np.arange(seq_len) if batch.positions is None else batch.positions
     return float(np.minimum(positions + 1, window).mean())
 
@@ -53,7 +65,8 @@ def seconds_by_part(job: Job, ledger: Ledger) -> dict[str, float]:
 
     def matmul_seconds(phase: Phase) -> float:
         return (
-            ledger.total(phase, Work.MATMUL) / rate + ledger.total(phase, Work.FP8_MATMUL) / FP8_SPEEDUP / MATMUL_FLOPS
+            ledger.total(phase, Work.MATMUL) / rate
+            + ledger.total(phase, Work.FP8_MATMUL) / FP8_SPEEDUP / MATMUL_FLOPS
         )
 
     def traffic_seconds(phase: Phase) -> float:

@@ -24,18 +24,25 @@ class FakeWorld(World):
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
         self.size, self.device, self.is_sharded = size, GPU, is_sharded
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
-        replace(distributed, _verify_param_shape_across_processes=returning(None))  # no other rank would answer
-        replace(Logger, set_runtime_stats_and_log=returning(None))  # DDP's timers need CUDA's events
+        # No other rank would answer.
+        replace(distributed, _verify_param_shape_across_processes=returning(None))
+        # DDP's timers need CUDA's events.
+        replace(Logger, set_runtime_stats_and_log=returning(None))
         if size > 1:  # Accelerate then wraps the model in the real DistributedDataParallel
             for state in (PartialState(), self.accelerator.state):
                 state.distributed_type, state.num_processes = DistributedType.MULTI_GPU, size
 
     def gather(self, value: Value, background: bool = False) -> list[Value]:
-        """The other ranks say the same. But where this one names its shard of a tensor, theirs follow it."""
+        """The other ranks say the same.
+
+        But where this one names its shard of a tensor, theirs follow it.
+        """
         if not self.is_sharded:
             return [value] * self.size
         return [_shards_of(rank, value) for rank in range(self.size)]
 
 
 def _shards_of(rank: int, value: Any) -> Any:
-    return tree_map_only(range, lambda first: range(rank * len(first), (rank + 1) * len(first)), value)
+    return tree_map_only(
+        range, lambda first: range(rank * len(first), (rank + 1) * len(first)), value
+    )

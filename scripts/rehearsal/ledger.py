@@ -37,10 +37,13 @@ class Entry:
 
 @dataclass
 class Ledger:
-    amounts: defaultdict[Entry, float] = field(default_factory=lambda: defaultdict(float))  # FLOPs, or else bytes
+    # FLOPs, or else bytes.
+    amounts: defaultdict[Entry, float] = field(default_factory=lambda: defaultdict(float))
     launches: Counter[Entry] = field(default_factory=Counter)
     syncs: Counter[str] = field(default_factory=Counter)
-    graphs_by_block: defaultdict[torch.nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))
+    graphs_by_block: defaultdict[torch.nn.Module, set[str]] = field(
+        default_factory=lambda: defaultdict(set)
+    )
     phase: Phase = Phase.MODEL
     graph: str | None = None  # the compiled graph that is running
 
@@ -57,7 +60,11 @@ class Ledger:
         self.syncs[f"{cause} in {caller()}"] += 1
 
     def total(self, phase: Phase, *works: Work) -> float:
-        return sum(amount for entry, amount in self.amounts.items() if entry.phase == phase and entry.work in works)
+        return sum(
+            amount
+            for entry, amount in self.amounts.items()
+            if entry.phase == phase and entry.work in works
+        )
 
 
 def frames() -> Iterator[FrameType]:
@@ -71,7 +78,10 @@ def caller() -> str:
     """The innermost line that belongs to neither torch nor the rehearsal."""
     for frame in frames():
         file = frame.f_code.co_filename
-        if not file.startswith((OWN_FOLDER, TORCH_FOLDER, "<")) and Path(file).name != "contextlib.py":
+        if (
+            not file.startswith((OWN_FOLDER, TORCH_FOLDER, "<"))
+            and Path(file).name != "contextlib.py"
+        ):
             return f"{'/'.join(Path(file).parts[-2:])}:{frame.f_lineno}"
     return "torch"
 

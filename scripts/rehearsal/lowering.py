@@ -1,6 +1,7 @@
 """Inductor as on a GPU, up to the point where Triton would build a kernel.
 
-The wrapper code that it generates runs for real, on the fake GPU. Each Triton kernel in it only reports its traffic.
+The wrapper code that it generates runs for real, on the fake GPU. Each Triton kernel in it only
+reports its traffic.
 """
 
 import warnings
@@ -37,7 +38,8 @@ class TritonKernel:
         if "flex_attention" in self.source and self.name.startswith("triton_tem"):
             self.ledger.add(Work.ATTENTION, self.name, 0)
             return
-        size = max(bytes_of(tensors_in(args)), 1)  # a graph with dynamic shapes serves other sizes too
+        # A graph with dynamic shapes serves other sizes too.
+        size = max(bytes_of(tensors_in(args)), 1)
         self.first_size = self.first_size or size
         self.ledger.add(Work.COMPILED, self.name, self.traffic * size / self.first_size)
 
@@ -55,7 +57,8 @@ class Lowering:
         self.ledger = ledger
         self.graphs: list[Graph] = []
         self.functions: dict[int | None, str] = {}  # by Dynamo's number for the frame
-        self.launches: defaultdict[Any, list[str]] = defaultdict(list)  # of the graph at hand: kernels by its node
+        # Of the graph at hand: kernels by its node.
+        self.launches: defaultdict[Any, list[str]] = defaultdict(list)
 
     def install(self) -> None:
         config.compile_threads = 1
@@ -63,26 +66,39 @@ class Lowering:
         config.joint_graph_constant_folding = False  # it computes on the device
         config.fx_graph_cache = False
         torch._functorch.config.enable_autograd_cache = False
-        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # to check an input's alignment
+        # To check an input's alignment.
+        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         compile_to_module = GraphLowering.compile_to_module
         generate_kernel_call = PythonWrapperCodegen.generate_kernel_call
 
-        def note_launch(wrapper: PythonWrapperCodegen, kernel_name: str, *args: Any, **kwargs: Any) -> None:
+        def note_launch(
+            wrapper: PythonWrapperCodegen, kernel_name: str, *args: Any, **kwargs: Any
+        ) -> None:
             self.launches[V.graph.scheduler.current_node].append(kernel_name)
             generate_kernel_call(wrapper, kernel_name, *args, **kwargs)
 
         replace(PythonWrapperCodegen, generate_kernel_call=note_launch)
-        replace(AsyncCompile, triton=lambda _, name, source, *args, **kwargs: TritonKernel(name, source, self.ledger))
-        replace(GraphLowering, compile_to_module=lambda graph: self._adopt(graph, compile_to_module(graph)))
+        replace(
+            AsyncCompile,
+            triton=lambda _, name, source, *args, **kwargs: TritonKernel(name, source, self.ledger),
+        )
+        replace(
+            GraphLowering,
+            compile_to_module=lambda graph: self._adopt(graph, compile_to_module(graph)),
+        )
 
     def _adopt(self, lowered: GraphLowering, module: Any) -> Any:
-        kernels = {name: value for name, value in vars(module).items() if isinstance(value, TritonKernel)}
+        kernels = {
+            name: value for name, value in vars(module).items() if isinstance(value, TritonKernel)
+        }
         for node, names in self.launches.items():
             for name in kernels.keys() & names:
                 kernels[name].traffic = node.get_read_write_buffers_sizes() / len(names)
         self.launches.clear()
         with open(module.__file__) as file:
-            graph = Graph(self._name(lowered), lowered.is_backward, file.read(), list(kernels.values()))
+            graph = Graph(
+                self._name(lowered), lowered.is_backward, file.read(), list(kernels.values())
+            )
         self.graphs.append(graph)
         # The wrapper's own ways to make tensors go around the dispatcher.
         replace(module, empty_strided_cuda=_empty_strided, reinterpret_tensor=_reinterpret)
@@ -98,7 +114,9 @@ class Lowering:
         name = f"{self.functions[compilation.frame_id]} {compilation}"
         return f"{name} backward" if lowered.is_backward else name
 
-    def _recorded(self, graph: Graph, call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def _recorded(
+        self, graph: Graph, call: Callable[[list[Any]], Any]
+    ) -> Callable[[list[Any]], Any]:
         def run(inputs: list[Any]) -> Any:
             if not graph.is_backward and (block := _running_block()):
                 self.ledger.graphs_by_block[block].add(graph.name)
@@ -112,7 +130,9 @@ class Lowering:
 
 
 def _running_block() -> Block | None:
-    modules = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "_call_impl")
+    modules = (
+        frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "_call_impl"
+    )
     return next((module for module in modules if isinstance(module, Block)), None)
 
 
@@ -120,5 +140,7 @@ def _empty_strided(size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.
     return torch.empty_strided(size, stride, dtype=dtype, device=GPU)
 
 
-def _reinterpret(tensor: Tensor, size: tuple[int, ...], stride: tuple[int, ...], offset: int = 0) -> Tensor:
+def _reinterpret(
+    tensor: Tensor, size: tuple[int, ...], stride: tuple[int, ...], offset: int = 0
+) -> Tensor:
     return tensor.as_strided(size, stride, tensor.storage_offset() + offset).detach()

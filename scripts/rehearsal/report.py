@@ -52,7 +52,12 @@ def figures_of(rehearsal: Rehearsal) -> dict[str, Any]:
 
 
 def describe(figures: dict[str, Any]) -> str:
-    sections = [_summary(figures), _costs(figures), _traffic(figures["traffic"]), _syncs(figures["syncs"])]
+    sections = [
+        _summary(figures),
+        _costs(figures),
+        _traffic(figures["traffic"]),
+        _syncs(figures["syncs"]),
+    ]
     if "built_kernels" in figures:
         sections.append(_built_kernels(figures["built_kernels"]))
     sections.append(figures["problems"] or ["No problem found."])
@@ -93,14 +98,24 @@ def _traffic(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _syncs(syncs: dict[str, int]) -> list[str]:
-    return [f"Host syncs: {sum(syncs.values())}", *(f"{count:7}  {place}" for place, count in syncs.items())]
+    return [
+        f"Host syncs: {sum(syncs.values())}",
+        *(f"{count:7}  {place}" for place, count in syncs.items()),
+    ]
 
 
 def _built_kernels(rows: list[dict[str, Any]]) -> list[str]:
     """Those that need most, by target."""
     built = sorted((row for row in rows if "error" not in row), key=lambda row: -row["registers"])
-    lines = [f"{len(built)} kernels built", f"{'target':8}{'shared bytes':>14}{'registers':>11}{'spilled bytes':>15}"]
+    lines = [
+        f"{len(built)} kernels built",
+        f"{'target':8}{'shared bytes':>14}{'registers':>11}{'spilled bytes':>15}",
+    ]
     for target in sorted({row["target"] for row in built}):
         for row in [row for row in built if row["target"] == target][:SHOWN_BUILDS]:
-            lines.append("{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}".format(**row))
+            lines.append(
+                (
+                    "{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}"
+                ).format(**row)
+            )
     return lines

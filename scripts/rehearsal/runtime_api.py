@@ -46,11 +46,15 @@ def install(ledger: Ledger) -> None:
     """`torch.cuda.is_available()` stays false, or every library would go looking for the driver."""
     _describe_device()
     _install_streams(ledger)
-    torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then reaches the GPU by a copy that a mode sees
-    torch.autograd.set_multithreading_enabled(False)  # so that a backward pass has its callers on the stack
+    # `torch.tensor` then reaches the GPU by a copy that a mode sees.
+    torch._C._set_only_lift_cpu_tensors(True)
+    # So that a backward pass has its callers on the stack.
+    torch.autograd.set_multithreading_enabled(False)
     replace(torch.Tensor, pin_memory=lambda tensor, *args: tensor)
-    replace(FakeTensor, tolist=lambda tensor: torch.Tensor.tolist(tensor.cpu()))  # one wait, not one for each element
-    replace(import_utils, is_fake_tensor=returning(False))  # or Transformers would skip checks that make the host wait
+    # One wait, not one for each element.
+    replace(FakeTensor, tolist=lambda tensor: torch.Tensor.tolist(tensor.cpu()))
+    # Or Transformers would skip checks that make the host wait.
+    replace(import_utils, is_fake_tensor=returning(False))
     _foreach_supported_types.append(FakeTensor)
 
 
@@ -69,11 +73,25 @@ def _describe_device() -> None:
         is_bf16_supported=returning(True),
     )
     replace(torch.cuda.amp.common, amp_definitely_not_available=returning(False))
-    replace(torch._C, _get_accelerator=returning(torch.device("cpu")), _cuda_getCurrentRawStream=returning(0))
+    replace(
+        torch._C,
+        _get_accelerator=returning(torch.device("cpu")),
+        _cuda_getCurrentRawStream=returning(0),
+    )
     for interface in (CudaInterface, CudaInterface.Worker):
-        replace(interface, get_device_properties=staticmethod(properties), current_device=staticmethod(returning(0)))
-    replace(CudaInterface, is_available=staticmethod(returning(True)), is_bf16_supported=staticmethod(returning(True)))
-    replace(CudaInterface, get_compute_capability=staticmethod(returning(10 * H100.major + H100.minor)))
+        replace(
+            interface,
+            get_device_properties=staticmethod(properties),
+            current_device=staticmethod(returning(0)),
+        )
+    replace(
+        CudaInterface,
+        is_available=staticmethod(returning(True)),
+        is_bf16_supported=staticmethod(returning(True)),
+    )
+    replace(
+        CudaInterface, get_compute_capability=staticmethod(returning(10 * H100.major + H100.minor))
+    )
     torch.utils._triton.has_triton.cache_clear()
     target = GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
     driver = SimpleNamespace(get_current_target=returning(target), get_current_device=returning(0))

@@ -20,9 +20,13 @@ SOURCE = Path(__file__).with_suffix(".cpp")
 
 def import_torch() -> None:
     if "torch" in sys.modules:
-        raise RuntimeError("The rehearsal has to be the first to import torch. Give it a process of its own.")
+        raise RuntimeError(
+            "The rehearsal has to be the first to import torch. Give it a process of its own."
+        )
     if importlib.util.find_spec("triton") is None:
-        raise InputError("A rehearsal needs Linux and the rehearsal extra: pip install 'tokenmill[rehearsal]'")
+        raise InputError(
+            "A rehearsal needs Linux and the rehearsal extra: pip install 'tokenmill[rehearsal]'"
+        )
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU is left alone
     shim = ctypes.CDLL(str(_library()))
     importlib.import_module("torch")
@@ -35,7 +39,11 @@ def _library() -> Path:
     assert spec is not None and spec.origin is not None
     torch_folder = Path(spec.origin).parent
     identity = f"{torch_folder} {importlib.metadata.version('torch')} {SOURCE.read_text()}"
-    library = cache_folder() / "rehearsal" / f"shim-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    library = (
+        cache_folder()
+        / "rehearsal"
+        / f"shim-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    )
     if not library.exists():
         _build(library, torch_folder)
     return library
@@ -44,12 +52,24 @@ def _library() -> Path:
 def _build(library: Path, torch_folder: Path) -> None:
     compiler = os.environ.get("CXX", "g++")
     if shutil.which(compiler) is None:
-        raise InputError(f"A rehearsal needs a C++ compiler, and {compiler} is not installed. Install it, or set CXX.")
+        raise InputError(
+            f"A rehearsal needs a C++ compiler, and {compiler} is not installed. Install it, or "
+            "set CXX."
+        )
     library.parent.mkdir(parents=True, exist_ok=True)
     headers, libraries = torch_folder / "include", torch_folder / "lib"
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch, library.name)
-        command = [compiler, "-std=c++20", "-shared", "-fPIC", f"-I{headers}", str(SOURCE), "-o", str(built)]
+        command = [
+            compiler,
+            "-std=c++20",
+            "-shared",
+            "-fPIC",
+            f"-I{headers}",
+            str(SOURCE),
+            "-o",
+            str(built),
+        ]
         command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:

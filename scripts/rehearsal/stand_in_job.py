@@ -1,4 +1,6 @@
-"""A recipe as a job that needs none of its files: the same model, batch and optimizer on made-up tokens."""
+"""A recipe as a job that needs none of its files: the same model, batch and optimizer on made-up
+tokens.
+"""
 
 import logging
 from dataclasses import replace
@@ -34,7 +36,10 @@ def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> tuple[Job, RunS
     recipe = replace(recipe, model=recipe.model | _vocabulary(recipe), tokenizer=None)
     vocab_size = resolve_config(recipe, None, recipe.init_from).real_vocab_size
     tokens_per_step = stage.batch.global_ * stage.data.seq_len
-    steps = stage.budget.steps or (stage.budget.tokens or STEPS_WITHOUT_BUDGET * tokens_per_step) // tokens_per_step
+    steps = (
+        stage.budget.steps
+        or (stage.budget.tokens or STEPS_WITHOUT_BUDGET * tokens_per_step) // tokens_per_step
+    )
     stand_in = replace(
         recipe,
         output=str(scratch / "run"),
@@ -55,17 +60,26 @@ def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> tuple[Job, RunS
 
 def _refuse_what_is_not_covered(recipe: Recipe) -> None:
     if recipe.engine != "auto" and ENGINES[recipe.engine].on_deepspeed:
-        raise InputError(f"A rehearsal does not cover engine={recipe.engine}. Use engine=ddp or engine=fsdp2.")
+        raise InputError(
+            f"A rehearsal does not cover engine={recipe.engine}. Use engine=ddp or engine=fsdp2."
+        )
     if recipe.parallel.is_used:
-        raise InputError("A rehearsal does not cover tensor or pipeline parallelism. Set parallel=null.")
+        raise InputError(
+            "A rehearsal does not cover tensor or pipeline parallelism. Set parallel=null."
+        )
     if recipe.retrieval:
         raise InputError("A rehearsal has no store of neighbours. Set retrieval=null.")
     if recipe.resume_from:
-        raise InputError("A rehearsal reads no checkpoint. Name the run's own recipe.yaml, with resume_from=null.")
+        raise InputError(
+            "A rehearsal reads no checkpoint. Name the run's own recipe.yaml, with "
+            "resume_from=null."
+        )
 
 
 def _vocabulary(recipe: Recipe) -> dict[str, int]:
-    """The field that the recipe leaves to its tokenizer, which is read only if it is on this machine."""
+    """The field that the recipe leaves to its tokenizer, which is read only if it is on this
+    machine.
+    """
     if "vocab_size" in recipe.model or recipe.init_from:
         return {}
     places = [recipe.tokenizer] if isinstance(recipe.tokenizer, str) else []
@@ -73,7 +87,9 @@ def _vocabulary(recipe: Recipe) -> dict[str, int]:
     for place in places:
         if Path(place).exists():
             return {"vocab_size": resolve_config(recipe, load_tokenizer(place), None).vocab_size}
-    log.warning(f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets another.")
+    log.warning(
+        f"A vocabulary of {Architecture.vocab_size:,} is assumed; model.vocab_size sets another."
+    )
     return {"vocab_size": Architecture.vocab_size}
 
 
@@ -84,4 +100,12 @@ def _made_up(data: DataConfig, vocab_size: int, path: Path) -> DataConfig:
     tokens[random.random(length) < 1 / DOCUMENT_TOKENS] = SEPARATOR
     np.save(path, tokens)
     sources = [SourceSpec(str(path))]
-    return replace(data, train=sources, valid=[], split=None, max_epochs=None, separator=SEPARATOR, skip_batches={})
+    return replace(
+        data,
+        train=sources,
+        valid=[],
+        split=None,
+        max_epochs=None,
+        separator=SEPARATOR,
+        skip_batches={},
+    )

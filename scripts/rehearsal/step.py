@@ -28,7 +28,8 @@ from tokenmill.train.monitor.metrics import Recorder
 from tokenmill.train.ops.selection import kernel_settings
 from tokenmill.train.setup.job import Job
 
-# The first step compiles. In the second, DDP re-orders its buckets, and a size that varies is compiled as dynamic.
+# The first step compiles. In the second, DDP re-orders its buckets, and a size that varies is
+# compiled as dynamic.
 MEASURED_STEP = 3
 
 
@@ -60,7 +61,8 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
         folder=folder,
         recorder=Recorder(folder.path, state.step, is_main=False, trackers=[]),
         interrupts=Interrupts(),
-        heartbeat=Heartbeat(World(find_device()), stall_seconds=0),  # of a single rank, since the others are fake
+        # Of a single rank, since the others are fake.
+        heartbeat=Heartbeat(World(find_device()), stall_seconds=0),
         callbacks=[],
         clock=lambda: 0.0,
         earlier_seconds=0.0,
@@ -75,18 +77,24 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
     with kernel_settings(job.runtime), FakeGpu(ledger):
         engine = _build_engine(job, world, ledger)
         retention = Retention(job.recipe.checkpoint, job.engine_boundaries, state.kept_by_launch)
-        saver = Saver(engine, launch.folder, job.description, retention, None, runtime_api.returning(None))
+        saver = Saver(
+            engine, launch.folder, job.description, retention, None, runtime_api.returning(None)
+        )
         with suppress(_Measured):
             outcome = Loop(job, state, engine, saver, launch).run(after_step)
             raise RuntimeError(f"The loop ended as {outcome} before step {MEASURED_STEP}.")
     breaks = {reason.splitlines()[0]: count for reason, count in counters["graph_break"].items()}
-    return Rehearsal(job, engine, ledger, lowering.graphs, counters["stats"]["unique_graphs"], breaks)
+    return Rehearsal(
+        job, engine, ledger, lowering.graphs, counters["stats"]["unique_graphs"], breaks
+    )
 
 
 def _build_engine(job: Job, world: World, ledger: Ledger) -> Engine:
     """With its weights left unfilled."""
     trained = job.model.trained_names(job.recipe.freeze)
-    engine = engine_for(job.runtime)(job.model, job.runtime, job.recipe.optimizer, world, dict.fromkeys(trained, 0))
+    engine = engine_for(job.runtime)(
+        job.model, job.runtime, job.recipe.optimizer, world, dict.fromkeys(trained, 0)
+    )
 
     def as_optimizer(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -97,5 +105,7 @@ def _build_engine(job: Job, world: World, ledger: Ledger) -> Engine:
 
         return call
 
-    runtime_api.replace(engine, grad_norm=as_optimizer(engine.grad_norm), step=as_optimizer(engine.step))
+    runtime_api.replace(
+        engine, grad_norm=as_optimizer(engine.grad_norm), step=as_optimizer(engine.step)
+    )
     return engine

@@ -1,6 +1,7 @@
 """Values for the small tensors of the fake GPU, so that what the host reads back makes sense.
 
-A flag or a count that goes to the GPU and comes back keeps its value. Whatever is computed from a large tensor is 1.
+A flag or a count that goes to the GPU and comes back keeps its value. Whatever is computed from a
+large tensor is 1.
 """
 
 from contextlib import suppress
@@ -19,7 +20,8 @@ SMALL_BYTES = 2**13  # enough for DDP's list of its parameters
 
 class Values:
     def __init__(self) -> None:
-        self.storages = WeakIdKeyDictionary()  # the host's copy, by fake storage, so that views share it
+        # The host's copy, by fake storage, so that views share it.
+        self.storages = WeakIdKeyDictionary()
 
     def of(self, tensor: Tensor) -> Tensor:
         """On the host."""
@@ -32,17 +34,24 @@ class Values:
             ones = torch.ones(SMALL_BYTES // tensor.element_size(), dtype=tensor.dtype)
             self.storages[storage] = ones.untyped_storage()
         view = torch.empty(0, dtype=tensor.dtype)
-        return view.set_(self.storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view.set_(
+            self.storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
-    def follow(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def follow(
+        self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
         """Repeat an operation on the host, if all its tensors are small."""
         outputs = tensors_in(result)
-        if operation.namespace != "aten" or not all(map(_is_small, tensors_in((args, kwargs)) + outputs)):
+        if operation.namespace != "aten" or not all(
+            map(_is_small, tensors_in((args, kwargs)) + outputs)
+        ):
             return
         args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
-        with suppress(RuntimeError, IndexError):  # a CPU has no such kernel, or a 1 is no valid index
+        # A CPU has no such kernel, or a 1 is no valid index.
+        with suppress(RuntimeError, IndexError):
             for output, value in zip(outputs, tensors_in(operation(*args, **kwargs)), strict=False):
                 self.of(output).copy_(value)
 

@@ -7,11 +7,17 @@ __version__ = "0.1.0"
 
 
 class InputError(ValueError):
-    """Something the user gave cannot be used. The message names the cause and the fix; commands exit with status 2."""
+    """Something the user gave cannot be used.
+
+    The message names the cause and the fix; commands exit with status 2.
+    """
 
 
 class RunFailed(RuntimeError):
-    """Work on sound input cannot go on. The message says why, and what is kept; commands exit with status 1."""
+    """Work on sound input cannot go on.
+
+    The message says why, and what is kept; commands exit with status 1.
+    """
 
 
 @contextmanager
@@ -20,4 +26,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise InputError(f"{purpose} needs the {extra} extra ({error}): pip install 'tokenmill[{extra}]'") from None
+        raise InputError((
+            f"{purpose} needs the {extra} extra ({error}): pip install 'tokenmill[{extra}]'"
+        )) from None

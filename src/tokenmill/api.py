@@ -1,4 +1,6 @@
-"""tokenmill from Python, and what a plug-in registers with. The commands call these functions and print the results.
+"""tokenmill from Python, and what a plug-in registers with.
+
+The commands call these functions and print the results.
 
 Importing this loads neither torch nor Transformers, so each function imports what it needs.
 """
@@ -95,7 +97,10 @@ def pack(
     split_on: str | None = None,
     encoding: str | None = None,
 ) -> "Manifest":
-    """Tokenize text into shards, or go on with that. `weight` is by source name, or a list of NAME=NUMBER."""
+    """Tokenize text into shards, or go on with that.
+
+    `weight` is by source name, or a list of NAME=NUMBER.
+    """
     from tokenmill.data import corpus, text
     from tokenmill.data import pack as packing
     from tokenmill.data.pack_job import PackOptions
@@ -126,7 +131,9 @@ def _weights_by_name(given: Sequence[str] | Mapping[str, float]) -> dict[str, fl
         name, _, text = entry.partition("=")
         number = schema.parse_number(text)
         if number is None:
-            raise InputError(f"--weight {entry} is not NAME=NUMBER. Write it as in --weight code=0.3.")
+            raise InputError((
+                f"--weight {entry} is not NAME=NUMBER. Write it as in --weight code=0.3."
+            ))
         if name in weights:
             raise InputError(f"--weight names {name} twice. Give each source one weight.")
         weights[name] = float(number)
@@ -155,7 +162,8 @@ def report(runs: Location | Sequence[Location], output: Location = "report.html"
     from tokenmill.eval.runs import read_runs
 
     loaded = read_runs([Path(run) for run in _as_list(runs)])
-    from tokenmill.eval.report import is_report, write_report  # Matplotlib is slow to import, so errors come first
+    # Matplotlib is slow to import, so errors come first.
+    from tokenmill.eval.report import is_report, write_report
 
     require_replaceable(Path(output), is_report, "report")
     write_report(loaded, Path(output), Path(png) if png else None)
@@ -166,7 +174,10 @@ def report(runs: Location | Sequence[Location], output: Location = "report.html"
 
 
 def evaluate(model: Location, **options: Any) -> dict[str, Any]:
-    """What `tokenmill eval` writes to its file. The options are the keys of a recipe's `evaluation`."""
+    """What `tokenmill eval` writes to its file.
+
+    The options are the keys of a recipe's `evaluation`.
+    """
     from tokenmill.eval import run
 
     return run.evaluate(str(model), schema.convert(Request, options, "evaluation"))
@@ -175,7 +186,10 @@ def evaluate(model: Location, **options: Any) -> dict[str, Any]:
 def export(
     model: Location, to: str, output: Location, scores: Sequence[Location] = (), license: str | None = None
 ) -> float:
-    """Write a model as `hub`, `stock` or `gguf`. Gives how far the export's logits are from the source's."""
+    """Write a model as `hub`, `stock` or `gguf`.
+
+    Gives how far the export's logits are from the source's.
+    """
     from tokenmill.release.scores import read_scores
 
     if to not in ("hub", "stock", "gguf"):
@@ -195,7 +209,10 @@ def quantize(
     group_size: int | None = None,
     calibration_tokens: int | None = None,
 ) -> dict[str, Any]:
-    """Write a model in 8 or 4 bits. Gives what that costs, as `tokenmill quantize --json` prints it."""
+    """Write a model in 8 or 4 bits.
+
+    Gives what that costs, as `tokenmill quantize --json` prints it.
+    """
     if bits not in (8, 4):
         raise InputError(f"--bits is {bits}. Use 8 or 4.")
     require_vacant(Path(output))
@@ -208,18 +225,26 @@ def quantize(
 
 
 def register_optimizer(name: str, optimizer: type, moments: int = 1) -> None:
-    """For `optimizer.name`. It is a subclass of `MatrixOptimizer`, which keeps `moments` tensors for each matrix."""
+    """For `optimizer.name`.
+
+    It is a subclass of `MatrixOptimizer`, which keeps `moments` tensors for each matrix.
+    """
     from tokenmill.train.matrix_optimizer import MatrixHook
 
     _require_subclass(optimizer, MatrixHook, "tokenmill.train.matrix_optimizer.MatrixOptimizer")
     if moments not in (1, 2):
-        raise InputError(f"The optimizer {name} asks for {moments} moments. A checkpoint holds 1 or 2.")
+        raise InputError((
+            f"The optimizer {name} asks for {moments} moments. A checkpoint holds 1 or 2."
+        ))
     key = _free_name(name, "optimizer", choices.BUILT_IN_OPTIMIZERS)
     choices.OPTIMIZERS[key] = choices.OptimizerKind(optimizer.__name__, optimizer, moments)
 
 
 def register_engine(name: str, engine: type) -> None:
-    """For `engine`. It is a subclass of `Engine`, whose memory is estimated as that of whole replicas."""
+    """For `engine`.
+
+    It is a subclass of `Engine`, whose memory is estimated as that of whole replicas.
+    """
     from tokenmill.train.engines import Engine
 
     _require_subclass(engine, Engine, "tokenmill.train.engines.Engine")
@@ -228,7 +253,8 @@ def register_engine(name: str, engine: type) -> None:
 
 
 def register_format(name: str, read: "ShardReader", suffixes: str | Sequence[str]) -> None:
-    """`read` gets a path and its first bytes, and gives a `Shard`, or None for a file of another kind.
+    """`read` gets a path and its first bytes, and gives a `Shard`, or None for a file of another
+    kind.
 
     Files in a folder are found by their `suffixes`.
     """
@@ -239,20 +265,31 @@ def register_format(name: str, read: "ShardReader", suffixes: str | Sequence[str
 
 
 def register_callback(callback: Callback) -> None:
-    """From a plug-in, it is for the recipes that name that. From elsewhere, it is for every run of this process."""
+    """From a plug-in, it is for the recipes that name that.
+
+    From elsewhere, it is for every run of this process.
+    """
     if not isinstance(callback, Callback):
-        raise InputError(f"{callback!r} is no callback. Pass an instance of a subclass of tokenmill.api.Callback.")
+        raise InputError((
+            f"{callback!r} is no callback. Pass an instance of a subclass of "
+            "tokenmill.api.Callback."
+        ))
     plugin = plugins.importing[-1] if plugins.importing else None
     callbacks.REGISTERED.append((callback, plugin))
 
 
 def _require_subclass(given: Any, base: type, base_name: str) -> None:
     if not (isinstance(given, type) and issubclass(given, base)):
-        raise InputError(f"{given!r} cannot be registered. Pass a subclass of {base_name}, not an instance.")
+        raise InputError((
+            f"{given!r} cannot be registered. Pass a subclass of {base_name}, not an instance."
+        ))
 
 
 def _free_name(name: str, kind: str, built_in: Sequence[str]) -> str:
-    """A recipe's names are read in lower case. A stored run must find under a built-in name what it trained with."""
+    """A recipe's names are read in lower case.
+
+    A stored run must find under a built-in name what it trained with.
+    """
     key = name.strip().lower()
     if key in built_in:
         raise InputError(f"tokenmill has its own {kind} named {key}. Choose another name.")

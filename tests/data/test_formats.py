@@ -73,7 +73,8 @@ def test_files_of_the_real_tools(samples, command, path, kind, indexed):
     assert hashlib.sha256(tokens.tobytes()).hexdigest() == expected["sha256"]
     status, printed, _ = command("data", "inspect", samples / path, "--json")
     facts = {"format": kind, "tokens": expected["tokens"], "max_token": expected["max_token"]}
-    assert status == 0 and json.loads(printed).items() >= (facts | {"documents": 100 if indexed else None}).items()
+    assert status == 0
+    assert json.loads(printed).items() >= (facts | {"documents": 100 if indexed else None}).items()
     if indexed:
         starts = TokenStream(scan(str(samples / path))).document_starts(0, len(tokens))
         assert starts == [0, *(np.flatnonzero(tokens == 50256)[:-1] + 1)]
@@ -231,7 +232,9 @@ def test_a_cut_for_the_speedrun_is_exact_or_leaves_nothing(tmp_path, command):
         write_llmc(tmp_path / f"train_{number}.bin", np.arange(100) + number * 100)
     convert = ["data", "convert", tmp_path / "train_*.bin", "--to", "llmc", "--output", tmp_path / "out" / "cut.bin"]
     status, _, error = command(*convert, "--max-tokens", 301)
-    assert status == 2 and "300" in error and not (tmp_path / "out").exists()
+    assert status == 2
+    assert "300" in error
+    assert not (tmp_path / "out").exists()
     assert command(*convert, "--max-tokens", 250)[0] == 0
     expected = write_llmc(tmp_path / "expected", [*range(100, 300), *range(1000, 1050)]).read_bytes()
     assert command(*convert)[0] == 2, "nothing is overwritten"
@@ -251,10 +254,14 @@ def test_wide_ids_survive_a_conversion(tmp_path, command, to):
 
 def test_inspect_shows_a_packed_folder_with_its_text(packed, documents, command, tmp_path):
     status, printed, _ = command("data", "inspect", packed)
-    assert status == 0 and "megatron" in printed and documents[0][:40] in printed
+    assert status == 0
+    assert "megatron" in printed
+    assert documents[0][:40] in printed
     os.truncate(next(shutil.copytree(packed, tmp_path / "cut").rglob("train*.bin")), 100)
     status, _, error = command("data", "inspect", tmp_path / "cut")
-    assert status == 2 and "train-00000.bin" in error and "cut short" in error
+    assert status == 2
+    assert "train-00000.bin" in error
+    assert "cut short" in error
 
 
 @pytest.mark.parametrize("last", [0, 1])

@@ -60,7 +60,8 @@ def test_the_shuffle_mixes_and_blocks_keep_runs():
     full = np.array([permute(index, 10_000, "key") for index in range(10_000)])
     assert abs(np.corrcoef(full, np.arange(10_000))[0, 1]) < 0.04 > abs(np.corrcoef(full[1:], full[:-1])[0, 1])
     runs = np.array([shuffled(index, 6400, "block", "key") for index in range(6400)]).reshape(-1, RUN_LENGTH)
-    assert (np.diff(runs) == 1).all() and (np.diff(runs[:, 0]) < 0).sum() > 30
+    assert (np.diff(runs) == 1).all()
+    assert (np.diff(runs[:, 0]) < 0).sum() > 30
 
 
 def test_the_order_of_version_one_never_changes():
@@ -188,7 +189,8 @@ def test_a_cut_run_anneals_and_plan_and_inspect_tell_the_truth(tmp_path, shard, 
     )
     run(values | {"checkpoint": {"pause_at_step": 4}})
     folder = run(values)
-    assert progress(folder)["step"] == 9 and metrics(folder, "lr")[-1] < 1.5e-3
+    assert progress(folder)["step"] == 9
+    assert metrics(folder, "lr")[-1] < 1.5e-3
 
     planned = json.loads(command("plan", folder / "recipe.yaml", "--json")[1])
     assert (planned["steps"], planned["sources"]["small"]) == (
@@ -197,7 +199,8 @@ def test_a_cut_run_anneals_and_plan_and_inspect_tell_the_truth(tmp_path, shard, 
     )
     shown = json.loads(command("data", "inspect", folder, "--step", 6, "--json")[1])["sources"]
     rows = sorted((row for rows in shown.values() for row in rows), key=lambda row: row["row"])
-    assert [row["tokens"][:16] for row in rows] == seen[5].tolist() and len(shown["small"]) == 4
+    assert [row["tokens"][:16] for row in rows] == seen[5].tolist()
+    assert len(shown["small"]) == 4
 
     values["data"]["train"] = [{"path": str(shard), "weight": 1}, {"path": str(small), "weight": 1, "max_epochs": 2}]
     assert progress(run(values))["step"] == 19

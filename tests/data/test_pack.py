@@ -107,7 +107,8 @@ def test_tables_and_datasets(tmp_path, packing, encode, kind, monkeypatch):
         (source / "b.jsonl").write_text(lines(column="content"))
         source = f"{source}?subset=b"
     status, _, error = packing(source, *flags)
-    assert status == 2 and "--column" in error
+    assert status == 2
+    assert "--column" in error
     assert packing(source, *flags, "--column", "content")[0] == 0
     assert tokens_of(tmp_path / "out") == encode(TEXTS)
 
@@ -126,7 +127,9 @@ def test_a_long_document_is_read_in_pieces_with_the_same_tokens(tmp_path, packin
 def test_a_broken_record_is_named_and_skipped_only_on_request(tmp_path, packing, encode, broken):
     (tmp_path / "a.jsonl").write_bytes(lines(TEXTS[:2]).encode() + broken + b"\n" + lines(TEXTS[2:]).encode())
     status, _, error = packing(tmp_path / "a.jsonl")
-    assert status == 2 and "a.jsonl, line 3" in error and "--skip-broken" in error
+    assert status == 2
+    assert "a.jsonl, line 3" in error
+    assert "--skip-broken" in error
     assert "1 broken skipped" in packing(tmp_path / "a.jsonl", "--skip-broken")[1]
     assert tokens_of(tmp_path / "out") == encode(TEXTS)
 
@@ -135,7 +138,8 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(tmp_path, packing,
 def test_an_archive_that_is_cut_short_is_refused(tmp_path, packing, text_file, suffix, compress):
     (tmp_path / f"a.txt.{suffix}").write_bytes(compress(text_file.read_bytes() * 3)[:-20])
     status, _, error = packing(tmp_path / f"a.txt.{suffix}")
-    assert status == 2 and f"a.txt.{suffix}" in error
+    assert status == 2
+    assert f"a.txt.{suffix}" in error
 
 
 def test_max_tokens_are_shared_by_weight_and_the_folder_is_that_blend(tmp_path, packing, text_file, documents):
@@ -150,7 +154,8 @@ def test_max_tokens_are_shared_by_weight_and_the_folder_is_that_blend(tmp_path, 
 def test_held_out_documents_are_whole_and_validated_on(tmp_path, packed, documents, tokenizer_folder):
     decode = load_tokenizer(tokenizer_folder).decode
     train, valid = (decode(np.array(tokens_of(packed, side))).split("<|endoftext|>")[:-1] for side in (False, True))
-    assert sorted(train + valid) == sorted(documents) and not set(train) & set(valid)
+    assert sorted(train + valid) == sorted(documents)
+    assert not set(train) & set(valid)
     assert 0.02 < len(valid) / len(documents) < 0.1
     assert metrics(run(toy(tmp_path / "run", packed, model=TINY)), "valid_tokens") == [len(tokens_of(packed, True)) - 1]
 
@@ -242,7 +247,8 @@ def test_a_dataset_that_was_saved_anew_is_not_taken_for_packed(tmp_path, packing
     shutil.rmtree(saved)
     datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(saved)
     status, _, error = packing(saved)
-    assert status == 2 and "changed since" in error
+    assert status == 2
+    assert "changed since" in error
 
 
 def test_held_out_files_among_the_text_are_refused_and_an_idle_split_is_noted(tmp_path, packing):
@@ -253,4 +259,5 @@ def test_held_out_files_among_the_text_are_refused_and_an_idle_split_is_noted(tm
     assert status == 2
     assert "both training and held-out" in error
     notes = packing(folder / "train.jsonl", "--split", "train")[2]
-    assert "only within a dataset" in notes and "held-out" not in notes
+    assert "only within a dataset" in notes
+    assert "held-out" not in notes

@@ -123,12 +123,14 @@ def assert_nearest(store, embed, use, database, owners):
         own = set(owners[start : start + seq_len + 1])
         allowed = [row for row, (number, _) in enumerate(candidates) if number not in own]
         found = store.neighbors(stream, seq_len, start, STORED)
-        assert found.shape == (seq_len // CHUNK, STORED, 2 * CHUNK) and found.dtype == np.int64
+        assert found.shape == (seq_len // CHUNK, STORED, 2 * CHUNK)
+        assert found.dtype == np.int64
         for at, neighbors in zip(range(start, start + seq_len, CHUNK), found, strict=False):
             query = tokens[at : at + CHUNK]
             distances = np.sort(((keys[allowed] - embed(query)) ** 2).sum(1))[: STORED if len(query) == CHUNK else 0]
             real, missing = neighbors[: len(distances)].tolist(), neighbors[len(distances) :]
-            assert (missing == -1).all() and all(row in [candidates[i][1] for i in allowed] for row in real)
+            assert (missing == -1).all()
+            assert all(row in [candidates[i][1] for i in allowed] for row in real)
             assert [((embed(row[:CHUNK]) - embed(query)) ** 2).sum() for row in real] == pytest.approx(
                 distances, abs=1e-5
             )
@@ -235,7 +237,8 @@ def test_overlap_is_the_longest_shared_run(built):
 
 def test_random_neighbours_are_passages_of_the_database(built):
     drawn = built[1].random_neighbors(500, 4, np.random.default_rng(0))
-    assert drawn.shape == (500, 4, 2 * CHUNK) and drawn.dtype == np.int64
+    assert drawn.shape == (500, 4, 2 * CHUNK)
+    assert drawn.dtype == np.int64
     assert set(map(tuple, drawn.reshape(2000, -1).tolist())) == {tuple(row) for _, row in passages(DOCUMENTS[:48])}
     assert built[1].random_neighbors((2, 3), 1, np.random.default_rng(0)).shape == (2, 3, 1, 2 * CHUNK)
 
@@ -267,15 +270,18 @@ def test_live_search_needs_only_the_store(values, tools, embed, tmp_path):
         expected = sorted(((embed(passage[:CHUNK]) - embed(query)) ** 2).sum() for _, passage in candidates)
         assert distances.tolist() == pytest.approx([*expected, np.inf], abs=1e-5)
         assert sorted(zip(documents.tolist(), tokens.tolist(), strict=True))[1:] == sorted(candidates)
-        assert documents[-1] == -1 and (tokens[-1] == -1).all()
-    assert found.tokens[0, 0].tolist() == DOCUMENTS[0][: 2 * CHUNK] and found.documents[0, 0] == 0
+        assert documents[-1] == -1
+        assert (tokens[-1] == -1).all()
+    assert found.tokens[0, 0].tolist() == DOCUMENTS[0][: 2 * CHUNK]
+    assert found.documents[0, 0] == 0
     assert searcher.search(np.empty((0, CHUNK), int), 2).tokens.shape == (0, 2, 2 * CHUNK)
 
 
 def test_a_store_is_read_without_torch_or_faiss(built):
     code = "import sys; from tokenmill.data.retrieval import Store; Store.open(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, built[1].folder], text=True).split()
-    assert "numpy" in loaded and not {"torch", "faiss", "transformers"} & set(loaded)
+    assert "numpy" in loaded
+    assert not {"torch", "faiss", "transformers"} & set(loaded)
 
 
 def test_a_run_may_change_its_seed_budget_batch_and_files(built, values, tmp_path):
@@ -321,7 +327,8 @@ def test_a_second_build_changes_nothing_and_another_is_refused(built, command, t
     file, stamps = recipe_file(recipe), lambda: {path: path.stat().st_mtime_ns for path in store.folder.rglob("*")}
     before = stamps()
     status, _, said = command("retro", "build", file, "seed=7", "retrieval.neighbors=1")
-    assert status == 0 and "finished already" in said
+    assert status == 0
+    assert "finished already" in said
     for override, cause in [
         ("data.split=70,30,0", "other data"),
         ("data.seq_len=32", "data.seq_len"),
@@ -331,8 +338,10 @@ def test_a_second_build_changes_nothing_and_another_is_refused(built, command, t
         (f"retrieval.store={tmp_path}", "holds something else"),
     ]:
         status, _, said = command("retro", "build", file, override)
-        assert status == 2 and cause in said
-    assert stamps() == before and [path.name for path in tmp_path.iterdir()] == ["other"]
+        assert status == 2
+        assert cause in said
+    assert stamps() == before
+    assert [path.name for path in tmp_path.iterdir()] == ["other"]
 
 
 def test_bad_input_is_refused_before_embedding_and_leaves_the_folder_free(values, command, tmp_path, monkeypatch):
@@ -358,7 +367,8 @@ def test_bad_input_is_refused_before_embedding_and_leaves_the_folder_free(values
     with FileLock(tmp_path / "store" / ".lock"):
         assert "Another process is building" in command("retro", "build", file)[2]
     status, _, said = command("retro", "build", file)
-    assert status == 0 and "chunks per second" in said
+    assert status == 0
+    assert "chunks per second" in said
 
 
 def test_a_build_stopped_at_any_file_resumes_to_the_same_store(values, tmp_path, monkeypatch):
@@ -386,7 +396,9 @@ def test_a_build_stopped_at_any_file_resumes_to_the_same_store(values, tmp_path,
         build(recipe | {"retrieval": recipe["retrieval"] | {"store": str(state)}})
         assert files_of(state) == expected
         work.append(sum(embedded))
-    assert work == sorted(work, reverse=True) and len(set(work)) > 5 and work[-1] == 0
+    assert work == sorted(work, reverse=True)
+    assert len(set(work)) > 5
+    assert work[-1] == 0
 
 
 def test_two_processes_build_what_one_does(values, tmp_path):
@@ -407,7 +419,8 @@ def test_a_large_corpus_gets_an_approximate_index_that_finds_most_neighbours(val
     monkeypatch.setattr("tokenmill.data.retrieval.factory.EXACT_UP_TO", 100)
     recipe, exact = values(tmp_path, data__split="80,20,0"), built[1]
     store, stream = build(recipe), opened(recipe)[0][0][0]
-    assert exact.manifest.factory == "Flat" and store.manifest.factory.startswith("IVF")
+    assert exact.manifest.factory == "Flat"
+    assert store.manifest.factory.startswith("IVF")
     ours, best = (
         np.concatenate([each.neighbor_chunks(stream, SEQ_LEN, at, STORED) for at in range(0, len(stream), SEQ_LEN)])
         for each in (store, exact)
@@ -426,9 +439,11 @@ def test_inspect_shows_a_sample_beside_its_neighbours(built, command):
             (number, tuple(passage)) for number, passage in passages(DOCUMENTS)
         }
     text = command("retro", "inspect", file, "retrieval.neighbors=3", "--sample", 0)[1]
-    assert " ".join(f"w{token}" for token in DOCUMENTS[0][:CHUNK]) in text and text.count("From document") == 12
+    assert " ".join(f"w{token}" for token in DOCUMENTS[0][:CHUNK]) in text
+    assert text.count("From document") == 12
     status, _, said = command("retro", "inspect", file, "--sample", sample + 1)
-    assert status == 2 and f"There are {sample + 1} training samples" in said
+    assert status == 2
+    assert f"There are {sample + 1} training samples" in said
 
 
 def test_a_packed_folder_brings_its_tokenizer_and_held_out_part(packed, documents, tmp_path):
@@ -437,7 +452,8 @@ def test_a_packed_folder_brings_its_tokenizer_and_held_out_part(packed, document
     store, ((train, valid), tokenizer) = build(recipe), opened(recipe)
     store.check([train, valid], tokenizer, 64, 10)
     (source,) = json.loads((packed / "manifest.json").read_text())["sources"].values()
-    assert store.manifest.documents == source["documents"] and len(valid[0]) == source["valid_tokens"]
+    assert store.manifest.documents == source["documents"]
+    assert len(valid[0]) == source["valid_tokens"]
     assert (store.neighbors(valid[0], 128, 0, 10)[..., 0] >= 0).all()
 
 
@@ -447,7 +463,9 @@ def test_the_benchmark_measures_a_build_and_recall(tmp_path, tokenizer_folder, d
     script = runpy.run_path(str(ROOT / "scripts/benchmarks/retrieval.py"))
     script["write_corpus"](tmp_path / "data", documents, load_tokenizer(tokenizer_folder), 200 * 64)
     row = script["measure"](tmp_path / "data", tokenizer_folder, str(write_encoder(tmp_path / "encoder", documents)))
-    assert 0.8 < row["recall"] <= 1 and row["chunks"] >= 200 and "chunks/s" in script["describe"](row)
+    assert 0.8 < row["recall"] <= 1
+    assert row["chunks"] >= 200
+    assert "chunks/s" in script["describe"](row)
 
 
 @pytest.mark.parametrize("factory", ["IVF64,SQ8", "HNSW4"])

@@ -76,9 +76,11 @@ def test_a_suite_gives_lm_evals_own_scores_and_their_average(own_run, data, scor
         for name in found.keys() - {"perplexity_stderr"}:
             assert found[name] == pytest.approx(theirs["results"][task][f"{name},none"], rel=1e-4), (task, name)
     counted = [ours["results"][task][name] for task, name in SUITES["csr"].items()]
-    assert len(counted) == 7 and ours["averages"]["csr"]["average"] == pytest.approx(statistics.mean(counted))
+    assert len(counted) == 7
+    assert ours["averages"]["csr"]["average"] == pytest.approx(statistics.mean(counted))
     assert (ours["context_length"], ours["versions"]["lm_eval"], ours["step"]) == (100, lm_eval.__version__, 60)
-    assert "±" in ours["printed"] and "csr" in ours["printed"]
+    assert "±" in ours["printed"]
+    assert "csr" in ours["printed"]
     assert len(list((own_run / "evaluations").iterdir())) == 1
 
 
@@ -87,7 +89,8 @@ def test_the_recall_suite_scores_containment(own_run, data, scores):
 
     found = scores(own_run, "--suite", "recall", "--data", data, "--limit", 4)
     assert all(each.keys() == {"contains", "contains_stderr"} for each in found["results"].values())
-    assert found["results"].keys() == SUITES["recall"].keys() and "recall" in found["averages"]
+    assert found["results"].keys() == SUITES["recall"].keys()
+    assert "recall" in found["averages"]
     row = {"context": "[DOC] [TLE] Ann (b) ran. Who (b) is", "question": "who (b) is", "answers": ["x", "Ann"]}
     assert cloze.prompt(row) == "Ann (b) ran. who (b) is"
     assert [cloze.contains(row, [answer])["contains"] for answer in (" aNN.", "Bob")] == [1, 0]
@@ -96,7 +99,8 @@ def test_the_recall_suite_scores_containment(own_run, data, scores):
 def test_an_answer_longer_than_the_context_is_scored_and_cut_prompts_are_counted(own_run, data, scores):
     found = scores(own_run, "--tasks", "piqa", "--data", data, "--context", 8)
     cut = found["details"]["piqa"]["prompts_cut"]
-    assert 0 < cut <= 12 and f"{cut} prompts lost their start" in found["errors"]
+    assert 0 < cut <= 12
+    assert f"{cut} prompts lost their start" in found["errors"]
     assert found["averages"] == {}
 
 
@@ -129,7 +133,8 @@ def test_missing_data_is_named_at_once_and_nothing_is_scored(command, data, tmp_
     partial = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("hellaswag*", "boolq*"))
     status, printed, errors = command("eval", "no-model", "--suite", "csr", "--data", partial)
     assert (status, printed) == (2, "")
-    assert "hellaswag.jsonl[.gz], boolq.jsonl[.gz]" in errors and "data fetch --suite csr" in errors
+    assert "hellaswag.jsonl[.gz], boolq.jsonl[.gz]" in errors
+    assert "data fetch --suite csr" in errors
     assert "ruler/essays.json" in command("eval", "no-model", "--suite", "ruler", "--data", partial)[2]
 
 
@@ -139,7 +144,8 @@ def test_missing_data_is_named_at_once_and_nothing_is_scored(command, data, tmp_
 def test_bad_rows_are_refused(command, trained, tmp_path, content, message):
     (tmp_path / "piqa.jsonl").write_text(content)
     status, _, errors = command("eval", trained, "--tasks", "piqa", "--data", tmp_path)
-    assert status == 2 and message in errors
+    assert status == 2
+    assert message in errors
 
 
 def test_without_a_network_it_does_not_hang(command, trained, tmp_path, monkeypatch):
@@ -149,9 +155,11 @@ def test_without_a_network_it_does_not_hang(command, trained, tmp_path, monkeypa
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
     status, _, errors = command("eval", trained, "--tasks", "piqa,boolq")
-    assert status == 2 and all(word in errors for word in ("piqa:", "boolq:", "--data"))
+    assert status == 2
+    assert all(word in errors for word in ("piqa:", "boolq:", "--data"))
     status, _, errors = command("data", "fetch", "--tasks", "piqa,boolq", "--output", tmp_path / "data")
-    assert status == 2 and all(word in errors for word in ("piqa:", "boolq:", "not fetched"))
+    assert status == 2
+    assert all(word in errors for word in ("piqa:", "boolq:", "not fetched"))
 
 
 def test_fetch_writes_the_rows_that_eval_reads(command, data, tmp_path, monkeypatch):
@@ -229,9 +237,11 @@ def test_ruler_has_57_cells_and_refuses_rows_that_cannot_fit(own_run, command, s
 
     assert sum(len(ruler.lengths_of(Request(), task)) for task in SUITES["ruler"]) == 57
     status, _, errors = command("eval", own_run, "--tasks", "ruler_vt", "--lengths", 512, "--limit", 1)
-    assert status == 2 and "no rows of 512 tokens" in errors
+    assert status == 2
+    assert "no rows of 512 tokens" in errors
     found = scores(own_run, "--tasks", "niah_single_1", "--lengths", 512, "--limit", 2)
-    assert found["results"]["niah_single_1"]["all_512"] == 0 and found["details"]["niah_single_1"]["examples"] == 2
+    assert found["results"]["niah_single_1"]["all_512"] == 0
+    assert found["details"]["niah_single_1"]["examples"] == 2
 
 
 def test_a_recipes_evaluation_reaches_metrics_and_card_and_a_failing_one_costs_nothing(
@@ -247,10 +257,12 @@ def test_a_recipes_evaluation_reaches_metrics_and_card_and_a_failing_one_costs_n
 
     monkeypatch.setattr(evaluations, "_output_of", fail_at_step_8)
     folder = run(toy(tmp_path / "run", packed, **settings))
-    assert metrics(folder, "step") == [1, 4, 5, 8, 10] and progress(folder)["status"] == "finished"
+    assert metrics(folder, "step") == [1, 4, 5, 8, 10]
+    assert progress(folder)["status"] == "finished"
     assert [record["step"] for record in metrics(folder) if "eval/perplexity/loss" in record] == [4, 10]
     assert "step-00000008 failed, and the run goes on: it ran out of time" in (folder / "train.log").read_text()
     assert f"{metrics(folder, 'eval/perplexity/loss')[-1]:.4f}" in (folder / "final" / "README.md").read_text()
 
     folder = run(toy(tmp_path / "other", packed, model=TINY, evaluation={"suite": "csr", "data": tmp_path}))
-    assert progress(folder)["status"] == "finished" and (folder / "train.log").read_text().count("piqa.jsonl") == 2
+    assert progress(folder)["status"] == "finished"
+    assert (folder / "train.log").read_text().count("piqa.jsonl") == 2

@@ -89,7 +89,8 @@ def test_perplexity_of_packed_tokens_is_the_runs_validation(own_run, packed, tmp
     assert found["loss"] == pytest.approx(metrics(own_run, "valid_loss")[-1], rel=1e-5)
     assert found["bits_per_byte"] == pytest.approx(metrics(own_run, "valid_bits_per_byte")[-1], rel=1e-5)
     status, _, errors = command("eval", own_run, "--tokens", write_llmc(tmp_path / "other.bin", [1, 2, 505]))
-    assert status == 2 and "505" in errors
+    assert status == 2
+    assert "505" in errors
 
 
 def test_the_first_windows_of_a_blend_come_from_all_its_sources(trained, tokenizer_folder, tmp_path, command):
@@ -99,7 +100,8 @@ def test_the_first_windows_of_a_blend_come_from_all_its_sources(trained, tokeniz
     first, second, *_ = (
         scored.tokenizer.backend.decode(window.ids) for window in token_windows(scored, str(tmp_path / "blend"))
     )
-    assert "def" in first and "return" in second
+    assert "def" in first
+    assert "return" in second
 
 
 def test_longppl_pools_the_tokens_that_need_the_long_context(own_run, documents, monkeypatch):
@@ -124,7 +126,8 @@ def test_longppl_pools_the_tokens_that_need_the_long_context(own_run, documents,
 
 def test_longppl_says_so_when_no_token_needs_the_long_context(own_run, text_file, command):
     status, _, errors = command("eval", own_run, "--text", text_file, "--reference", own_run, "--limit", 2)
-    assert status == 2 and "marks no token" in errors
+    assert status == 2
+    assert "marks no token" in errors
 
 
 def test_passkey_tells_a_model_that_sees_only_so_far(own_run, monkeypatch):

@@ -71,7 +71,13 @@ def examples(tmp_path_factory, shard):
     (folder / "tokens" / "a.tok").write_bytes(b"TOK1" + shard.read_bytes()[1024:])
 
     meeting = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    launch = [PROGRAMS / "accelerate", "launch", "--config_file", ROOT / "accelerate_configs" / "cpu-ddp.yaml", *meeting]
+    launch = [
+        PROGRAMS / "accelerate",
+        "launch",
+        "--config_file",
+        ROOT / "accelerate_configs" / "cpu-ddp.yaml",
+        *meeting,
+    ]
     first = shell(folder, *launch, "-m", "tokenmill.train.pretrain", "ideas.yaml", "checkpoint.pause_at_step=10")
     assert first.returncode == 0, first.stdout + first.stderr
     last = shell(folder, PROGRAMS / "tokenmill", "train", "ideas.yaml")

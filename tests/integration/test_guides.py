@@ -52,7 +52,8 @@ def test_a_guides_quick_commands_run_without_noise(guide, tmp_path, request):
         stderr=subprocess.STDOUT,
     )
     print(done.stdout)
-    assert done.returncode == 0 and re.search(r"^(perplexity +loss|Loss) ", done.stdout, re.MULTILINE)
+    assert done.returncode == 0
+    assert re.search(r"^(perplexity +loss|Loss) ", done.stdout, re.MULTILINE)
     assert not re.findall(r"^.*(?:\w+Warning|Traceback|\[transformers\]|it/s\]).*", done.stdout, re.MULTILINE)
 
 

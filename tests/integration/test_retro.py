@@ -124,9 +124,11 @@ def test_the_scores_are_the_trainers_and_the_plain_models(case, command):
     assert scores["loss"]["none"] == pytest.approx(plain["results"]["perplexity"]["loss"], rel=1e-5)
     assert len(set(scores["loss"].values())) == 4
     counts = [row["tokens"] for row in scores["by_overlap"]]
-    assert counts == sorted(counts) and counts[0] < counts[-1] == 12 * 15 + 7  # whole chunks, less each row's first
+    assert counts == sorted(counts)
+    assert counts[0] < counts[-1] == 12 * 15 + 7
     more = json.loads(command("retro", "eval", recipe, "retrieval.neighbors=5", "--json")[1])
-    assert more["loss"]["true"] != scores["loss"]["true"] and more["loss"]["none"] == scores["loss"]["none"]
+    assert more["loss"]["true"] != scores["loss"]["true"]
+    assert more["loss"]["none"] == scores["loss"]["none"]
     assert "no retrieval layers" in command("retro", "eval", recipe, "--model", base)[2]
 
 
@@ -150,7 +152,8 @@ def test_live_retrieval_keeps_its_cache_and_equals_a_full_pass(case, prompt):
 def test_generate_finds_the_runs_store_and_shows_its_passages(case, command, tmp_path):
     prompt = ["--prompt", "w1 w2 w3 w5 w6", "--max-new-tokens", 2, "--show-passages"]
     status, output, _ = command("generate", case.root / "retro", *prompt)
-    assert status == 0 and output.count("After token 4, from document") == 2
+    assert status == 0
+    assert output.count("After token 4, from document") == 2
     assert command("export", case.root / "retro", "--to", "hub", "--output", tmp_path / "hub")[0] == 0
     assert tensors(tmp_path / "hub").keys() == tensors(case.root / "retro" / "final").keys()
     assert "--store" in command("generate", tmp_path / "hub", *prompt)[2]
@@ -172,7 +175,8 @@ def test_a_second_source_and_a_stage_with_longer_rows_read_their_own_neighbors(c
     loss = TokenmillForCausalLM.from_pretrained(checkpoint_at(folder, 3))(
         rows, labels=rows, neighbor_ids=neighbors
     ).loss
-    assert len(dict(windows)) == 2 and loss.item() == pytest.approx(metrics(folder, "loss")[-1], rel=1e-6)
+    assert len(dict(windows)) == 2
+    assert loss.item() == pytest.approx(metrics(folder, "loss")[-1], rel=1e-6)
 
 
 def test_a_run_says_that_its_store_has_changed_or_gone(case, command):
@@ -183,7 +187,8 @@ def test_a_run_says_that_its_store_has_changed_or_gone(case, command):
     assert "from memory" in command("generate", folder, "--max-new-tokens", 1)[2]
     retro.build(recipe_from(values | {"retrieval": values["retrieval"] | {"index": "SQ8"}}))
     log = (run(values) / "train.log").read_text()
-    assert "is not the store that this run has read" in log and "retrieval.index has no effect" in log
+    assert "is not the store that this run has read" in log
+    assert "retrieval.index has no effect" in log
     assert "The store is not included" in (folder / "final" / "README.md").read_text()
 
 

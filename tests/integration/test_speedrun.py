@@ -45,7 +45,8 @@ def test_speedrun_trains_at_toy_size_and_validates_on_the_first_tokens(tmp_path,
     changes += ["tokenizer=null", "schedule.window_warmup_steps=8", "log={every_steps: 1, trackers: []}"]
     train(load_recipe("speedrun", [f"output={tmp_path}", *changes]))
     assert metrics(tmp_path, "window") == [2, 2, 4, 6, 8, 10, 12, 14]
-    assert metrics(tmp_path, "loss")[0] == pytest.approx(np.log(64)) and metrics(tmp_path, "loss")[-1] < 4
+    assert metrics(tmp_path, "loss")[0] == pytest.approx(np.log(64))
+    assert metrics(tmp_path, "loss")[-1] < 4
 
     final = TokenmillForCausalLM.from_pretrained(tmp_path / "final")
     rows = torch.from_numpy(np.fromfile(shard, "<u2", 161, offset=1024).astype(np.int64)).unfold(0, 33, 32)
@@ -110,7 +111,8 @@ def test_a_ramp_grows_as_megatrons_reads_nothing_twice_and_resumes(tmp_path, sha
     for _ in range(10):
         expected.append(min(8, 2 + 2 * int(samples / (20 / 3))))
         samples += expected[-1]
-    assert metrics(unbroken, "batch_size") == expected and metrics(unbroken, "tokens")[-1] == 16 * samples
+    assert metrics(unbroken, "batch_size") == expected
+    assert metrics(unbroken, "tokens")[-1] == 16 * samples
     assert metrics(unbroken, "lr")[1] == pytest.approx(1e-2 * 2 / 16), "a step of the warm-up is a whole batch"
     windows = [window for step in range(1, 11) for window in Order.load(unbroken).windows(step)]
     assert len(set(windows)) == samples

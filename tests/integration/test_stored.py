@@ -39,7 +39,9 @@ def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command, monkey
     request = Order.load(folder).request
     run(expected["recipe"])
     log = (folder / "train.log").read_text()
-    assert log.count("Resuming at step 3") == 1 and "Note:" not in log and Order.load(folder).request == request
+    assert log.count("Resuming at step 3") == 1
+    assert "Note:" not in log
+    assert Order.load(folder).request == request
     for key, values in expected["metrics"].items():
         assert metrics(folder, key) == pytest.approx(values, rel=1e-4), key
     _, report = AutoModelForCausalLM.from_pretrained(checkpoint_at(folder, 3), output_loading_info=True)

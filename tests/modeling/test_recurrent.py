@@ -175,9 +175,11 @@ def test_decays_start_in_their_range_also_in_bf16():
     for name, parameter in model.named_parameters():
         for value in (parameter.float(), model.initial_value(name, parameter.shape, 0)):
             if name.endswith("A_log"):
-                assert 0.009 < value.exp().min() < 2 and 15 < value.exp().max() < 16.1
+                assert 0.009 < value.exp().min() < 2
+                assert 15 < value.exp().max() < 16.1
             if name.endswith("dt_bias"):
-                assert 0.0009 < softplus(value).min() < 0.002 and 0.05 < softplus(value).max() < 0.11
+                assert 0.0009 < softplus(value).min() < 0.002
+                assert 0.05 < softplus(value).max() < 0.11
 
 
 def as_the_trainer_runs_it(model, dtype):

@@ -147,7 +147,8 @@ def test_sampled_candidates_hold_the_targets_and_estimate_the_normaliser():
     draws = [sample_candidates(targets, 1000, 100, random) for _ in range(300)]
     for draw in draws:
         assert len(set(draw.ids)) == len(draw.ids) == 256
-        assert (draw.ids[draw.targets[:-1]] == targets[:-1]).all() and draw.targets[-1] == -100
+        assert (draw.ids[draw.targets[:-1]] == targets[:-1]).all()
+        assert draw.targets[-1] == -100
     estimates = [np.exp(logits[draw.ids] + draw.offsets).sum() for draw in draws]
     assert np.mean(estimates) == pytest.approx(np.exp(logits).sum(), rel=0.02)
 

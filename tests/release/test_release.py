@@ -54,14 +54,17 @@ def test_a_stock_export_is_the_same_function_without_padding_and_comes_back(kind
     model, ids = saved(**KINDS[kind]), random_ids(2, 128)
     folder = exported(command, tmp_path / "source", "stock", tmp_path / "stock")
     theirs = AutoModelForCausalLM.from_pretrained(folder)
-    assert theirs.config.model_type == kind and not list(folder.glob("*.py")) and "auto_map" not in theirs.config
+    assert theirs.config.model_type == kind
+    assert not list(folder.glob("*.py"))
+    assert "auto_map" not in theirs.config
     torch.testing.assert_close(theirs(ids).logits, model(ids).logits[..., :500], atol=1e-4, rtol=1e-4)
     assert (
         AutoTokenizer.from_pretrained(folder)(AWKWARD_TEXT).input_ids
         == load_tokenizer(tmp_path / "source").backend.encode(AWKWARD_TEXT).ids
     )
     back = AutoModelForCausalLM.from_pretrained(exported(command, folder, "hub", tmp_path / "hub"))
-    assert back.config.model_type == "tokenmill" and back(ids).logits.equal(model(ids).logits[..., :500])
+    assert back.config.model_type == "tokenmill"
+    assert back(ids).logits.equal(model(ids).logits[..., :500])
 
 
 @pytest.mark.parametrize("to", ["stock", "gguf"])
@@ -76,7 +79,9 @@ def test_an_export_that_changes_the_function_fails_and_leaves_nothing(to, traine
     else:
         monkeypatch.setattr("tokenmill.release.gguf_file._with_neighbouring_pairs", lambda weight, _: weight)
     status, _, errors = command("export", trained, "--to", to, "--output", tmp_path / "out" / "model")
-    assert status == 1 and "logits differ" in errors and not list((tmp_path / "out").iterdir())
+    assert status == 1
+    assert "logits differ" in errors
+    assert not list((tmp_path / "out").iterdir())
 
 
 def test_what_cannot_be_exact_is_refused_by_export_and_foreseen_by_plan(saved, command, tmp_path, packed):
@@ -84,9 +89,8 @@ def test_what_cannot_be_exact_is_refused_by_export_and_foreseen_by_plan(saved, c
     saved(**SPEEDRUN_STYLE)
     for to in ("stock", "gguf"):
         status, _, errors = command("export", tmp_path / "source", "--to", to, "--output", tmp_path / "out")
-        assert status == 2 and all(
-            name in errors for name in ("key_shift=true", "unet_shortcuts", "partial_rotary_factor=0.5")
-        )
+        assert status == 2
+        assert all(name in errors for name in ("key_shift=true", "unet_shortcuts", "partial_rotary_factor=0.5"))
     exported(command, tmp_path / "source", "hub", tmp_path / "out")
     before = contents(tmp_path / "out")
     assert command("export", tmp_path / "source", "--to", "hub", "--output", tmp_path / "out")[0] == 2
@@ -154,7 +158,9 @@ def test_push_uploads_the_export_and_a_bad_login_costs_nothing(trained, command,
         status, _, errors = command(
             "export", trained, "--to", "hub", "--output", tmp_path / "hub", "--push", "someone/tiny"
         )
-        assert status == 2 and "hf auth login" in errors and not (tmp_path / "hub").exists()
+        assert status == 2
+        assert "hf auth login" in errors
+        assert not (tmp_path / "hub").exists()
         monkeypatch.setenv("HF_TOKEN", "right")
         folder = exported(command, trained, "hub", tmp_path / "hub", "--push", "someone/tiny")
         hub.shutdown()
@@ -189,7 +195,8 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(kind, saved, trained, comm
     sure = int((best - second > 0.005).cumprod(0).sum())
     text = subprocess.run(["llama-simple", "-m", file, "-n", "16", prompt], capture_output=True, check=True).stdout
     wanted = tokenizer.decode(expected.sequences[0, : ids.shape[1] + sure].tolist()).rstrip("\ufffd")
-    assert sure > 1 and text.decode(errors="replace").startswith(wanted)
+    assert sure > 1
+    assert text.decode(errors="replace").startswith(wanted)
 
 
 def test_gptq_stays_on_its_grid_and_beats_rounding():
@@ -199,7 +206,8 @@ def test_gptq_stays_on_its_grid_and_beats_rounding():
     for covariance in (None, x.T @ x):
         rounded, grid = round_matrix(weight, covariance, 4, 32, False, torch.bfloat16)
         integers = rounded.view(24, 5, 32) / grid.scale + grid.zero
-        assert (integers - integers.round()).abs().max() < 1e-4 and -8.1 < integers.min() < integers.max() < 7.1
+        assert (integers - integers.round()).abs().max() < 1e-4
+        assert -8.1 < integers.min() < integers.max() < 7.1
         errors.append((x @ (rounded - weight).T).norm())
     assert errors[1] < 0.5 * errors[0]
 
@@ -237,4 +245,5 @@ def test_stock_weights_invert_each_other():
 def test_names_in_the_model_card_stay_text(tmp_path):
     write_card(tmp_path, Training("<script>*", 1, {}, {"a|b\n[c](d)": 1}), [])
     card = (tmp_path / "README.md").read_text()
-    assert "# &lt;script&gt;\\*" in card and "| a\\|b \\[c\\](d) | 1 |" in card
+    assert "# &lt;script&gt;\\*" in card
+    assert "| a\\|b \\[c\\](d) | 1 |" in card

@@ -60,9 +60,8 @@ def test_the_smoke_check_passes_and_can_fail(tmp_path, monkeypatch):
     from tokenmill.scripts import bld_smoke
 
     data = bld_smoke.make_data(tmp_path)
-    assert bld_smoke.check("kda", "bld", data, tmp_path / "a") and bld_smoke.check(
-        "gla", "vanilla", data, tmp_path / "b"
-    )
+    assert bld_smoke.check("kda", "bld", data, tmp_path / "a")
+    assert bld_smoke.check("gla", "vanilla", data, tmp_path / "b")
     assert not bld_smoke.check("gdn", "bld", [*data, "stages.0.freeze=[linear_attn]"], tmp_path / "c")
 
 
@@ -99,7 +98,8 @@ def test_the_script_packs_what_is_needed_and_keeps_the_batch_on_any_count(variab
     packed = [
         json.loads(file.read_text())["sources"]["dclm"]["tokens"] for file in sorted(root.glob("data/*/manifest.json"))
     ]
-    assert 2 * 16 * 16 < packed[0] < 1500 and 3 * 32 * 16 < packed[1] < 2600
+    assert 2 * 16 * 16 < packed[0] < 1500
+    assert 3 * 32 * 16 < packed[1] < 2600
     without_text = {name: value for name, value in os.environ.items() if not name.startswith("DCLM")}
     more = {"NPROC": "3", "MASTER_PORT": str(free_port()), "PYTHON": sys.executable}
     assert "2 processes train" in subprocess.check_output(script, env=without_text | more, text=True)

@@ -174,13 +174,22 @@ def test_the_newest_wheel_that_suits_is_installed_and_torch_is_kept(site, machin
     torch = machine.installed("torch")
 
     status, output = install("--dry-run")
-    assert status == 0 and "Would download" in output and not (site.downloads() or machine.cache.exists())
-    assert not (machine.installed() or machine.installed("einops"))
+    assert status == 0
+    assert "Would download" in output
+    assert not (site.downloads())
+    assert not (machine.cache.exists())
+    assert not (machine.installed())
+    assert not (machine.installed("einops"))
     status, output = install()
-    assert status == 0 and "2.8.3.post1 is installed, and imports" in output and "1.7.0 is installed, and" in output
-    assert HERE in machine.installed() and machine.installed("torch") == torch and len(machine.cached()) == 2
+    assert status == 0
+    assert "2.8.3.post1 is installed, and imports" in output
+    assert "1.7.0 is installed, and" in output
+    assert HERE in machine.installed()
+    assert machine.installed("torch") == torch
+    assert len(machine.cached()) == 2
     site.requests.clear()
-    assert install()[1].count("installed already") == 2 and not site.requests
+    assert install()[1].count("installed already") == 2
+    assert not site.requests
     assert "flash_attn-2.8.2+" in install("flash-attn==2.8.2", "--dry-run")[1]
 
 
@@ -190,10 +199,14 @@ def test_a_cached_wheel_is_verified_again_and_repairs_a_broken_install(site, mac
     machine.cache.mkdir()
     (machine.cache / name).write_bytes(wheel_bytes("flash_attn", "2.8.3", "tampered = True"))
     status, output = install("flash-attn")
-    assert status == 0 and "has another digest" in output and "tampered" not in machine.installed()
+    assert status == 0
+    assert "has another digest" in output
+    assert "tampered" not in machine.installed()
     assert (machine.cache / name).read_bytes() == content
     (machine.packages / "flash_attn" / "__init__.py").write_text("raise ImportError('undefined symbol')")
-    assert install("flash-attn")[0] == 0 and HERE in machine.installed() and len(site.downloads()) == 1
+    assert install("flash-attn")[0] == 0
+    assert HERE in machine.installed()
+    assert len(site.downloads()) == 1
 
 
 @pytest.mark.parametrize("fault", ["cut", "changed", "absent"])
@@ -203,7 +216,10 @@ def test_a_bad_download_is_neither_kept_nor_installed(site, machine, install, fa
     if fault == "absent":
         site.files.clear()
     status, output = install("flash-attn")
-    assert status == 1 and "The download of" in output and not machine.cached() and not machine.installed()
+    assert status == 1
+    assert "The download of" in output
+    assert not machine.cached()
+    assert not machine.installed()
 
 
 def test_an_interrupted_download_leaves_nothing(site, machine):
@@ -217,7 +233,8 @@ def test_an_interrupted_download_leaves_nothing(site, machine):
         time.sleep(0.01)
     assert len(machine.cached()) == 1
     process.terminate()
-    assert process.wait() == 128 + signal.SIGTERM and not machine.cached()
+    assert process.wait() == 128 + signal.SIGTERM
+    assert not machine.cached()
     ended.set()
 
 
@@ -225,18 +242,25 @@ def test_a_digest_comes_from_the_publisher_or_the_user(site, machine, install):
     sha256, wrong = site.publish("flash_attn", "2.7.4", digest=False), "0" * 64
     site.publish("causal_conv1d", "1.7.0")
     status, output = install("--sha256", f"causal-conv1d={wrong}")
-    assert status == 2 and "gives no SHA-256" in output and "Check yours" in output and not site.downloads()
-    assert install("flash-attn", "--sha256", f"flash-attn={wrong}")[0] == 1 and not machine.cached()
-    assert install("flash-attn", "--sha256", f"flash-attn={sha256.upper()}")[0] == 0 and machine.installed()
+    assert status == 2
+    assert "gives no SHA-256" in output
+    assert "Check yours" in output
+    assert not site.downloads()
+    assert install("flash-attn", "--sha256", f"flash-attn={wrong}")[0] == 1
+    assert not machine.cached()
+    assert install("flash-attn", "--sha256", f"flash-attn={sha256.upper()}")[0] == 0
+    assert machine.installed()
 
     shutil.rmtree(machine.packages / "flash_attn")
     assert install("flash-attn")[0] == 2, "being in the cache is no digest"
     site.releases.clear()
     site.files["repos/Dao-AILab/flash-attention/releases"] = b'{"message": "API rate limit exceeded"}'
     status, output = install("flash-attn")
-    assert status == 1 and "needs no network" in output
+    assert status == 1
+    assert "needs no network" in output
     status, output = install("flash-attn", "--sha256", f"flash-attn={sha256}", "--dry-run")
-    assert status == 0 and "has that digest" in output
+    assert status == 0
+    assert "has that digest" in output
 
 
 def test_a_missing_wheel_and_one_that_does_not_import_are_both_reported(site, machine, install):
@@ -244,9 +268,12 @@ def test_a_missing_wheel_and_one_that_does_not_import_are_both_reported(site, ma
     site.publish("flash_attn", "2.6.3")
     site.publish("causal_conv1d", "1.7.0", code="raise ImportError('undefined symbol: _ZN3c10')")
     status, output = install()
-    assert status == 2 and f"no official wheel flash_attn-*+{HERE}-{TAGS}.whl" in output and not machine.installed()
+    assert status == 2
+    assert f"no official wheel flash_attn-*+{HERE}-{TAGS}.whl" in output
+    assert not machine.installed()
     assert "for torch 2.10 with CUDA 13, torch 2.9 with CUDA 12. Train without it, or compile it with --build" in output
-    assert "does not import (ImportError: undefined symbol: _ZN3c10)" in output and "and imports" not in output
+    assert "does not import (ImportError: undefined symbol: _ZN3c10)" in output
+    assert "and imports" not in output
 
 
 @pytest.mark.parametrize(
@@ -265,7 +292,10 @@ def test_a_machine_that_does_not_suit_is_told_why(site, machine, install, facts,
     machine.has(**facts)
     machine.has_compiler()
     status, output = install("flash-attn", *flags)
-    assert status == 2 and message in output and not site.requests and "Running" not in output
+    assert status == 2
+    assert message in output
+    assert not site.requests
+    assert "Running" not in output
 
 
 @pytest.mark.parametrize(
@@ -307,7 +337,8 @@ def build_wheel(folder, *_, **__):
     machine.has(cuda=None, hip="7.0.1")
     machine.has_compiler("hipcc")
     output = install("--build", "--dry-run")[1]
-    assert " GPU_ARCHS=gfx90a " in output and " HIP_ARCHITECTURES=gfx90a " in output
+    assert " GPU_ARCHS=gfx90a " in output
+    assert " HIP_ARCHITECTURES=gfx90a " in output
 
 
 @pytest.mark.parametrize(

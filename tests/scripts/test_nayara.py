@@ -30,7 +30,8 @@ def test_the_nayara_script_trains_and_continues_on_unread_data(nayara, command, 
     first, continued = root / "checkpoints-today", root / "checkpoints-today-after-step-10"
     start("requires=null")
     assert (root / "final-today.txt").read_text() == f"{first / 'final'}\n"
-    assert (first / "final" / "tokenizer.json").exists() and "MFU" in (root / "train-today.log").read_text()
+    assert (first / "final" / "tokenizer.json").exists()
+    assert "MFU" in (root / "train-today.log").read_text()
     assert metrics(first, "batch_size") == [2] * 10
     assert "quantization_config" in (first / "int8-step-10" / "config.json").read_text()
 
@@ -40,6 +41,7 @@ def test_the_nayara_script_trains_and_continues_on_unread_data(nayara, command, 
     assert (root / "final-today.txt").read_text() == f"{first / 'final'}\n"
     start("requires=null")
     assert (root / "final-today.txt").read_text() == f"{continued / 'final'}\n"
-    assert metrics(continued, "step") == list(range(11, 21)) and max(metrics(continued, "lr")) == pytest.approx(1e-4)
+    assert metrics(continued, "step") == list(range(11, 21))
+    assert max(metrics(continued, "lr")) == pytest.approx(1e-4)
     shown = (json.loads(command("data", "inspect", continued, "--step", step, "--json")[1]) for step in range(1, 21))
     assert len({row["offset"] for batch in shown for row in batch["sources"]["code"]}) == 40

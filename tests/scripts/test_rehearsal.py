@@ -61,7 +61,9 @@ def test_a_step_has_no_graph_break_no_graph_per_layer_and_one_sync(settings):
     weights = LAYERS * (4 * WIDTH**2 + 3 * WIDTH * INNER) + VOCAB * WIDTH
     assert figures["matmul_tflop"] * 1e12 == pytest.approx(6 * weights * TOKENS)
     assert figures["collective_gb"] * 1e9 >= 4 * weights
-    assert figures["pointwise_gb"] > 0 and 0 < figures["estimated_mfu"] < 1 and figures["graphs"] > 0
+    assert figures["pointwise_gb"] > 0
+    assert 0 < figures["estimated_mfu"] < 1
+    assert figures["graphs"] > 0
     if "--build" in settings:
         assert {row["target"] for row in figures["built_kernels"] if row["registers"]} == {"sm_90", "gfx90a"}
     else:
@@ -82,4 +84,5 @@ def test_a_graph_break_a_graph_per_layer_and_a_second_sync_are_found():
 
 def test_mixed_devices_are_found():
     done = rehearse("compile=false", fault="MLP.forward = lambda mlp, x: forward(mlp, x) * torch.ones(x.shape[-1])")
-    assert done.returncode == 1 and "Mixed devices" in done.stderr
+    assert done.returncode == 1
+    assert "Mixed devices" in done.stderr

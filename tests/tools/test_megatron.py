@@ -59,9 +59,13 @@ def settings(flags="", overrides=SIZED):
 def test_viking_is_the_import_of_its_arguments(originals, command):
     file = originals / "viking-7b.txt"
     status, _, error = command("import-megatron", "--output", "v.yaml", file)
-    assert status == 2 and "vocab.json" in error and "--set model.vocab_size=" in error and not os.listdir()
+    assert status == 2
+    assert "vocab.json" in error
+    assert "--set model.vocab_size=" in error
+    assert not os.listdir()
     status, printed, _ = command("import-megatron", "--output", "v.yaml", "--set", "model.vocab_size=131072", file)
-    assert status == 0 and load_recipe("v.yaml") == load_recipe("viking-7b")
+    assert status == 0
+    assert load_recipe("v.yaml") == load_recipe("viking-7b")
     listed = [line[13:].split()[0] for line in printed.splitlines() if line.startswith(("mapped", "not needed"))]
     assert sorted(listed) == sorted(word for word in file.read_text().split() if word.startswith("--"))
 
@@ -69,11 +73,14 @@ def test_viking_is_the_import_of_its_arguments(originals, command):
 def test_the_retro_recipes_are_the_import_of_their_arguments(originals, command):
     file, size = originals / "retro.txt", "model.vocab_size=50304"
     status, printed, _ = command("import-megatron", "--output", "r.yaml", "--set", size, file)
-    assert status == 0 and "94.2 epochs" in printed and "742,187 of the steps (99.0%)" in printed
+    assert status == 0
+    assert "94.2 epochs" in printed
+    assert "742,187 of the steps (99.0%)" in printed
     assert load_recipe("r.yaml") == load_recipe("retro", ["budget.steps=750000"])
     plain = [word for word in read_command(file) if word != "--retro-add-retriever"]
     baseline, shipped = import_flags(plain, [size, "output=checkpoints/retro-gpt"]).recipe, load_recipe("retro-gpt")
-    assert replace(baseline, budget=shipped.budget) == shipped and shipped.budget == load_recipe("retro").budget
+    assert replace(baseline, budget=shipped.budget) == shipped
+    assert shipped.budget == load_recipe("retro").budget
     assert baseline.budget.tokens == shipped.budget.steps * 256 * 2048 == 2_037_248 * 2048
 
 
@@ -135,7 +142,9 @@ def test_a_llama_in_todays_flags_imports(tokenizer_folder, command):
         --tokenizer-type HuggingFaceTokenizer --tokenizer-model {tokenizer_folder} "--split '99,1,0'" --profile
         --no-mmap-bin-files --log-throughput --ckpt-format torch_dist --ffn-hidden-size 128 --wandb-project x"""
     status, printed, _ = command("import-megatron", "--output", "r.yaml", "--", *words(flags))
-    assert status == 0 and "unsupported  --wandb-project" in printed and load_recipe("r.yaml").data.split == "99,1,0"
+    assert status == 0
+    assert "unsupported  --wandb-project" in printed
+    assert load_recipe("r.yaml").data.split == "99,1,0"
     layer = 96 * (128 + 64 + 64 + 128) + 3 * 96 * 128 + 2 * 96
     assert json.loads(command("plan", "r.yaml", "--json")[1])["parameters"] == 2 * 512 * 96 + 4 * layer + 96
 
@@ -185,7 +194,9 @@ def test_deepspeeds_config_decides(tmp_path):
 )
 def test_what_would_change_the_mathematics_is_an_error(importing, flags, named):
     status, _, error = importing(flags)
-    assert status == 2 and named in error and not os.listdir()
+    assert status == 2
+    assert named in error
+    assert not os.listdir()
 
 
 @pytest.mark.parametrize(
@@ -233,7 +244,9 @@ def test_megatrons_checkpoints_are_never_passed_over(importing, tmp_path, entry)
     (tmp_path / "old [1]" / entry).mkdir(parents=True)
     for flags, options in (("--load 'old [1]'", []), ("--save 'old [1]'", ["--set", "init_from=model"])):
         status, _, error = importing(flags, "--train", *options)
-        assert status == 2 and "init_from" in error and os.listdir() == ["old [1]"]
+        assert status == 2
+        assert "init_from" in error
+        assert os.listdir() == ["old [1]"]
     assert importing("--load 'old [1]'", "--set", "init_from=model")[0] == 0
 
 
@@ -241,20 +254,25 @@ def test_only_an_unedited_import_of_the_same_run_is_replaced(importing, tmp_path
     file = tmp_path / "r.yaml"
     assert importing("--tensorboard-dir job1")[0] == 0
     assert "already holds" in importing("--tensorboard-dir job2")[1]
-    assert "Changed: log.every_steps" in importing("--log-interval 3")[1] and load_recipe(file).log.every_steps == 3
+    assert "Changed: log.every_steps" in importing("--log-interval 3")[1]
+    assert load_recipe(file).log.every_steps == 3
     assert importing("--save another")[0] == 2
     file.write_text(edited := file.read_text() + "compile: false\n")
     status, _, error = importing("--log-interval 3", "--train")
-    assert status == 2 and "compile" in error
-    assert importing("--log-interval 3", "--set", "compile=false")[0] == 0 and file.read_text() == edited
+    assert status == 2
+    assert "compile" in error
+    assert importing("--log-interval 3", "--set", "compile=false")[0] == 0
+    assert file.read_text() == edited
     file.write_text("notes")
-    assert importing()[0] == 2 and file.read_text() == "notes"
+    assert importing()[0] == 2
+    assert file.read_text() == "notes"
 
 
 def test_an_import_loads_no_torch():
     arguments = ["-X", "importtime", "-m", "tokenmill.cli", "import-megatron", "--output", "r.yaml", "--set", *SIZED]
     done = subprocess.run([sys.executable, *arguments, "--", *words()], capture_output=True, text=True)
-    assert done.returncode == 0 and " torch\n" not in done.stderr
+    assert done.returncode == 0
+    assert " torch\n" not in done.stderr
 
 
 def test_it_stands_in_for_pretrain_gpt_under_torchrun_and_srun(tmp_path, command):
@@ -267,7 +285,8 @@ def test_it_stands_in_for_pretrain_gpt_under_torchrun_and_srun(tmp_path, command
     options = ["import-megatron", "--output", "r.yaml", "--set", "log.trackers=[]", "--train"]
     module, env = ["-m", "tokenmill.cli", *options, "--", *flags], os.environ | LOOPBACK
     printed = subprocess.check_output([*torchrun_command(2), *module], env=env, text=True, timeout=300)
-    assert printed.count("Wrote r.yaml") == 1 and (progress("run")["status"], progress("run")["step"]) == ("paused", 3)
+    assert printed.count("Wrote r.yaml") == 1
+    assert (progress("run")["status"], progress("run")["step"]) == ("paused", 3)
     written = (tmp_path / "r.yaml").stat().st_mtime_ns
 
     env |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
@@ -279,13 +298,16 @@ def test_it_stands_in_for_pretrain_gpt_under_torchrun_and_srun(tmp_path, command
         for task in tasks:
             task.kill()
     assert (progress("run")["status"], progress("run")["world_size"]) == ("finished", 2)
-    assert saved_steps("run") == [1, 2, 3, 4, 5, 6] and (tmp_path / "r.yaml").stat().st_mtime_ns == written
+    assert saved_steps("run") == [1, 2, 3, 4, 5, 6]
+    assert (tmp_path / "r.yaml").stat().st_mtime_ns == written
     before = contents(tmp_path / "run")
-    assert command(*options, "--", *flags)[0] == 0 and contents(tmp_path / "run") == before
+    assert command(*options, "--", *flags)[0] == 0
+    assert contents(tmp_path / "run") == before
 
     assert command("train", "r.yaml", "output=alone", "checkpoint=null")[0] == 0
     assert metrics("run", "loss") == pytest.approx(metrics("alone", "loss"), rel=1e-4)
     assert settings("--load run --save branch")["resume_from"] == str(tmp_path / "run")
     assert settings("--load run --save tuned --finetune")["init_from"] == str(tmp_path / "run")
     both = settings("--pretrained-checkpoint alone --load run --save later")
-    assert both["resume_from"] == str(tmp_path / "run") and not both.get("init_from")
+    assert both["resume_from"] == str(tmp_path / "run")
+    assert not both.get("init_from")

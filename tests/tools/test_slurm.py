@@ -24,7 +24,9 @@ def recipe(tmp_path, monkeypatch):
 
 def test_the_lumi_file_asks_for_what_viking_had(tmp_path, recipe, command):
     status, script, errors = command("slurm", recipe, "--cluster", "lumi", "cluster.exclude=nid[1-2]", "seed=7")
-    assert (status, errors) == (0, "") and script.startswith("#!/bin/bash\n") and "\nseed: 7\n" in script
+    assert (status, errors) == (0, "")
+    assert script.startswith("#!/bin/bash\n")
+    assert "\nseed: 7\n" in script
     asked = """--nodes=64 --cpus-per-task=7 --ntasks-per-node=8 --mem=0 --partition=standard-g --time=1-00:00:00
         --gpus-per-node=mi250:8 --exclusive=user --hint=nomultithread --exclude="nid[1-2]" """
     assert {f"#SBATCH {option}" for option in asked.split()} <= set(script.splitlines())
@@ -69,7 +71,8 @@ def test_a_file_extends_another_and_may_be_saved_on_windows(tmp_path):
     (tmp_path / "c.yaml").write_text(text, newline="\r\n")
     cluster = load_cluster(tmp_path / "c.yaml", ["cluster.account=007"])
     assert (cluster.tasks, cluster.exclude, cluster.setup, cluster.account) == (16, ["a1,a2"], ["one\ntwo"], "007")
-    assert cluster.container.image == "x.sif" and "/scratch" in cluster.container.binds
+    assert cluster.container.image == "x.sif"
+    assert "/scratch" in cluster.container.binds
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,8 @@ def test_a_file_extends_another_and_may_be_saved_on_windows(tmp_path):
 def test_bad_input_is_refused_before_anything_is_written(tmp_path, recipe, command, overrides, message):
     cluster = [] if "--cluster" in overrides else ["--cluster", "nvidia"]
     status, printed, errors = command("slurm", recipe, *cluster, "--submit", *overrides)
-    assert (status, printed) == (2, "") and message in errors
+    assert (status, printed) == (2, "")
+    assert message in errors
     assert list(tmp_path.iterdir()) == [recipe]
 
 
@@ -119,12 +123,15 @@ def test_submitting_keeps_the_script_and_passes_on_a_refusal(tmp_path, recipe, c
     submit = ["slurm", recipe, "--cluster", "nvidia", "--submit"]
     assert "There is no sbatch" in command(*submit)[2]
     program(tmp_path / "sbatch", "echo 'sbatch: error: invalid partition' >&2; exit 1")
-    assert command(*submit)[0] == 2 and "invalid partition" in command(*submit)[2]
+    assert command(*submit)[0] == 2
+    assert "invalid partition" in command(*submit)[2]
     assert "There is no image" in command(*submit, "cluster.container.image=x.sif")[2]
 
     program(tmp_path / "sbatch", 'echo "$(<"$2")" >received; echo "41;other"')
     status, printed, errors = command(*submit)
-    assert status == 0 and "Submitted job 41." in printed and "absent is not to be seen" in errors
+    assert status == 0
+    assert "Submitted job 41." in printed
+    assert "absent is not to be seen" in errors
     script = (tmp_path / "received").read_text()
     assert script == (tmp_path / "run" / "slurm" / "job-41" / "job.sh").read_text()
     assert f"#SBATCH --output={tmp_path}/run/slurm/slurm-%j.out\n" in script
@@ -132,7 +139,8 @@ def test_submitting_keeps_the_script_and_passes_on_a_refusal(tmp_path, recipe, c
     (folder := RunFolder(tmp_path / "run")).write_progress({"status": "finished"})
     folder.final.mkdir()
     shutil.copy(recipe, folder.path / "recipe.yaml")
-    assert "nothing was submitted" in command(*submit)[1] and "Submitted" in command(*submit, "budget.steps=20")[1]
+    assert "nothing was submitted" in command(*submit)[1]
+    assert "Submitted" in command(*submit, "budget.steps=20")[1]
 
 
 def test_every_key_is_documented():

@@ -110,16 +110,20 @@ def test_starts_that_save_nothing_come_to_an_end(job):
     """As when a node fails each time, and Slurm itself requeues the job."""
     job.write("echo tried; ((SLURM_RESTART_COUNT == 1)) && save 3; exit 9", max_starts_without_progress=2)
     assert [job.start(restarts).wait(120) for restarts in range(5)] == [9, 9, 9, 9, 1]
-    assert text_of(job.logs / "latest" / "rank-0.log") == "tried\n" * 4 and "gives up" in job.ending
+    assert text_of(job.logs / "latest" / "rank-0.log") == "tried\n" * 4
+    assert "gives up" in job.ending
 
 
 def test_a_stop_file_holds_a_requeued_job_but_not_a_new_one(job):
     job.write('save "$((SLURM_RESTART_COUNT + 1))"; touch "$TOKENMILL_PAUSE_FILE"; say paused')
     job.run.mkdir()
     (job.run / "STOP").touch()
-    assert job.start(REFUSE="1").wait(120) == 1 and job.requeues == 1 and "submit it again" in job.ending
+    assert job.start(REFUSE="1").wait(120) == 1
+    assert job.requeues == 1
+    assert "submit it again" in job.ending
     (job.run / "STOP").touch()
-    assert job.start(1).wait(120) == 0 and "step 1: paused by the STOP file" in job.ending
+    assert job.start(1).wait(120) == 0
+    assert "step 1: paused by the STOP file" in job.ending
 
 
 def test_a_task_that_gets_the_warning_tells_the_script(tmp_path, monkeypatch):

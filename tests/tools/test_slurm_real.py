@@ -58,7 +58,8 @@ def test_two_tasks_are_warned_requeue_and_finish_on_the_unbroken_runs_loss(tmp_p
     assert metrics(folder, "resumed_from") == [4]
     assert metrics(folder, "loss") == pytest.approx(metrics(unbroken, "loss"), rel=1e-5)
     assert "Pausing at step 4" in text_of(logs / f"slurm-{job}.out")
-    assert "rank 1 holds" in (own := text_of(logs / "latest" / "rank-1.log")) and "rank 0" not in own
+    assert "rank 1 holds" in (own := text_of(logs / "latest" / "rank-1.log"))
+    assert "rank 0" not in own
 
 
 def submit_printed(tmp_path, command, task):
@@ -71,7 +72,8 @@ def submit_printed(tmp_path, command, task):
 def test_a_dead_task_is_named_and_ends_the_others(tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = submit_printed(tmp_path, command, "((SLURM_PROCID == 0)) && exec sleep 3000; kill -KILL $$")
-    assert comes_true(lambda: has_ended(job)) and state_of(job) == "FAILED"
+    assert comes_true(lambda: has_ended(job))
+    assert state_of(job) == "FAILED"
     assert "localhost: task 1: Killed" in (log := text_of(tmp_path / "run" / "slurm" / "latest.out"))
     assert "requeues" not in log
 
@@ -84,5 +86,6 @@ def test_scancel_leaves_the_tasks_time_to_save(tmp_path, command, monkeypatch):
     logs = tmp_path / "run" / "slurm"
     assert comes_true(lambda: text_of(logs / "latest.out").count("ready") == 2)
     ask("scancel", job)
-    assert comes_true(lambda: has_ended(job)) and state_of(job) == "CANCELLED"
+    assert comes_true(lambda: has_ended(job))
+    assert state_of(job) == "CANCELLED"
     assert (log := text_of(logs / "latest.out")).count(": saved") == 2 and "paused by scancel" in log, log

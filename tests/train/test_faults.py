@@ -167,7 +167,8 @@ def test_a_dropped_connection_loses_nothing(tmp_path, shard, terminal):
         wait_for_step(folder, process, 30)
         process.send_signal(signal.SIGHUP)
         assert process.wait(120) == 0
-    assert progress(folder)["status"] == "paused" and saved_steps(folder) == [progress(folder)["step"]]
+    assert progress(folder)["status"] == "paused"
+    assert saved_steps(folder) == [progress(folder)["step"]]
     assert "got SIGHUP" in (folder / "train.log").read_text()
 
 
@@ -178,7 +179,8 @@ def test_a_signal_makes_all_ranks_save_the_same_step(tmp_path, shard, target):
         wait_for_step(folder, process)
         (process if target == "launcher" else psutil.Process(process.pid).children()[-1]).send_signal(signal.SIGUSR1)
         process.wait(120)
-    assert progress(folder)["status"] == "paused" and saved_steps(folder) == [progress(folder)["step"]]
+    assert progress(folder)["status"] == "paused"
+    assert saved_steps(folder) == [progress(folder)["step"]]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
@@ -198,7 +200,8 @@ def test_a_dead_or_hung_rank_ends_the_others(tmp_path, shard, fate):
 
 def test_random_kills_end_on_the_unbroken_runs_weights():
     output = subprocess.check_output([sys.executable, ROOT / "scripts/checks/kill_run.py", "--kills", "6"], text=True)
-    assert "6 kills" in output and "identical" in output
+    assert "6 kills" in output
+    assert "identical" in output
 
 
 def accelerate(*arguments):
@@ -212,7 +215,8 @@ def test_an_accelerate_config_picks_the_engine(tmp_path, shard, engine):
     done = accelerate("--config_file", config, ROOT / "train" / "pretrain.py", recipe, "budget.steps=3")
     assert done.returncode == 0, done.stderr
     assert progress(tmp_path / "run").items() >= {"engine": engine, "world_size": 2, "step": 3}.items()
-    assert "Note:" not in done.stdout and "final" in done.stdout.splitlines()[-1]
+    assert "Note:" not in done.stdout
+    assert "final" in done.stdout.splitlines()[-1]
 
 
 def test_every_accelerate_config_is_one_that_accelerate_reads():
@@ -221,19 +225,22 @@ def test_every_accelerate_config_is_one_that_accelerate_reads():
     for engine, kind in {"ddp": "MULTI_GPU", "fsdp2": "FSDP", **{f"zero{n}": "DEEPSPEED" for n in (1, 2, 3)}}.items():
         for prefix in ("", "cpu-", "multinode-"):
             config = load_config_from_file(str(ROOT / "accelerate_configs" / f"{prefix}{engine}.yaml"))
-            assert config.distributed_type == kind and (config.num_machines > 1) == (prefix == "multinode-")
+            assert config.distributed_type == kind
+            assert (config.num_machines > 1) == (prefix == "multinode-")
             assert kind != "DEEPSPEED" or f"zero{config.deepspeed_config['zero_stage']}" == engine
 
 
 def test_a_launch_that_only_looks_like_two_processes_is_refused(tmp_path, shard):
     done = accelerate("--cpu", "--num_processes", "2", *PRETRAIN, recipe_file(toy(tmp_path / "run", shard)))
-    assert done.returncode != 0 and "2 processes were asked for, but Accelerate started one" in done.stderr
+    assert done.returncode != 0
+    assert "2 processes were asked for, but Accelerate started one" in done.stderr
 
 
 def test_a_launcher_and_a_recipe_that_disagree_are_refused(tmp_path, shard, command, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     status, _, error = command("train", recipe_file(toy(tmp_path / "run", shard, engine="zero2")))
-    assert status == 2 and "asks for fsdp2, the recipe for zero2" in error
+    assert status == 2
+    assert "asks for fsdp2, the recipe for zero2" in error
 
 
 @pytest.mark.parametrize("users", [None, "1"])

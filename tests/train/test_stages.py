@@ -192,7 +192,8 @@ def test_stages_that_must_not_share_data_are_checked(shard, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_step_1(shard, tmp_path, command, override, words):
     status, _, error = command("plan", recipe_file(toy(tmp_path / "run", shard, **BLD)), override)
-    assert status == 2 and words in error
+    assert status == 2
+    assert words in error
 
 
 @pytest.mark.parametrize("decay_norms", [False, True])

@@ -1,4 +1,6 @@
-"""Finding Megatron's command line in a file: alone, continued over lines, or among the lines of a job log."""
+"""Finding Megatron's command line in a file: alone, continued over lines, or among the lines of a
+job log.
+"""
 
 import logging
 import re
@@ -26,12 +28,16 @@ def read_command(path: Path) -> list[str]:
     """The words that follow the script's name."""
     if not path.exists():
         raise InputError(
-            f"{path} does not exist. Name a file with Megatron's command line, or give the flags after --."
+            f"{path} does not exist. Name a file with Megatron's command line, or give the flags "
+            "after --."
         )
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(LARGEST_FILE + 1)
     if len(text) > LARGEST_FILE:
-        raise InputError(f"{path} is over {LARGEST_FILE >> 20} MB. Cut the command out: grep -e --num-layers FILE")
+        raise InputError(
+            f"{path} is over {LARGEST_FILE >> 20} MB. Cut the command out: grep -e --num-layers "
+            "FILE"
+        )
     scripted, bare = dict[int, str](), dict[int, str]()
     lines = dict(_joined_lines(text))
     for number, line in lines.items():
@@ -42,34 +48,46 @@ def read_command(path: Path) -> list[str]:
                 bare[number] = line[next(FLAG.finditer(line)).start() :]
     if not (scripted or bare):
         raise InputError(
-            f"{path} has no line with Megatron's flags, such as --num-layers. Give the command line as UTF-8 text; "
-            "the table of arguments that Megatron prints is not read."
+            f"{path} has no line with Megatron's flags, such as --num-layers. Give the command "
+            "line as UTF-8 text; the table of arguments that Megatron prints is not read."
         )
-    number = max(scripted) if scripted else max(reversed(bare), key=lambda n: len(FLAG.findall(bare[n])))
+    number = (
+        max(scripted) if scripted else max(reversed(bare), key=lambda n: len(FLAG.findall(bare[n])))
+    )
     words = _words((scripted | bare)[number], f"{path}, line {number}")
     others = {n: line for n, line in lines.items() if n != number and (n > number or not scripted)}
-    if stray := _stray_line(others, words, following=min((n for n in others if n > number), default=0)):
+    if stray := _stray_line(
+        others, words, following=min((n for n in others if n > number), default=0)
+    ):
         raise InputError(
-            f"{path}: line {stray} holds arguments, but is no part of the command on line {number}. "
-            "Join them into one command, with a backslash at the end of each line."
+            f"{path}: line {stray} holds arguments, but is no part of the command on line "
+            f"{number}. Join them into one command, with a backslash at the end of each line."
         )
     if any(line.split() != scripted[number].split() for line in scripted.values()):
-        log.warning(f"{path} holds {len(scripted)} commands. The last one is read, on line {number}.")
+        log.warning(
+            f"{path} holds {len(scripted)} commands. The last one is read, on line {number}."
+        )
     return words
 
 
 def _stray_line(lines: dict[int, str], words: list[str], following: int) -> int | None:
-    """One that would be left out in silence: with flags that the command lacks, or with the rest of its blend."""
+    """One that would be left out in silence: with flags that the command lacks, or with the rest of
+    its blend.
+    """
     flags = {word.partition("=")[0] for word in words}
     for number, line in lines.items():
-        has_new_flags = LEADING_FLAG.match(line) and not flags.issuperset(re.findall(r"--[A-Za-z][\w-]*", line))
+        has_new_flags = LEADING_FLAG.match(line) and not flags.issuperset(
+            re.findall(r"--[A-Za-z][\w-]*", line)
+        )
         if has_new_flags or (number == following and BLEND.fullmatch(line)):
             return number
     return None
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """A line goes on after a backslash, and a line with flags where the next one starts with a flag."""
+    """A line goes on after a backslash, and a line with flags where the next one starts with a
+    flag.
+    """
     first, parts, is_open = 1, list[str](), False
     for number, line in enumerate(COLOUR.sub("", text).split("\n"), 1):
         line = _without_comment(re.sub(r"^\d+: ", "", line.strip())).strip()  # after srun's label
@@ -92,7 +110,8 @@ def _without_comment(line: str) -> str:
 
 
 def _words(line: str, where: str) -> list[str]:
-    for text in (line, re.sub(r"""["'][^"']*$""", "", line)):  # the quote that closes sh -c "..." opened earlier
+    # The quote that closes sh -c "..." opened earlier.
+    for text in (line, re.sub(r"""["'][^"']*$""", "", line)):
         with suppress(ValueError):
             quoted = shlex.split(text, posix=False)
             words = list(takewhile(lambda word: not SHELL_OPERATOR.match(word), shlex.split(text)))
@@ -104,7 +123,8 @@ def _words(line: str, where: str) -> list[str]:
             raise InputError(f"{where}: {word} begins with a typographic dash. Type two hyphens.")
         if variable := re.search(r"\$[{(]?\w+[)}]?", word.partition("'")[0]):
             raise InputError(
-                f"{where}: {variable[0]} has no value here, since no script is run. Give the line that the job "
-                "printed, or call this command from the script, with the flags after --."
+                f"{where}: {variable[0]} has no value here, since no script is run. Give the line "
+                "that the job printed, or call this command from the script, with the flags "
+                "after --."
             )
     return words

@@ -23,13 +23,16 @@ from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.distributed import launcher
 from tokenmill.train.recipe_files import read_back, recipe_from
 
-HEADER = "# Imported from Megatron's flags. Once edited, it is never replaced: version 1, checksum {}\n"
+HEADER = (
+    "# Imported from Megatron's flags. Once edited, it is never replaced: version 1, checksum {}\n"
+)
 
 
 @dataclass(frozen=True)
 class Imported:
     recipe: Recipe
-    values: dict[str, Any]  # for its file: only what the flags decide, with paths as they were given
+    # For its file: only what the flags decide, with paths as they were given.
+    values: dict[str, Any]
     verdicts: list[tuple[str, Verdict]]
     defaults: dict[str, Any]
     notes: list[str]
@@ -57,11 +60,15 @@ def import_flags(words: Sequence[str], overrides: Sequence[str] = ()) -> Importe
     checkpoints.map_loading(t)
     _refuse_unsupported(t)
     if not t.get("data.train"):
-        raise InputError("The flags name no token files. Add --data-path, or --set data.train=PATH.")
+        raise InputError(
+            "The flags name no token files. Add --data-path, or --set data.train=PATH."
+        )
     t.values["model"] = t.get("model") or {}
     model.map_vocabulary(t, tensor)
 
-    values = {key: t.values[key] for key in [*schema.fields_of(Recipe), *t.values] if key in t.values}
+    values = {
+        key: t.values[key] for key in [*schema.fields_of(Recipe), *t.values] if key in t.values
+    }
     recipe = recipe_from(values)
     training.describe_cycles(t, recipe)
     return Imported(recipe, values, t.verdicts(), t.defaults, t.notes)
@@ -77,24 +84,36 @@ def _refuse_unsupported(t: Translation) -> None:
 
 
 def is_main_rank() -> bool:
-    return not (launcher.is_launched() and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0))
+    return not (
+        launcher.is_launched()
+        and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    )
 
 
 def write_once(imported: Imported, path: Path) -> bool:
-    """Whether `path` had to be written. Every rank checks it, so all stop together, and the main one writes.
+    """Whether `path` had to be written.
 
-    Only an unedited import of the same run is replaced, as when a job is resubmitted with another flag.
+    Every rank checks it, so all stop together, and the main one writes.
+
+    Only an unedited import of the same run is replaced, as when a job is resubmitted with another
+    flag.
     """
     recipe = imported.recipe
     if recipe.output and path.resolve().is_relative_to(Path(recipe.output).resolve()):
-        raise InputError(f"{path} is inside the run's folder, which must start empty. Name another --output.")
+        raise InputError(
+            f"{path} is inside the run's folder, which must start empty. Name another --output."
+        )
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --output a file's name, such as {path / 'recipe.yaml'}.")
+        raise InputError(
+            f"{path} is a folder. Give --output a file's name, such as {path / 'recipe.yaml'}."
+        )
     if path.exists() and path.stat().st_size:
         try:
             earlier = read_back(path.absolute())
         except InputError as error:
-            raise InputError(f"{path} exists, and is no recipe. Name another --output, or mend it: {error}") from None
+            raise InputError(
+                f"{path} exists, and is no recipe. Name another --output, or mend it: {error}"
+            ) from None
         if earlier == recipe:
             return False
         changed = changes(earlier, recipe) or changes(recipe, earlier)
@@ -102,10 +121,13 @@ def write_once(imported: Imported, path: Path) -> bool:
         header, _, body = path.read_text("utf-8", "replace").partition("\n")
         if earlier.output != recipe.output or f"{header}\n" != _header(body):
             raise InputError(
-                f"{path} holds a recipe that differs from these flags in {keys}, and is left as it is. Train that one "
-                f"with `tokenmill train {path}`, repeat its changes with --set, or name another --output."
+                f"{path} holds a recipe that differs from these flags in {keys}, and is left as "
+                f"it is. Train that one with `tokenmill train {path}`, repeat its changes with "
+                "--set, or name another --output."
             )
-        imported.notes.append(f"{path} held an unedited import of this run, and is replaced. Changed: {keys}.")
+        imported.notes.append(
+            f"{path} held an unedited import of this run, and is replaced. Changed: {keys}."
+        )
     if is_main_rank():
         body = yaml.safe_dump(imported.values, sort_keys=False, allow_unicode=True)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +141,9 @@ def _header(body: str) -> str:
 
 def check_trainable(recipe: Recipe) -> None:
     if recipe.output is None:
-        raise InputError("The run has no folder. Add --save FOLDER to the flags, or --set output=FOLDER.")
+        raise InputError(
+            "The run has no folder. Add --save FOLDER to the flags, or --set output=FOLDER."
+        )
     RunFolder(Path(recipe.output)).check_usable()
 
 

@@ -1,4 +1,6 @@
-"""Megatron's flags on one side, the recipe that grows from them on the other, and an account of each flag."""
+"""Megatron's flags on one side, the recipe that grows from them on the other, and an account of
+each flag.
+"""
 
 import difflib
 import re
@@ -31,7 +33,11 @@ class Translation:
         self._verdicts: dict[str, Verdict] = {}
         self._asked: set[str] = set()
         # A shell array's "--flag value" may arrive as one word.
-        words = [part for word in words for part in (word.split() if re.match(r"--[\w-]+\s", word) else [word])]
+        words = [
+            part
+            for word in words
+            for part in (word.split() if re.match(r"--[\w-]+\s", word) else [word])
+        ]
         values: list[str] = []
         for word in words:
             if word.startswith("--"):
@@ -39,10 +45,13 @@ class Translation:
                 name = flag[2:].lower().replace("_", "-")
                 name = ALIASES.get(name, name)
                 self.spelling[name] = flag
-                values = self.given[name] = [value] if equals else []  # as in Megatron, the last one wins
+                # As in Megatron, the last one wins.
+                values = self.given[name] = [value] if equals else []
             elif self.given or not word.endswith(".py"):
                 if not self.given:
-                    raise InputError(f"{word!r} is no flag. After --, give only what follows pretrain_gpt.py.")
+                    raise InputError(
+                        f"{word!r} is no flag. After --, give only what follows pretrain_gpt.py."
+                    )
                 values.append(word)
 
     def words(self, name: str) -> list[str]:
@@ -54,12 +63,18 @@ class Translation:
     def switch(self, name: str) -> bool:
         self._asked.add(name)
         if self.given.get(name):
-            raise InputError(f"{self.spelling[name]} takes no value, but {self.given[name][0]!r} follows. Remove that.")
+            raise InputError(
+                f"{self.spelling[name]} takes no value, but {self.given[name][0]!r} follows. "
+                "Remove that."
+            )
         return name in self.given
 
     def text(self, name: str, default: Any = None) -> Any:
         if len(words := self.words(name)) > 1:
-            raise InputError(f"{self.spelling[name]} takes one value, not {' '.join(words)!r}. Quote or remove some.")
+            raise InputError(
+                f"{self.spelling[name]} takes one value, not {' '.join(words)!r}. Quote or remove "
+                "some."
+            )
         if not words and default is not None:
             self.defaults[name] = default
         return words[0] if words else default
@@ -79,7 +94,10 @@ class Translation:
 
     def require(self, *names: str) -> None:
         if missing := [f"--{name}" for name in names if name not in self.given]:
-            raise InputError(f"Megatron has no default for {', '.join(missing)}. Add what is missing to the flags.")
+            raise InputError(
+                f"Megatron has no default for {', '.join(missing)}. Add what is missing to the "
+                "flags."
+            )
 
     def get(self, key: str) -> Any:
         value: Any = self.values
@@ -102,21 +120,30 @@ class Translation:
 
     def skip(self, reason: str, *flags: str) -> None:
         """Those of `flags` that have set nothing are not needed."""
-        self._judge(Verdict("not needed", reason), tuple(name for name in flags if name not in self._verdicts))
+        self._judge(
+            Verdict("not needed", reason),
+            tuple(name for name in flags if name not in self._verdicts),
+        )
 
     def refuse(self, reason: str, *flags: str, is_error: bool = True) -> None:
         self._judge(Verdict("unsupported", reason, is_error), flags)
 
     def _judge(self, verdict: Verdict, flags: tuple[str, ...]) -> None:
-        self._verdicts |= {n: verdict for n in flags if not (n in self._verdicts and self._verdicts[n].is_error)}
+        self._verdicts |= {
+            n: verdict for n in flags if not (n in self._verdicts and self._verdicts[n].is_error)
+        }
 
     def verdicts(self) -> list[tuple[str, Verdict]]:
         """Each flag as it was typed, in the order given."""
         found = []
         for name, values in self.given.items():
             verdict = self._verdicts.get(name) or verdict_on(name, values)
-            if verdict is UNKNOWN and (near := difflib.get_close_matches(name, self._asked, 1, 0.85)):
-                verdict = Verdict("unsupported", f"it is unknown; the nearest is --{near[0]}", is_error=True)
+            if verdict is UNKNOWN and (
+                near := difflib.get_close_matches(name, self._asked, 1, 0.85)
+            ):
+                verdict = Verdict(
+                    "unsupported", f"it is unknown; the nearest is --{near[0]}", is_error=True
+                )
             shown = values if len(" ".join(values)) <= 24 else ["..."]
             found.append((" ".join([self.spelling[name], *shown]), verdict))
         return found

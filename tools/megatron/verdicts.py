@@ -1,4 +1,7 @@
-"""What becomes of the flags that set no recipe key. Names are in lower case with hyphens, and * is a wildcard."""
+"""What becomes of the flags that set no recipe key.
+
+Names are in lower case with hyphens, and * is a wildcard.
+"""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -36,7 +39,9 @@ NOT_NEEDED = {
         rotary-interleaved""",
     "the loss is always a mean over the step's targets": "calculate-per-token-loss",
     "the fp16 loss scale adjusts itself": "*loss-scale loss-scale-window hysteresis",
-    "FP8 scales come from the tensors at hand": "fp8-amax-* fp8-margin fp8-interval fp8-param-gather fp8-recipe",
+    "FP8 scales come from the tensors at hand": (
+        "fp8-amax-* fp8-margin fp8-interval fp8-param-gather fp8-recipe"
+    ),
     "only whole blocks are recomputed, and attention stores no scores": """
         recompute-* *activations-checkpoint-* checkpoint-num-layers deepspeed-activation-checkpointing
         distribute-*-activations partition-activations contigious-checkpointing checkpoint-in-cpu
@@ -61,7 +66,9 @@ NOT_NEEDED = {
 # Without these a run computes the same.
 HARMLESS = {
     "for Weights & Biases, set log.trackers and its own variables": "wandb-*",
-    "set log.profile_steps": "profile* use-pytorch-profiler record-memory-history memory-snapshot-path",
+    "set log.profile_steps": (
+        "profile* use-pytorch-profiler record-memory-history memory-snapshot-path"
+    ),
     "no test set is scored; use `tokenmill eval`": "test-data-path",
     "a sequence stays on one device, which needs more memory": """
         context-parallel-size ds-sequence-parallel-* force-ds-sequence-parallel""",
@@ -98,8 +105,12 @@ NEUTRAL: dict[str, tuple[str | int, ...]] = {
     "mlp-type": ("standard",),
     "retro-num-retrieved-chunks": (2,),
     **dict.fromkeys(("lr-warmup-init", "vocab-extra-ids"), (0,)),
-    **dict.fromkeys(("num-experts", "expert-model-parallel-size", "moe-expert-parallel-size", "topk"), (1,)),
-    **dict.fromkeys(("context-parallel-size", "ds-sequence-parallel-size", "retro-attention-gate"), (1,)),
+    **dict.fromkeys(
+        ("num-experts", "expert-model-parallel-size", "moe-expert-parallel-size", "topk"), (1,)
+    ),
+    **dict.fromkeys(
+        ("context-parallel-size", "ds-sequence-parallel-size", "retro-attention-gate"), (1,)
+    ),
 }
 
 

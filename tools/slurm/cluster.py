@@ -27,9 +27,13 @@ Nodes = Annotated[str, _text_like("a node or a range such as nid[01-04]", r"[\w.
 Option = Annotated[str, _text_like("an option such as --mem=0", f"-{PLAIN}+")]
 Word = Annotated[str, _text_like("one argument, as in --mpi=pmi2", rf"(?!-[\w-]+ ){PLAIN}+")]
 # Slurm also takes 24:00, but as 24 minutes, which is seldom what was meant.
-Time = Annotated[str, _text_like("minutes, HH:MM:SS or DAYS-HH:MM:SS", r"\d{1,9}((:\d\d?){2}|-\d\d?(:\d\d?){0,2})?")]
+Time = Annotated[
+    str,
+    _text_like("minutes, HH:MM:SS or DAYS-HH:MM:SS", r"\d{1,9}((:\d\d?){2}|-\d\d?(:\d\d?){0,2})?"),
+]
 
-# Further #SBATCH lines may not set these: the layout is checked against them, or the job relies on them.
+# Further #SBATCH lines may not set these: the layout is checked against them, or the job relies on
+# them.
 RESERVED = {
     r"--nodes\b|-N": "Set nodes.",
     r"--ntasks\b|-n": "Set nodes and tasks_per_node.",
@@ -71,28 +75,34 @@ class Cluster:
     task_setup: list[Shell] = field(default_factory=list)
     python: Line | None = None
     container: Container | None = None
-    port: Annotated[int, Limit("from 1024 to 65535", lambda port: 1024 <= port <= 65535)] | None = None
+    port: Annotated[int, Limit("from 1024 to 65535", lambda port: 1024 <= port <= 65535)] | None = (
+        None
+    )
     logs: Line | None = None
-    warning_minutes: Annotated[float, Limit("from 0.1 to 1000", lambda minutes: 0.1 <= minutes <= 1000)] | None = None
+    warning_minutes: (
+        Annotated[float, Limit("from 0.1 to 1000", lambda minutes: 0.1 <= minutes <= 1000)] | None
+    ) = None
     max_starts_without_progress: Count = 3
 
     def __post_init__(self) -> None:
         if self.gpus_per_node and self.node_tasks != self.gpus_per_node:
             raise InputError(
-                f"cluster.tasks_per_node is {self.node_tasks}, but each task trains on one of the node's "
-                f"{self.gpus_per_node} GPUs. Leave it out, or change gpus_per_node."
+                f"cluster.tasks_per_node is {self.node_tasks}, but each task trains on one of the "
+                f"node's {self.gpus_per_node} GPUs. Leave it out, or change gpus_per_node."
             )
         if self.gpu_type and not self.gpus_per_node:
-            raise InputError("cluster.gpu_type is set, but no GPUs are asked for. Set gpus_per_node.")
+            raise InputError(
+                "cluster.gpu_type is set, but no GPUs are asked for. Set gpus_per_node."
+            )
         if self.cpu_masks and len(self.cpu_masks) != self.node_tasks:
             raise InputError(
-                f"cluster.cpu_masks has {len(self.cpu_masks)} masks for a node's {self.node_tasks} tasks. "
-                "Give one for each, or none."
+                f"cluster.cpu_masks has {len(self.cpu_masks)} masks for a node's "
+                f"{self.node_tasks} tasks. Give one for each, or none."
             )
         if self.warning_seconds >= self.seconds:
             raise InputError(
-                f"cluster.time ({self.time}) leaves nothing to train in before the warning, which comes "
-                f"{self.warning_seconds} s ahead of it. Raise it, or lower warning_minutes."
+                f"cluster.time ({self.time}) leaves nothing to train in before the warning, which "
+                f"comes {self.warning_seconds} s ahead of it. Raise it, or lower warning_minutes."
             )
         for line in self.sbatch:
             for pattern, fix in RESERVED.items():
@@ -113,11 +123,17 @@ class Cluster:
             return 60 * int(self.time)
         days, _, clock = self.time.rpartition("-")
         parts = [days or "0", *clock.split(":")]
-        return sum(int(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))
+        return sum(
+            int(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False)
+        )
 
     @property
     def warning_seconds(self) -> int:
-        return round(60 * self.warning_minutes) if self.warning_minutes else min(600, self.seconds // 4)
+        return (
+            round(60 * self.warning_minutes)
+            if self.warning_minutes
+            else min(600, self.seconds // 4)
+        )
 
 
 def shipped_clusters() -> dict[str, Path]:
@@ -134,11 +150,21 @@ def load_cluster(name: str | Path, overrides: Sequence[str] = ()) -> Cluster:
     try:
         return schema.convert(Cluster, values["cluster"], "cluster")
     except InputError as error:
-        raise InputError(f"In {name}: " + str(error).replace("The recipe has", "there is", 1)) from None
+        raise InputError(
+            f"In {name}: " + str(error).replace("The recipe has", "there is", 1)
+        ) from None
 
 
 def _allow_single_items(values: Any, section: type) -> None:
     """`exclude: nid001` and a block of `setup` lines stand for lists of one."""
     for key, kind in schema.fields_of(section).items():
-        if isinstance(values, dict) and isinstance(values.get(key), str) and getattr(kind, "__origin__", None) is list:
-            values[key] = values[key].replace(",", " ").split() if key == "cpu_masks" else [values[key].strip()]
+        if (
+            isinstance(values, dict)
+            and isinstance(values.get(key), str)
+            and getattr(kind, "__origin__", None) is list
+        ):
+            values[key] = (
+                values[key].replace(",", " ").split()
+                if key == "cpu_masks"
+                else [values[key].strip()]
+            )

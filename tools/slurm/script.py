@@ -20,7 +20,10 @@ TEMPLATE = Path(__file__).with_name("job.sh")
 
 
 def batch_script(recipe: Recipe, cluster: Cluster) -> str:
-    """Checks the two against each other. It writes nothing, and needs neither the data nor torch."""
+    """Checks the two against each other.
+
+    It writes nothing, and needs neither the data nor torch.
+    """
     _check_layout(recipe, cluster)
     run = RunFolder.of(recipe).path
     logs = log_folder(recipe, cluster)
@@ -28,7 +31,9 @@ def batch_script(recipe: Recipe, cluster: Cluster) -> str:
     # Slurm 22.05 fails a job without a word if the folder of its log is missing.
     job_logs = logs if logs.is_dir() else Path.cwd()
     if "\\" in f"{logs}{job_logs}":
-        raise InputError(f"Slurm cannot keep logs under a backslash, in {logs} or {job_logs}. Set cluster.logs.")
+        raise InputError(
+            f"Slurm cannot keep logs under a backslash, in {logs} or {job_logs}. Set cluster.logs."
+        )
     settings = {
         "work_folder": quote(Path.cwd()),
         "run_folder": quote(run),
@@ -37,17 +42,25 @@ def batch_script(recipe: Recipe, cluster: Cluster) -> str:
         "max_starts_without_progress": cluster.max_starts_without_progress,
         "pause_at_step": pauses.pause_at_step or '""',
         # The trainer's clock may be a second ahead of the shell's.
-        "pause_after_seconds": f"{60 * min(minutes, 1e9) - 2:.0f}" if (minutes := pauses.pause_after_minutes) else '""',
+        "pause_after_seconds": f"{60 * min(minutes, 1e9) - 2:.0f}"
+        if (minutes := pauses.pause_after_minutes)
+        else '""',
     }
     plain = values_of(recipe)
-    plugin_folders = [Path(plugin).parent for plugin in recipe.plugins or () if plugin.endswith(".py")]
+    plugin_folders = [
+        Path(plugin).parent for plugin in recipe.plugins or () if plugin.endswith(".py")
+    ]
     parts = {
         "VERSION": __version__,
-        "DIRECTIVES": "\n".join(f"#SBATCH {option}" for option in _directives(cluster, run.name, job_logs)),
+        "DIRECTIVES": "\n".join(
+            f"#SBATCH {option}" for option in _directives(cluster, run.name, job_logs)
+        ),
         "SETTINGS": "\n".join(f"{name}={value}" for name, value in settings.items()),
         "PORT": str(cluster.port or "$((20000 + SLURM_JOB_ID % 10000))"),
         "SETUP": "\n".join(_setup(cluster)),
-        "RECIPE": yaml.safe_dump(plain, sort_keys=False, default_flow_style=None, width=110).rstrip(),
+        "RECIPE": yaml.safe_dump(
+            plain, sort_keys=False, default_flow_style=None, width=110
+        ).rstrip(),
         "TASK": "\n".join(_task(cluster)),
         "SRUN": " \\\n        ".join(
             _srun(cluster) + _container(cluster.container, [Path.cwd(), run, logs, *plugin_folders])
@@ -60,15 +73,26 @@ def log_folder(recipe: Recipe, cluster: Cluster) -> Path:
     run = RunFolder.of(recipe).path
     logs = Path(absolute(cluster.logs)) if cluster.logs else run / SLURM
     if logs.is_relative_to(run) and not logs.is_relative_to(run / SLURM):
-        raise InputError(f"Within the run's folder, only {run / SLURM} may hold logs. Change cluster.logs.")
+        raise InputError(
+            f"Within the run's folder, only {run / SLURM} may hold logs. Change cluster.logs."
+        )
     return logs
 
 
 def quote(value: object) -> str:
-    """Bash and sbatch read this form alike. shlex's differs: sbatch takes a backslash in single quotes as an escape."""
+    """Bash and sbatch read this form alike. shlex's differs: sbatch takes a backslash in single
+    quotes as an escape.
+    """
     if not re.fullmatch(f"{PLAIN}*", text := str(value)):
-        raise InputError(f"{text!r} holds a line break or another unprintable character. Choose a name without it.")
-    return text if re.fullmatch(r"[\w%+=:,./@-]+", text, re.ASCII) else '"' + re.sub(r'([\\"$`])', r"\\\1", text) + '"'
+        raise InputError(
+            f"{text!r} holds a line break or another unprintable character. Choose a name without "
+            "it."
+        )
+    return (
+        text
+        if re.fullmatch(r"[\w%+=:,./@-]+", text, re.ASCII)
+        else '"' + re.sub(r'([\\"$`])', r"\\\1", text) + '"'
+    )
 
 
 def _check_layout(recipe: Recipe, cluster: Cluster) -> None:
@@ -87,7 +111,9 @@ def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
         "nodes": cluster.nodes,
         "ntasks-per-node": cluster.node_tasks,
         "cpus-per-task": cluster.cpus_per_task,
-        "gpus-per-node": ":".join(map(str, filter(None, (cluster.gpu_type, cluster.gpus_per_node)))),
+        "gpus-per-node": ":".join(
+            map(str, filter(None, (cluster.gpu_type, cluster.gpus_per_node)))
+        ),
         "exclusive": cluster.exclusive,
         "exclude": ",".join(cluster.exclude),
         "time": cluster.time,
@@ -96,7 +122,11 @@ def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
         "output": str(job_logs).replace("%", "%%") + "/slurm-%j.out",
         "open-mode": "append",
     }
-    own = [f"--{name}" if value is True else f"--{name}={quote(value)}" for name, value in values.items() if value]
+    own = [
+        f"--{name}" if value is True else f"--{name}={quote(value)}"
+        for name, value in values.items()
+        if value
+    ]
     return own + cluster.sbatch
 
 
@@ -109,17 +139,29 @@ def _setup(cluster: Cluster) -> list[str]:
     if cluster.cpus_per_task:
         lines.append(f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{cluster.cpus_per_task}}}")
     if container := cluster.container:
-        user_base = quote(absolute(container.user_base)) if container.user_base else "$job_folder/python-user-base"
-        lines += ["# Keeps the packages in ~/.local out of the container.", f"export PYTHONUSERBASE={user_base}"]
+        user_base = (
+            quote(absolute(container.user_base))
+            if container.user_base
+            else "$job_folder/python-user-base"
+        )
+        lines += [
+            "# Keeps the packages in ~/.local out of the container.",
+            f"export PYTHONUSERBASE={user_base}",
+        ]
         lines.append('mkdir -p "$PYTHONUSERBASE"')
     return lines + _exports(cluster) + cluster.setup
 
 
 def _task(cluster: Cluster) -> list[str]:
     if "END_OF_TASK" in "\n".join(cluster.task_setup).splitlines():
-        raise InputError("A line of cluster.task_setup is END_OF_TASK, which the script uses itself. Rename it.")
-    python = quote(os.path.expanduser(cluster.python or ("python3" if cluster.container else sys.executable)))
-    again = _exports(cluster) if cluster.container else []  # an image's own variables replace those from outside
+        raise InputError(
+            "A line of cluster.task_setup is END_OF_TASK, which the script uses itself. Rename it."
+        )
+    python = quote(
+        os.path.expanduser(cluster.python or ("python3" if cluster.container else sys.executable))
+    )
+    # An image's own variables replace those from outside.
+    again = _exports(cluster) if cluster.container else []
     return [*again, *cluster.task_setup, f'exec {python} -P -m tokenmill.train.pretrain "$1"']
 
 
@@ -135,12 +177,21 @@ def _srun(cluster: Cluster) -> list[str]:
 def _container(container: Container | None, folders: list[Path]) -> list[str]:
     if container is None:
         return []
-    folders = sorted({*folders, *([Path(absolute(container.user_base))] if container.user_base else [])})
-    own = [str(folder) for folder in folders if not any(other in folder.parents for other in folders)]
+    folders = sorted(
+        {*folders, *([Path(absolute(container.user_base))] if container.user_base else [])}
+    )
+    own = [
+        str(folder) for folder in folders if not any(other in folder.parents for other in folders)
+    ]
     if odd := [folder for folder in own if re.search("[,:]", folder)]:
-        raise InputError(f"{odd[0]} cannot be bound into a container, since it holds , or :. Use another folder.")
+        raise InputError(
+            f"{odd[0]} cannot be bound into a container, since it holds , or :. Use another folder."
+        )
     return [
         " ".join(map(quote, [container.program, "exec", *container.options])),
-        *(f"--bind {quote(bind)}" for bind in dict.fromkeys([*map(os.path.expanduser, container.binds), *own])),
+        *(
+            f"--bind {quote(bind)}"
+            for bind in dict.fromkeys([*map(os.path.expanduser, container.binds), *own])
+        ),
         quote(absolute(container.image)),
     ]

@@ -1,4 +1,6 @@
-"""Handing the script to sbatch, after the checks that would otherwise come only after the wait in the queue."""
+"""Handing the script to sbatch, after the checks that would otherwise come only after the wait in
+the queue.
+"""
 
 import logging
 import os
@@ -21,24 +23,40 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
     """Gives the job's id."""
     batch_script(recipe, cluster)  # its refusals come before anything is written
     if not shutil.which("sbatch"):
-        raise InputError("There is no sbatch here. Submit on a login node, or leave out --submit to print the script.")
-    if cluster.container and "://" not in (image := absolute(cluster.container.image)) and not os.path.exists(image):
-        raise InputError(f"There is no image {image}. Set cluster.container.image, or cluster.container=null.")
+        raise InputError(
+            "There is no sbatch here. Submit on a login node, or leave out --submit to print the "
+            "script."
+        )
+    if (
+        cluster.container
+        and "://" not in (image := absolute(cluster.container.image))
+        and not os.path.exists(image)
+    ):
+        raise InputError(
+            f"There is no image {image}. Set cluster.container.image, or cluster.container=null."
+        )
     _warn_of_missing_data(recipe)
     logs = log_folder(recipe, cluster)
     try:
         logs.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"{logs} cannot be made: {error}. Change output or cluster.logs.") from None
+        raise InputError(
+            f"{logs} cannot be made: {error}. Change output or cluster.logs."
+        ) from None
     script = batch_script(recipe, cluster)
     with tempfile.TemporaryDirectory() as scratch:
         write_text(file := Path(scratch) / "job.sh", script)
-        answer = subprocess.run(["sbatch", "--parsable", file], capture_output=True, text=True, errors="replace")
+        answer = subprocess.run(
+            ["sbatch", "--parsable", file], capture_output=True, text=True, errors="replace"
+        )
     if answer.returncode or not answer.stdout.strip():
-        raise InputError(f"Slurm refused the job. Change the cluster file to suit this:\n{answer.stderr.strip()}")
+        raise InputError(
+            f"Slurm refused the job. Change the cluster file to suit this:\n{answer.stderr.strip()}"
+        )
     if answer.stderr.strip():
         log.warning(answer.stderr.strip())
-    job = answer.stdout.split()[-1].partition(";")[0]  # on several clusters, the cluster's name follows
+    # On several clusters, the cluster's name follows.
+    job = answer.stdout.split()[-1].partition(";")[0]
     (logs / f"job-{job}").mkdir(exist_ok=True)
     write_text(logs / f"job-{job}" / "job.sh", script)
     return job
@@ -46,7 +64,15 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
 
 def _warn_of_missing_data(recipe: Recipe) -> None:
     """No refusal: the nodes or the container may see disks that this machine does not."""
-    for path in sorted({spec.path for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid}):
-        is_there = os.path.exists(path) or os.path.exists(f"{path}.idx") or (is_glob(path) and any(expand(path)))
+    for path in sorted(
+        {spec.path for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid}
+    ):
+        is_there = (
+            os.path.exists(path)
+            or os.path.exists(f"{path}.idx")
+            or (is_glob(path) and any(expand(path)))
+        )
         if not ("://" in path or is_there):
-            log.warning(f"{path} is not to be seen from here. The job will fail unless its nodes see it.")
+            log.warning(
+                f"{path} is not to be seen from here. The job will fail unless its nodes see it."
+            )

@@ -1,4 +1,6 @@
-"""What a run writes about itself: its progress, the facts for its model card, and the files around its tensors."""
+"""What a run writes about itself: its progress, the facts for its model card, and the files around
+its tensors.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -52,18 +54,25 @@ class RunDescription:
             "Parameters": f"{self.model.parameter_count:,}",
             "Context": f"{recipe.longest_seq_len:,} tokens",
             # A resumed run reads its precision from the end of this. See Checkpoint.precision.
-            "Trained on": f"{state.tokens:,} tokens in {state.step:,} steps, in {self.runtime.precision}",
-            "Compute": f"{flops:.2e} FLOPs by {self.model.flops_formula}, in {duration(state.seconds)}",
+            "Trained on": (
+                f"{state.tokens:,} tokens in {state.step:,} steps, in {self.runtime.precision}"
+            ),
+            "Compute": (
+                f"{flops:.2e} FLOPs by {self.model.flops_formula}, in {duration(state.seconds)}"
+            ),
             "Hardware": f"{self.runtime.devices} x {self.device_name}",
         }
         if recipe.init_from:
             facts["Started from"] = Path(recipe.init_from).name
         if valid_loss is not None:
-            facts["Validation loss"] = f"{valid_loss:.4f}" + (", with retrieval" if recipe.retrieval else "")
+            facts["Validation loss"] = f"{valid_loss:.4f}" + (
+                ", with retrieval" if recipe.retrieval else ""
+            )
         if recipe.retrieval:
             facts["Retrieval"] = (
-                f"{recipe.retrieval.neighbors} neighbours for each {recipe.retrieval.chunk_length} tokens. "
-                "The store is not included, and without it this is a plain model with a higher loss"
+                f"{recipe.retrieval.neighbors} neighbours for each "
+                f"{recipe.retrieval.chunk_length} tokens. The store is not included, and without "
+                "it this is a plain model with a higher loss"
             )
         tokens_by_name = Counter[str]()
         for key, tokens in self.order.tokens_by_source(state.step).items():
@@ -73,8 +82,11 @@ class RunDescription:
     def _flops(self, step: int) -> int:
         total = 0
         for segment in self.order.up_to(step).segments:
-            stage = min(segment.stage, len(self.flops_per_token) - 1)  # a branch may have fewer stages
-            total += segment.steps * segment.batch_size * segment.seq_len * self.flops_per_token[stage]
+            # A branch may have fewer stages.
+            stage = min(segment.stage, len(self.flops_per_token) - 1)
+            total += (
+                segment.steps * segment.batch_size * segment.seq_len * self.flops_per_token[stage]
+            )
         return total
 
     def write_around_tensors(self, checkpoint: Path, state: RunState, status: Status) -> None:

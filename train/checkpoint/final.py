@@ -21,7 +21,9 @@ def write_final(final: Path, description: RunDescription, training: Training, re
             write_card(partial, training, scores=[])
             ownership.seal(partial, digests)
     except (OSError, ArithmeticError) as error:
-        raise RunFailed(f"{final} was not written: {error}. Fix that, then run the same command.") from error
+        raise RunFailed(
+            f"{final} was not written: {error}. Fix that, then run the same command."
+        ) from error
 
 
 def add_scores_to_card(final: Path, training: Training) -> None:

@@ -1,4 +1,6 @@
-"""A second copy of a run's checkpoints, in a folder or at an fsspec URL, for when the machine takes its disk along."""
+"""A second copy of a run's checkpoints, in a folder or at an fsspec URL, for when the machine takes
+its disk along.
+"""
 
 import json
 import logging
@@ -13,7 +15,13 @@ from tokenmill import InputError
 from tokenmill.common import ownership
 from tokenmill.common.ownership import CHECKSUMS
 from tokenmill.common.policies import Incidental
-from tokenmill.common.run_layout import CHECKPOINTS, METRICS, checkpoint_name, checkpoints_of, step_of
+from tokenmill.common.run_layout import (
+    CHECKPOINTS,
+    METRICS,
+    checkpoint_name,
+    checkpoints_of,
+    step_of,
+)
 from tokenmill.common.schema import policy_of
 from tokenmill.train.checkpoint.retention import Retention
 from tokenmill.train.checkpoint.stored import Checkpoint
@@ -28,7 +36,10 @@ ONE_EACH = "Give each run a checkpoint.mirror of its own."
 
 
 class Mirror:
-    """Laid out like the run. Object stores cannot rename, so a checkpoint counts once its checksums exist."""
+    """Laid out like the run.
+
+    Object stores cannot rename, so a checkpoint counts once its checksums exist.
+    """
 
     def __init__(self, recipe: Recipe, run: Path) -> None:
         self.recipe = recipe
@@ -39,13 +50,19 @@ class Mirror:
         try:
             self.files, root = fsspec.url_to_fs(self.url)
         except (ImportError, ValueError) as error:
-            raise InputError(f"checkpoint.mirror cannot be {self.url}: {error}. Install its fsspec package.") from error
+            raise InputError(
+                f"checkpoint.mirror cannot be {self.url}: {error}. Install its fsspec package."
+            ) from error
         self.root = root.rstrip("/")
 
     def steps(self) -> list[int]:
         """Of the complete checkpoints."""
         folder = f"{self.root}/{CHECKPOINTS}"
-        names = (name for name in self._names_in(folder) if self.files.exists(f"{folder}/{name}/{CHECKSUMS}"))
+        names = (
+            name
+            for name in self._names_in(folder)
+            if self.files.exists(f"{folder}/{name}/{CHECKSUMS}")
+        )
         return sorted(step for step in map(step_of, names) if step is not None)
 
     def _names_in(self, folder: str) -> list[str]:
@@ -66,19 +83,33 @@ class Mirror:
         if self.owner() != run_id:
             self._require_own(run_id)
             self.files.makedirs(self.root, exist_ok=True)
-            self.files.pipe_file(f"{self.root}/{OWNER}", json.dumps({"version": VERSION, "run_id": run_id}).encode())
+            self.files.pipe_file(
+                f"{self.root}/{OWNER}", json.dumps({"version": VERSION, "run_id": run_id}).encode()
+            )
 
     def _require_own(self, run_id: str | None) -> None:
-        """It must be vacant, or a mirror with no other run's checkpoints. Without `run_id`, any run's will do."""
+        """It must be vacant, or a mirror with no other run's checkpoints.
+
+        Without `run_id`, any run's will do.
+        """
         owner = self.owner()
         if owner is None:
-            if any(not name.startswith(".") and name != "lost+found" for name in self._names_in(self.root)):
-                raise InputError(f"{self.url} already holds something else. Choose a new or empty checkpoint.mirror.")
+            if any(
+                not name.startswith(".") and name != "lost+found"
+                for name in self._names_in(self.root)
+            ):
+                raise InputError(
+                    f"{self.url} already holds something else. Choose a new or empty "
+                    "checkpoint.mirror."
+                )
         elif run_id and owner != run_id and self.steps():
             raise InputError(f"{self.url} is the mirror of another run. {ONE_EACH}")
 
     def _why_another_run(self, stored: Checkpoint) -> str | None:
-        """A run may go on in a new output. But a variant or a copy, whose recipe still names this mirror, may not."""
+        """A run may go on in a new output.
+
+        But a variant or a copy, whose recipe still names this mirror, may not.
+        """
         try:
             changed = changes(stored.recipe, self.recipe)
         except InputError:  # a damaged copy, which its checksums will show
@@ -95,7 +126,9 @@ class Mirror:
     # Fetching.
 
     def fetch_newer(self, local: Checkpoint | None, below: float) -> int | None:
-        """Bring the newest checkpoint between `local` and a step into the run's folder, and return its step."""
+        """Bring the newest checkpoint between `local` and a step into the run's folder, and return
+        its step.
+        """
         local_step = 0
         run_id = None
         if local:
@@ -115,7 +148,10 @@ class Mirror:
                 raise InputError(
                     f"{self.url} cannot be read ({error!r}). Fix it, or set checkpoint.mirror=null."
                 ) from error
-            log.warning(f"The mirror {self.url} cannot be read ({error!r}); going on from the local checkpoint.")
+            log.warning(
+                f"The mirror {self.url} cannot be read ({error!r}); going on from the local "
+                "checkpoint."
+            )
             return None
 
     def _fetch(self, name: str) -> None:
@@ -126,7 +162,9 @@ class Mirror:
         files = self.files.find(source)
 
         # The small files first, since they say whose checkpoint it is.
-        self._download([file for file in files if not file.endswith(".safetensors")], source, partial)
+        self._download(
+            [file for file in files if not file.endswith(".safetensors")], source, partial
+        )
         other_run = self._why_another_run(Checkpoint(partial))
         if other_run:
             shutil.rmtree(partial)
@@ -163,7 +201,9 @@ class Mirror:
             self.files.put_file(str(folder / name), target)
 
     def delete(self, step: int) -> None:
-        ownership.clear(self.files, f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}", incoming={})
+        ownership.clear(
+            self.files, f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}", incoming={}
+        )
 
     def _place_of(self, folder: Path) -> str:
         return f"{self.root}/{folder.relative_to(self.run)}"
@@ -178,7 +218,8 @@ class Uploader:
         self.retention = retention
         self.thread = ThreadPoolExecutor(1)
         self.sending: Path | None = None
-        for path in checkpoints_of(mirror.run).values():  # which an earlier launch may not have lived to copy
+        # Which an earlier launch may not have lived to copy.
+        for path in checkpoints_of(mirror.run).values():
             self.thread.submit(self._send, path, unless_there=True)
 
     def send(self, folder: Path) -> None:
@@ -201,6 +242,9 @@ class Uploader:
             for step in self.retention.expired(mirror.steps()):
                 mirror.delete(step)
         except Exception as error:
-            log.warning(f"{folder.name} was not copied to the mirror {mirror.url}: {error!r}. The run goes on.")
+            log.warning(
+                f"{folder.name} was not copied to the mirror {mirror.url}: {error!r}. The run "
+                "goes on."
+            )
         finally:
             self.sending = None

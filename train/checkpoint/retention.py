@@ -31,6 +31,10 @@ class Retention:
 
     def _is_kept(self, step: int, earlier: int) -> bool:
         """The first from each multiple on, since a skipped step postpones its save."""
-        when_saved = next((multiple for last_step, multiple in self.kept_by_launch if step <= last_step), 0)
+        when_saved = next(
+            (multiple for last_step, multiple in self.kept_by_launch if step <= last_step), 0
+        )
         multiples = filter(None, (when_saved, kept_multiple(self.settings)))
-        return step in self.boundaries or any(step // multiple > earlier // multiple for multiple in multiples)
+        return step in self.boundaries or any(
+            step // multiple > earlier // multiple for multiple in multiples
+        )

@@ -60,7 +60,9 @@ class RunFolder:
         write_json(self.path / PROGRESS, {"version": PROGRESS_VERSION, **progress})
 
     def write_failure(self, progress: dict[str, Any], error: str, rank: int) -> None:
-        """Any rank may: on GPUs, the main one can be killed while it waits for the one that failed."""
+        """Any rank may: on GPUs, the main one can be killed while it waits for the one
+        that failed.
+        """
         error = inert(without_secrets(error))
         with suppress(OSError, InputError):
             if self.status() != Status.FAILED:  # the first to fail knows the cause
@@ -87,12 +89,14 @@ class RunFolder:
         return earlier is not None and not changes(earlier, recipe)
 
     def check_usable(self) -> None:
-        # Before a run's first step on this machine, there may be only what came, or began to come, from its mirror.
+        # Before a run's first step on this machine, there may be only what came, or began to come,
+        # from its mirror.
         has_checkpoints = any(self.checkpoints.glob(f"*step-{'[0-9]' * 8}*"))
         if self.progress() is not None or has_checkpoints:
             if (self.path / "config.json").exists():
                 raise InputError(
-                    f"{self.path} is a checkpoint. Set `output` to its run, or branch off with resume_from."
+                    f"{self.path} is a checkpoint. Set `output` to its run, or branch off with "
+                    "resume_from."
                 )
             return
         # A job's logs come first too, and its script may have made empty folders.
@@ -104,11 +108,15 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         self.check_usable()
         is_new = not self.path.exists()
-        with locked(self.path, f"Another trainer is running in {self.path}. Stop it, or choose another output."):
+        with locked(
+            self.path,
+            f"Another trainer is running in {self.path}. Stop it, or choose another output.",
+        ):
             try:
                 yield
             finally:
-                if is_new and os.listdir(self.path) == [".lock"]:  # the run was refused before it began
+                # The run was refused before it began.
+                if is_new and os.listdir(self.path) == [".lock"]:
                     with suppress(OSError):
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
@@ -121,7 +129,9 @@ class RunFolder:
         if not ownership.delete(path):
             name = str(self.checkpoints / f"left-in-{path.stem[1:]}")
             left = path.rename(ownership.free_name(name, os.path.exists))
-            log.warning(f"{path.stem[1:]} has expired. The files of yours that it held are now in {left}.")
+            log.warning(
+                f"{path.stem[1:]} has expired. The files of yours that it held are now in {left}."
+            )
 
     def clear_leftovers(self) -> None:
         for path in sorted(self.checkpoints.glob(".step-*")):
@@ -129,6 +139,9 @@ class RunFolder:
                 self._finish_deleting(path)
             elif path.suffix in (".partial", ".fetching"):
                 if path.suffix == ".partial":
-                    log.warning(f"The last launch ended while saving {path.stem[1:]}; that part is discarded.")
+                    log.warning(
+                        f"The last launch ended while saving {path.stem[1:]}; that part is "
+                        "discarded."
+                    )
                 shutil.rmtree(path)
         (self.path / STOP).unlink(missing_ok=True)

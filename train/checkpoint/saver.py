@@ -1,4 +1,7 @@
-"""Writing checkpoints. Training stalls only while each rank copies its share; a thread does the rest."""
+"""Writing checkpoints.
+
+Training stalls only while each rank copies its share; a thread does the rest.
+"""
 
 import copy
 import logging
@@ -76,9 +79,15 @@ class Saver:
         return self.pending.result() if self.pending else None
 
     def _copy_own_files(self) -> dict[str, dict[str, Tensor]]:
-        """Tensors are gathered one at a time and the files are dealt out, so no rank of several holds the whole."""
+        """Tensors are gathered one at a time and the files are dealt out, so no rank of several
+        holds the whole.
+        """
         own: dict[str, dict[str, Tensor]] = {}
-        every_file = [(kind, file, names) for kind, files in self.files.items() for file, names in files.items()]
+        every_file = [
+            (kind, file, names)
+            for kind, files in self.files.items()
+            for file, names in files.items()
+        ]
         for number, (kind, file, names) in enumerate(every_file):
             if number % self.world.size == self.world.rank:
                 own[file] = {}
@@ -104,7 +113,8 @@ class Saver:
             if problem:
                 shutil.rmtree(partial, ignore_errors=True)
                 log.warning(
-                    f"Step {snapshot.state.step} was not saved: {problem}. The earlier checkpoints are untouched."
+                    f"Step {snapshot.state.step} was not saved: {problem}. The earlier "
+                    "checkpoints are untouched."
                 )
             else:
                 self._follow_up(path, snapshot, time.perf_counter() - started)
@@ -119,7 +129,9 @@ class Saver:
             digests[file] = weights.write_file(partial / file, shapes, torch.float32, tensors.pop)
         return digests
 
-    def _commit(self, partial: Path, path: Path, digests: dict[str, str], snapshot: Snapshot) -> None:
+    def _commit(
+        self, partial: Path, path: Path, digests: dict[str, str], snapshot: Snapshot
+    ) -> None:
         for kind, (inner, stem) in PLACES.items():
             weights.write_index(partial / inner, stem, self.files[kind], torch.float32)
         self.description.write_around_tensors(partial, snapshot.state, snapshot.status)
@@ -129,7 +141,8 @@ class Saver:
 
     def _follow_up(self, path: Path, snapshot: Snapshot, seconds: float) -> None:
         log.info(
-            f"Saved step {snapshot.state.step}: {snapshot.stall_seconds:.2f} s of stall, {seconds:.1f} s to write."
+            f"Saved step {snapshot.state.step}: {snapshot.stall_seconds:.2f} s of stall, "
+            f"{seconds:.1f} s to write."
         )
         if self.uploader:
             self.uploader.send(path)
@@ -148,7 +161,9 @@ class Saver:
 
 
 def _attempt(work: Callable[[], None]) -> str | None:
-    """A failure on one rank must reach the others, which are waiting for it, and must not cost the run."""
+    """A failure on one rank must reach the others, which are waiting for it, and must not cost the
+    run.
+    """
     try:
         work()
     except Exception as error:

@@ -41,8 +41,13 @@ def _newest_valid(run: Path, world: World) -> Checkpoint | None:
 
 
 def _set_aside(path: Path, damage: str) -> None:
-    aside = path.rename(ownership.free_name(str(path.with_name(f"damaged-{path.name}")), os.path.exists))
-    log.warning(f"{path} is damaged: {damage}. It is set aside as {aside.name}, and the run goes back before it.")
+    aside = path.rename(
+        ownership.free_name(str(path.with_name(f"damaged-{path.name}")), os.path.exists)
+    )
+    log.warning(
+        f"{path} is damaged: {damage}. It is set aside as {aside.name}, and the run goes back "
+        "before it."
+    )
 
 
 def branch_point(resume_from: str) -> Checkpoint:
@@ -52,12 +57,17 @@ def branch_point(resume_from: str) -> Checkpoint:
         path = path.parent
     path = next(reversed(checkpoints_of(path).values()), path)
     if not (path / STATE).is_dir():
-        raise InputError(f"{resume_from} is no checkpoint or run. Name one, or use init_from for weights alone.")
+        raise InputError(
+            f"{resume_from} is no checkpoint or run. Name one, or use init_from for weights alone."
+        )
     return Checkpoint(path)
 
 
 def likely_origin(recipe: Recipe) -> Checkpoint | None:
-    """For commands that do not train: the checkpoint which a launch would go on from. Its tensors are not checked."""
+    """For commands that do not train: the checkpoint which a launch would go on from.
+
+    Its tensors are not checked.
+    """
     own = checkpoints_of(Path(recipe.output)) if recipe.output else {}
     if own:
         return Checkpoint(own[max(own)])

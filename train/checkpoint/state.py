@@ -25,11 +25,14 @@ class RunState:
     seconds: float = 0.0  # summed over launches
     ended_at_minutes: float | None = None  # the deadline that ended the run, if one did
     updates: int = 0  # steps that changed the weights: Adam's own count
-    updates_missed: dict[str, int] = field(default_factory=dict)  # by tensor: those before its moments began
+    # By tensor: those before its moments began.
+    updates_missed: dict[str, int] = field(default_factory=dict)
     store: str | None = None  # the digest of the retrieval store that it reads
-    # For each earlier launch: its last step, and the multiple at which it saved checkpoints to keep, or 0 for none.
+    # For each earlier launch: its last step, and the multiple at which it saved checkpoints to
+    # keep, or 0 for none.
     kept_by_launch: list[list[int]] = field(default_factory=list)
-    tracker_runs: dict[str, str] = field(default_factory=dict)  # by tracker: the id that its service gave this run
+    # By tracker: the id that its service gave this run.
+    tracker_runs: dict[str, str] = field(default_factory=dict)
 
     # The file holds the fields of these two beside the others.
     schedule: ScheduleState = field(default_factory=ScheduleState)
@@ -40,7 +43,9 @@ class RunState:
         if with_moments != set(trained):  # the gradient norms so far say nothing of those to come
             self.guard.recent_norms = []
         missed = dict.fromkeys(trained, self.updates)
-        missed |= {name: self.updates_missed.get(name, 0) for name in trained if name in with_moments}
+        missed |= {
+            name: self.updates_missed.get(name, 0) for name in trained if name in with_moments
+        }
         self.updates_missed = {name: count for name, count in missed.items() if count}
         return {name: self.updates - count for name, count in missed.items()}
 
@@ -55,7 +60,9 @@ class RunState:
         del values["version"]
 
         def take(part: Any) -> Any:
-            return part(**{each.name: values.pop(each.name) for each in fields(part) if each.name in values})
+            return part(
+                **{each.name: values.pop(each.name) for each in fields(part) if each.name in values}
+            )
 
         schedule = take(ScheduleState)
         guard = take(GuardState)

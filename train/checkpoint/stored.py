@@ -1,4 +1,5 @@
-"""A checkpoint on disk: a model folder, with the training state under state/ and a checksum for every file.
+"""A checkpoint on disk: a model folder, with the training state under state/ and a checksum for
+every file.
 
 Nothing in it tells which engine or how many processes wrote it, apart from the number of files.
 """
@@ -43,7 +44,10 @@ class Checkpoint:
 
     @cached_property
     def precision(self) -> str | None:
-        """What its last step computed in. Its recipe may only say `auto`, but the facts for its card are definite."""
+        """What its last step computed in.
+
+        Its recipe may only say `auto`, but the facts for its card are definite.
+        """
         trained_on = Training.of(self.path, self.path.name).facts.get("Trained on", "")
         found = re.search(r", in (fp32|bf16|fp16)$", trained_on)
         return found[1] if found else None
@@ -52,7 +56,9 @@ class Checkpoint:
         return RunState.load(self.path / STATE)
 
     def has_original_elsewhere(self, run: Path) -> bool:
-        """Whether the run that saved it still stands in another folder, so that `run` is a copy of that."""
+        """Whether the run that saved it still stands in another folder, so that `run` is a copy of
+        that.
+        """
         original = Path(str(self.recipe.output))
         if original.resolve() == run.resolve():
             return False
@@ -71,13 +77,23 @@ class Checkpoint:
         return next(filter(None, world.gather(own)), None)
 
     def _damage(self, share: slice) -> str | None:
-        try:  # any other failure to read is the disk's, and may pass: it must not cost a valid checkpoint
+        # Any other failure to read is the disk's, and may pass: it must not cost a valid
+        # checkpoint.
+        try:
             digests = json.loads((self.path / CHECKSUMS).read_bytes())
             int(digests["version"])
             files = sorted(digests["sha256"].items())[share]
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+        ):
             return f"{CHECKSUMS} is missing or unreadable"
-        read_versioned(self.path / CHECKSUMS, ownership.VERSION)  # one from a later release is not damaged
+        # One from a later release is not damaged.
+        read_versioned(self.path / CHECKSUMS, ownership.VERSION)
         for name, digest in files:
             if not (self.path / name).is_file():
                 return f"{name} is missing"

@@ -15,7 +15,10 @@ Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by dotted key
 
 
 def values_of(recipe: Recipe) -> dict[str, Any]:
-    """What its YAML holds. So that a later override reaches a stage, that repeats nothing which it may inherit."""
+    """What its YAML holds.
+
+    So that a later override reaches a stage, that repeats nothing which it may inherit.
+    """
     values = schema.to_plain(recipe)
     for stage in values["stages"] or ():
         for key in schema.keys_with(DataConfig, WholeRun):
@@ -35,7 +38,8 @@ def _overrides(own: Any, inherited: Any) -> Any:
 
 def changes(before: Recipe, after: Recipe) -> Changes:
     """A model field or a remembered key that `after` leaves out is no change."""
-    # A recipe that an earlier release stored lacks the newer model fields, which then had their defaults.
+    # A recipe that an earlier release stored lacks the newer model fields, which then had their
+    # defaults.
     defaults = vars(architecture_module()["Architecture"]())
     before = replace(before, model=defaults | before.model)
     old = flatten(without_secrets(values_of(before)))
@@ -45,7 +49,10 @@ def changes(before: Recipe, after: Recipe) -> Changes:
 
 
 def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
-    """A run keeps its skipped batches. It keeps its framing and its size of validation unless the recipe sets them."""
+    """A run keeps its skipped batches.
+
+    It keeps its framing and its size of validation unless the recipe sets them.
+    """
     if earlier is None:
         return recipe
     skip_batches = earlier.data.skip_batches | recipe.data.skip_batches
@@ -57,7 +64,10 @@ def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
 
     # A stage that is new takes after the recipe's own section.
     data_before = chain((stage.data for stage in earlier.all_stages), repeat(earlier.data))
-    stages = [replace(stage, data=remembering(stage.data, next(data_before))) for stage in recipe.stages or ()]
+    stages = [
+        replace(stage, data=remembering(stage.data, next(data_before)))
+        for stage in recipe.stages or ()
+    ]
     return replace(
         recipe,
         data=remembering(recipe.data, earlier.data),

@@ -1,4 +1,7 @@
-"""Which values of `parallel` work for a model and a batch, and the nearest ones that do. It needs no torch."""
+"""Which values of `parallel` work for a model and a batch, and the nearest ones that do.
+
+It needs no torch.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,9 +28,15 @@ class LayoutLimits:
     @classmethod
     def of_native(cls, architecture: Any) -> "LayoutLimits":
         divided = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
-        everywhere = {"retrieval": architecture.retrieval_layers, "value embeddings": architecture.value_tables}
+        everywhere = {
+            "retrieval": architecture.retrieval_layers,
+            "value embeddings": architecture.value_tables,
+        }
         # These hand more than the hidden state from layer to layer.
-        shortcuts = {f"model.{name}": getattr(architecture, name) for name in ("embedding_shortcut", "unet_shortcuts")}
+        shortcuts = {
+            f"model.{name}": getattr(architecture, name)
+            for name in ("embedding_shortcut", "unet_shortcuts")
+        }
         return cls(
             layers=architecture.num_hidden_layers,
             tensor_dimensions={name: getattr(architecture, name) for name in divided},
@@ -55,7 +64,8 @@ def check_layout(recipe: Recipe, model: LayoutLimits | None, processes: int) -> 
     per_replica = parallel.tensor * parallel.pipeline
     if processes % per_replica:
         raise InputError(
-            f"parallel.tensor x parallel.pipeline is {per_replica}. Use a multiple of that many processes."
+            f"parallel.tensor x parallel.pipeline is {per_replica}. Use a multiple of that many "
+            "processes."
         )
     for stage in recipe.all_stages:
         stage.batch.per_process(parallel.replicas(processes))
@@ -75,7 +85,9 @@ def _feature_problem(recipe: Recipe, model: LayoutLimits) -> str | None:
     optimizers = [OPTIMIZERS[stage.optimizer.name] for stage in recipe.all_stages]
     against_tensor = retrieval + model.against_tensor
     against_tensor += [kind.title for kind in optimizers if kind.code]
-    against_tensor += [key for key in ("sampled_softmax", "fp8", "fp8_head") if getattr(recipe, key)]
+    against_tensor += [
+        key for key in ("sampled_softmax", "fp8", "fp8_head") if getattr(recipe, key)
+    ]
     against_pipeline = retrieval + model.against_pipeline
 
     if parallel.tensor > 1 and against_tensor:
@@ -92,7 +104,8 @@ def _size_problem(parallel: ParallelConfig, model: LayoutLimits, processes: int)
     pipeline = parallel.pipeline
     if processes % (tensor * pipeline):
         return (
-            f"parallel.tensor x parallel.pipeline ({tensor} x {pipeline}) does not divide the processes ({processes})"
+            f"parallel.tensor x parallel.pipeline ({tensor} x {pipeline}) does not divide the "
+            f"processes ({processes})"
         )
     for name, size in model.tensor_dimensions.items():
         if size % tensor:
@@ -102,7 +115,9 @@ def _size_problem(parallel: ParallelConfig, model: LayoutLimits, processes: int)
     part = parallel.layers_per_virtual_stage or 1
     if model.layers % (pipeline * part):
         times_part = f" x layers_per_virtual_stage ({part})" if part > 1 else ""
-        return f"parallel.pipeline ({pipeline}){times_part} does not divide the {model.layers} layers"
+        return (
+            f"parallel.pipeline ({pipeline}){times_part} does not divide the {model.layers} layers"
+        )
     return None
 
 
@@ -114,26 +129,41 @@ def _batch_problem(recipe: Recipe, model: LayoutLimits, processes: int) -> str |
         for size in stage.batch.sizes:
             count, rest = divmod(size, replicas * micro)
             if rest:
-                return f"A batch of {size} does not divide into micro-batches of {micro} on {replicas} replicas"
+                return (
+                    f"A batch of {size} does not divide into micro-batches of {micro} on "
+                    f"{replicas} replicas"
+                )
             if not pipeline.takes(count):
                 return (
-                    f"A batch of {size} gives each pipeline {count} micro-batches, but its {pipeline.stages} stages "
-                    f"need at least {pipeline.stages}, and when interleaved a multiple of it "
-                    "(lower batch.micro for more)"
+                    f"A batch of {size} gives each pipeline {count} micro-batches, but its "
+                    f"{pipeline.stages} stages need at least {pipeline.stages}, and when "
+                    "interleaved a multiple of it (lower batch.micro for more)"
                 )
     return None
 
 
 def _fix(recipe: Recipe, model: LayoutLimits, processes: int) -> str:
-    working = [other for other in _variants(recipe, model, processes) if not _problem(other, model, processes)]
+    working = [
+        other
+        for other in _variants(recipe, model, processes)
+        if not _problem(other, model, processes)
+    ]
     if not working:
-        return f"No layout fits this batch on {processes} processes: {_batch_fix(recipe, processes)}"
-    nearest = min(working, key=lambda other: _distance(recipe.parallel, other.parallel, model.layers))
-    overrides = [f"parallel.{key}={value or 'null'}" for key, value in vars(nearest.parallel).items()]
+        return (
+            f"No layout fits this batch on {processes} processes: {_batch_fix(recipe, processes)}"
+        )
+    nearest = min(
+        working, key=lambda other: _distance(recipe.parallel, other.parallel, model.layers)
+    )
+    overrides = [
+        f"parallel.{key}={value or 'null'}" for key, value in vars(nearest.parallel).items()
+    ]
     for key in ("engine", "offload"):
         if getattr(nearest, key) != getattr(recipe, key):
             overrides.append(f"{key}={getattr(nearest, key)}")
-    return f"The nearest layout that works on {counted(processes, 'process')}: {' '.join(overrides)}"
+    return (
+        f"The nearest layout that works on {counted(processes, 'process')}: {' '.join(overrides)}"
+    )
 
 
 def _batch_fix(recipe: Recipe, processes: int) -> str:
@@ -151,7 +181,9 @@ def _variants(recipe: Recipe, model: LayoutLimits, processes: int) -> Iterator[R
     for tensor in divisors(processes):
         for pipeline in divisors(processes // tensor):
             for part in (None, *divisors(model.layers)):
-                parallel = ParallelConfig(tensor=tensor, pipeline=pipeline, layers_per_virtual_stage=part)
+                parallel = ParallelConfig(
+                    tensor=tensor, pipeline=pipeline, layers_per_virtual_stage=part
+                )
                 yield replace(on_a_mesh if parallel.is_used else recipe, parallel=parallel)
 
 

@@ -1,13 +1,15 @@
 """The arithmetic of a pipeline: which stage holds which layers, and what its schedule can run.
 
-A stage here is a pipeline's rank, not one of a recipe's `stages`. It holds one part of the model, or several in turn.
+A stage here is a pipeline's rank, not one of a recipe's `stages`. It holds one part of the model,
+or several in turn.
 """
 
 from dataclasses import dataclass
 
 from tokenmill.train.config.recipe import ParallelConfig
 
-FULL_PIPELINE = 4  # micro-batches per stage, from which batch.micro=auto prefers larger ones to more
+# micro-batches per stage, from which batch.micro=auto prefers larger ones to more.
+FULL_PIPELINE = 4
 BUFFER_BYTES = 2**32  # for what a stage receives within one round
 
 
@@ -30,7 +32,9 @@ class PipelineLayout:
 
     @property
     def layers_under_way(self) -> int:
-        """On the first stage, the most forward passes of a layer that wait for their backward pass."""
+        """On the first stage, the most forward passes of a layer that wait for their
+        backward pass.
+        """
         if self.parts_per_stage == 1:
             return self.layers_per_part * self.stages
         warm_up = (self.parts_per_stage - 1) * self.stages + 2 * (self.stages - 1)
@@ -52,13 +56,17 @@ class PipelineLayout:
         return self.parts_per_stage == 1 or micro_batches % (micro_batches // self.stages) == 0
 
     def buffer_bytes(self, hidden_bytes: int) -> int:
-        """What a stage receives for one micro-batch: a hidden state and a gradient for each of its parts."""
+        """What a stage receives for one micro-batch: a hidden state and a gradient for each of its
+        parts.
+        """
         if self.stages == 1:
             return 0
         return 2 * self.parts_per_stage * hidden_bytes
 
     def round_size(self, micro_batches: int, hidden_bytes: int) -> int:
-        """A schedule holds a buffer for each micro-batch, so a long step is run in rounds that still fill it."""
+        """A schedule holds a buffer for each micro-batch, so a long step is run in rounds that
+        still fill it.
+        """
         if self.stages == 1:
             return micro_batches
         sizes = [size for size in divisors(micro_batches) if self.takes(size)]

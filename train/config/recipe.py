@@ -1,8 +1,8 @@
 """What a recipe can say: its keys, their types and their defaults.
 
 A `#:` comment beside or above a field is its meaning in docs/recipes.md, by way of
-scripts/checks/write_reference.py.
-Its annotation also holds its policies, such as whether a resume may change it. common/policies.py explains each.
+scripts/checks/write_reference.py. Its annotation also holds its policies, such as whether a resume
+may change it. common/policies.py explains each.
 """
 
 import math
@@ -36,7 +36,9 @@ Amount = Annotated[float, Limit("at least 0 and finite", lambda value: 0 <= valu
 Share = Annotated[float, Limit("between 0 and 1", lambda value: 0 <= value <= 1)]
 Beta = Annotated[float, Limit("at least 0 and below 1", lambda value: 0 <= value < 1)]
 Precision = Literal["fp32", "bf16", "fp16"]
-AttentionKernel = Literal["auto", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"]
+AttentionKernel = Literal[
+    "auto", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"
+]
 
 RESHUFFLES = FixedOnResume("the data would be shuffled anew, so that some of it repeats")
 STARTS_ANEW = FixedOnResume("the weights are already trained", unless_branching=True)
@@ -48,7 +50,8 @@ class DataConfig:
     seq_len: Annotated[
         Count,
         FixedOnResume(
-            "steps would change their meaning (a new stage or resume_from can change it)", unless_branching=True
+            "steps would change their meaning (a new stage or resume_from can change it)",
+            unless_branching=True,
         ),
     ] = 1024
     #: The [sources](#sources) to train on.
@@ -56,33 +59,50 @@ class DataConfig:
     #: By default the packed data's held-out part.
     valid: Annotated[list[SourceSpec], SOURCES, Incidental()] = field(default_factory=list)
     #: Instead of `valid`, shares of each source for train, valid and test: `"98,2,0"`.
-    split: Annotated[str | None, SHARES, WholeRun(), FixedOnResume("validation data would be trained on")] = None
+    split: Annotated[
+        str | None, SHARES, WholeRun(), FixedOnResume("validation data would be trained on")
+    ] = None
     #: How often a source may be read. `null` is no limit.
     max_epochs: Annotated[Positive | None, Incidental()] = 1
     #: `block` reads runs of 64 sequences, for network disks. `none` reads in order.
     shuffle: Annotated[Shuffle, WholeRun(), RESHUFFLES] = "full"
     #: The id that ends a document, in formats without an index; by default EOS.
     separator: Annotated[Index | None, WholeRun()] = None
-    isolate_documents: bool = False  #: Attention stops at document boundaries, and positions restart.
-    mask_borders: bool = False  #: No loss on a document's first token, which would follow from the one before.
-    #: Under isolation, a separator belongs to the document after it; by default unless that begins with a BOS.
+    #: Attention stops at document boundaries, and positions restart.
+    isolate_documents: bool = False
+    #: No loss on a document's first token, which would follow from the one before.
+    mask_borders: bool = False
+    #: Under isolation, a separator belongs to the document after it; by default unless that begins
+    #: with a BOS.
     separator_first: bool | None = None
     #: `{STEP: N}` passes over N batches before STEP.
-    skip_batches: Annotated[dict[Count, Count], WholeRun(), Incidental()] = field(default_factory=dict)
+    skip_batches: Annotated[dict[Count, Count], WholeRun(), Incidental()] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         for source in self.train + self.valid:
             if source.weight is not None and not 0 <= source.weight < math.inf:
-                raise InputError(f"{source.path} has the weight {source.weight:g}. Give a weight of 0 or more.")
+                raise InputError(
+                    f"{source.path} has the weight {source.weight:g}. Give a weight of 0 or more."
+                )
             if source.max_epochs is not None and source.max_epochs <= 0:
-                raise InputError(f"{source.path} has max_epochs {source.max_epochs:g}. Give a number above 0.")
+                raise InputError(
+                    f"{source.path} has max_epochs {source.max_epochs:g}. Give a number above 0."
+                )
         for key, blend in (("train", self.train), ("valid", self.valid)):
             if blend and all(source.weight == 0 for source in blend):
-                raise InputError(f"Every source of data.{key} has the weight 0. Give one a weight above 0.")
+                raise InputError(
+                    f"Every source of data.{key} has the weight 0. Give one a weight above 0."
+                )
         if self.split is not None and self.valid:
-            raise InputError("data.valid and data.split both name the validation data. Set one of them to null.")
+            raise InputError(
+                "data.valid and data.split both name the validation data. Set one of them to null."
+            )
         if self.split is not None and not self.shares[0]:
-            raise InputError(f'data.split is {self.split!r}. Give shares of train, valid and test, as in "98,2,0".')
+            raise InputError(
+                f'data.split is {self.split!r}. Give shares of train, valid and test, as in "98,2,0".'
+            )
 
     @property
     def shares(self) -> list[float]:
@@ -111,10 +131,13 @@ class BatchConfig:
     ramp: RampConfig | None = None  #: Grow the batch to `batch.global`.
 
     def __post_init__(self) -> None:
-        if self.ramp and (self.ramp.start >= self.global_ or (self.global_ - self.ramp.start) % self.ramp.step):
+        if self.ramp and (
+            self.ramp.start >= self.global_ or (self.global_ - self.ramp.start) % self.ramp.step
+        ):
             raise InputError(
-                f"batch.ramp must reach batch.global ({self.global_}) from below, but starts at {self.ramp.start} and "
-                f"grows by {self.ramp.step}. Change its start or increment, or set batch.ramp=null."
+                f"batch.ramp must reach batch.global ({self.global_}) from below, but starts at "
+                f"{self.ramp.start} and grows by {self.ramp.step}. Change its start or increment, "
+                "or set batch.ramp=null."
             )
 
     def per_process(self, processes: int) -> int:
@@ -129,7 +152,8 @@ class BatchConfig:
             other_fix = ", or batch.micro=auto" if size % processes == 0 else ""
             raise InputError(
                 f"batch.{key} ({size}) does not divide into batch.micro ({self.micro}) on "
-                f"{counted(processes, 'process')}. Set batch.{key}={math.ceil(size / unit) * unit}{other_fix}."
+                f"{counted(processes, 'process')}. Set "
+                f"batch.{key}={math.ceil(size / unit) * unit}{other_fix}."
             )
         return math.gcd(*sizes.values()) // processes
 
@@ -143,11 +167,16 @@ class BatchConfig:
 
     @property
     def ramp_phases(self) -> tuple[tuple[int, float], ...]:
-        """Each smaller batch, and the tokens of the stage up to which it is used. As in Megatron, they last alike."""
+        """Each smaller batch, and the tokens of the stage up to which it is used.
+
+        As in Megatron, they last alike.
+        """
         if self.ramp is None:
             return ()
         sizes = range(self.ramp.start, self.global_, self.ramp.step)
-        return tuple((size, self.ramp.tokens * number / len(sizes)) for number, size in enumerate(sizes, 1))
+        return tuple(
+            (size, self.ramp.tokens * number / len(sizes)) for number, size in enumerate(sizes, 1)
+        )
 
 
 @dataclass(frozen=True)
@@ -167,16 +196,19 @@ class OptimizerConfig:
     eps: Finite = 1e-8  #: AdamW's.
     weight_decay: Amount = 0.1  #: On matrices.
     decay_embeddings: bool = True  #: Decay the embedding tables too.
-    decay_norms: bool = False  #: Also gains, biases and learned factors, except a recurrent mixer's decay rates.
+    #: Also gains, biases and learned factors, except a recurrent mixer's decay rates.
+    decay_norms: bool = False
     clip: Amount | None = 1.0  #: The largest gradient norm; 0 or `null` for none.
     lr_scale: LrScaleConfig = LrScaleConfig()
     momentum: Beta = 0.95  #: Muon's, in Nesterov's form.
-    muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"  #: How Muon's update is sized.
+    #: How Muon's update is sized.
+    muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
 
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  #: `wsd` is flat, and then cools down.
+    #: `wsd` is flat, and then cools down.
+    name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     warmup_steps: Amount | None = None  #: By default 5% of the horizon, and at most 2,000.
     min_lr_ratio: Share = 0.1  #: The last learning rate as a share of the peak.
     decay_steps: Finite | None = None  #: The horizon, warm-up included; by default the budget.
@@ -193,7 +225,8 @@ class ScheduleConfig:
 @dataclass(frozen=True)
 class BudgetConfig:
     steps: Count | None = None  #: Optimizer steps.
-    tokens: Count | None = None  #: Tokens read, whether they are targets or not. Rounded down to whole steps.
+    #: Tokens read, whether they are targets or not. Rounded down to whole steps.
+    tokens: Count | None = None
     minutes: Finite | None = None  #: A [deadline](runs.md#deadlines).
 
 
@@ -210,8 +243,10 @@ class Stage:
     #: Replaces the recipe's `freeze`, which holds if this is left out.
     freeze: Annotated[list[str], WORDS] = field(default_factory=list)
     name: str | None = None  #: For the log and `only_stage`; by default the stage's number.
-    fresh_optimizer: bool | None = None  #: Start the moments at 0. By default only if `optimizer.name` changes.
-    fresh_schedule: bool | None = None  #: Warm up and decay anew. By default only if a key of `schedule` changes.
+    #: Start the moments at 0. By default only if `optimizer.name` changes.
+    fresh_optimizer: bool | None = None
+    #: Warm up and decay anew. By default only if a key of `schedule` changes.
+    fresh_schedule: bool | None = None
     fresh_data: bool = False  #: Refuse a training file that an earlier stage has.
 
 
@@ -219,7 +254,8 @@ class Stage:
 class ParallelConfig:
     tensor: Count = 1  #: Processes that share each layer's heads and MLP.
     pipeline: Count = 1  #: Pipeline stages, over which the layers are split.
-    layers_per_virtual_stage: Count | None = None  #: Interleave: pipeline stages take turns with this many layers.
+    #: Interleave: pipeline stages take turns with this many layers.
+    layers_per_virtual_stage: Count | None = None
 
     @property
     def is_used(self) -> bool:
@@ -231,28 +267,35 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class RetrievalConfig:
-    store: Annotated[str, PATH, Incidental()]  #: A new or empty folder, or the store that this recipe built.
+    #: A new or empty folder, or the store that this recipe built.
+    store: Annotated[str, PATH, Incidental()]
     neighbors: Count = 2  #: Read for each chunk, each with its continuation.
     chunk_length: Count = 64  #: Tokens per chunk.
-    layers: list[Index] | None = None  #: Those with cross-attention to the neighbours, counted from 0.
+    #: Those with cross-attention to the neighbours, counted from 0.
+    layers: list[Index] | None = None
     encoder_layers: Count = 2  #: The depth of the neighbours' encoder.
     #: A Hub id or a folder.
-    embedder: Annotated[str, PATH_OR_HUB_ID, Incidental()] = "sentence-transformers/all-MiniLM-L6-v2"
+    embedder: Annotated[str, PATH_OR_HUB_ID, Incidental()] = (
+        "sentence-transformers/all-MiniLM-L6-v2"
+    )
     index: str = "auto"  #: A Faiss factory string.
     search: str | None = None  #: Faiss's search parameters, such as `nprobe=32`.
-    stored_neighbors: Count = 10  #: Kept per chunk: the most that training or evaluation can ask for.
+    #: Kept per chunk: the most that training or evaluation can ask for.
+    stored_neighbors: Count = 10
 
     def __post_init__(self) -> None:
         if self.neighbors > self.stored_neighbors:
             raise InputError(
-                f"retrieval.neighbors ({self.neighbors}) is more than the store keeps ({self.stored_neighbors}). "
-                "Lower it, or raise retrieval.stored_neighbors and build a new store."
+                f"retrieval.neighbors ({self.neighbors}) is more than the store keeps "
+                f"({self.stored_neighbors}). Lower it, or raise retrieval.stored_neighbors and "
+                "build a new store."
             )
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: Count | None = 1000  #: Save at each multiple, and always at a pause and at the end.
+    #: Save at each multiple, and always at a pause and at the end.
+    every_steps: Count | None = 1000
     every_minutes: Positive | None = 15  #: Also save this long after the last save.
     keep: Count | None = 3  #: The newest to keep; `null` keeps all.
     keep_every_steps: Count | None = None  #: Also save and keep every multiple of this.
@@ -265,26 +308,32 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class GuardConfig:
     max_skips: Count = 5  #: This many skipped steps, within four times as many, fail the run.
-    #: Skip a step whose gradient norm is this many times the median of the last 100, once there are 10.
+    #: Skip a step whose gradient norm is this many times the median of the last 100, once there are
+    #: 10.
     outlier_factor: Annotated[float, Limit("above 1", lambda value: value > 1)] | None = None
     timeout_minutes: Positive = 10  #: How long a rank waits for the others, in a step or a save.
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    every_steps: Count = 10  #: The first, the last, and every validated or skipped step are logged too.
-    trackers: list[str] = field(default_factory=lambda: ["tensorboard"])  #: Any of Accelerate's, such as `wandb`.
-    peak_tflops: Positive | None = None  #: One device's peak, for MFU; by default that of a known GPU.
+    #: The first, the last, and every validated or skipped step are logged too.
+    every_steps: Count = 10
+    #: Any of Accelerate's, such as `wandb`.
+    trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
+    #: One device's peak, for MFU; by default that of a known GPU.
+    peak_tflops: Positive | None = None
     param_norm: bool = False  #: Every `log.every_steps`, the norm of all weights before the update.
     zero_grads: bool = False  #: Every `log.every_steps`, the count of gradients that are exactly 0.
-    profile_steps: list[Count] = field(default_factory=list)  #: Steps to [profile](speed.md#finding-what-is-slow).
+    #: Steps to [profile](speed.md#finding-what-is-slow).
+    profile_steps: list[Count] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ValidationConfig:
     every_steps: Count | None = 1000  #: Validate at each multiple, and always at the end.
     tokens: Count | None = None  #: How many to score, if the data has them; by default 262,144.
-    batches: Count | None = None  #: Instead, as many as this many of the run's first global batches hold.
+    #: Instead, as many as this many of the run's first global batches hold.
+    batches: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -295,7 +344,10 @@ class EvaluationConfig(Request):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.all_tasks:
-            raise InputError("evaluation names nothing to score. Set its tasks, suite or text, or set it to null.")
+            raise InputError(
+                "evaluation names nothing to score. Set its tasks, suite or text, or set it to "
+                "null."
+            )
 
 
 @dataclass(frozen=True)
@@ -309,19 +361,26 @@ class RequiresConfig:
 class Recipe:
     #: The run's folder: new, empty, or this run's own.
     output: Annotated[str | None, PATH, Incidental()] = None
-    #: Python files or modules that [add to tokenmill](extending.md), imported before the recipe is checked.
+    #: Python files or modules that [add to tokenmill](extending.md), imported before the recipe is
+    #: checked.
     plugins: Annotated[list[str] | None, PLUGINS, Incidental()] = None
     #: Decides the initialization, the data order and dropout.
     seed: Annotated[Index, RESHUFFLES] = 42
-    #: A folder, `tokenizer.json` or Hub id. By default that of `init_from`, else of the packed data.
-    tokenizer: Annotated[str | dict[Literal["vocab", "merges"], str] | None, PATH_OR_HUB_ID, Incidental()] = None
-    #: A run, checkpoint, folder or Hub model whose [weights to start from](model.md#starting-from-another-model).
+    #: A folder, `tokenizer.json` or Hub id. By default that of `init_from`, else of the packed
+    #: data.
+    tokenizer: Annotated[
+        str | dict[Literal["vocab", "merges"], str] | None, PATH_OR_HUB_ID, Incidental()
+    ] = None
+    #: A run, checkpoint, folder or Hub model whose [weights to start
+    #: from](model.md#starting-from-another-model).
     init_from: Annotated[str | None, PATH_OR_HUB_ID, STARTS_ANEW] = None
     #: A checkpoint or run to [branch off](runs.md#branching).
     resume_from: Annotated[str | None, PATH, STARTS_ANEW] = None
     #: The [fields](model.md) given; `init_from` supplies the rest.
     model: Annotated[
-        dict[str, Any], MODEL_FIELDS, FixedOnResume("the weights belong to the model as it was", unless_branching=True)
+        dict[str, Any],
+        MODEL_FIELDS,
+        FixedOnResume("the weights belong to the model as it was", unless_branching=True),
     ] = field(default_factory=dict)
     data: DataConfig = DataConfig()
     batch: BatchConfig = BatchConfig()
@@ -339,7 +398,8 @@ class Recipe:
     tf32: Annotated[bool, Incidental()] = True
     fp8: bool = False  #: The blocks' linear layers multiply in FP8, through the `torchao` extra.
     fp8_head: bool = False  #: The head multiplies in FP8, in training only.
-    sampled_softmax: Count | None = None  #: Train against the ids in a micro-batch and this many others.
+    #: Train against the ids in a micro-batch and this many others.
+    sampled_softmax: Count | None = None
     #: Recompute each block in the backward pass.
     activation_checkpointing: Annotated[bool, Incidental()] = False
     #: How [replicas](distributed.md) share the model's state.
@@ -361,7 +421,9 @@ class Recipe:
 
     @property
     def all_stages(self) -> list[Stage]:
-        return self.stages or [Stage(self.data, self.batch, self.budget, self.optimizer, self.schedule, self.freeze)]
+        return self.stages or [
+            Stage(self.data, self.batch, self.budget, self.optimizer, self.schedule, self.freeze)
+        ]
 
     @property
     def stage_names(self) -> list[str]:

@@ -1,4 +1,7 @@
-"""The rules between a recipe's sections and between its stages. A section checks its own keys, in recipe.py."""
+"""The rules between a recipe's sections and between its stages.
+
+A section checks its own keys, in recipe.py.
+"""
 
 import sys
 from itertools import pairwise
@@ -16,7 +19,10 @@ FROM_A_PLUGIN = "If a plug-in adds it, name that in `plugins`."
 
 def check_rules(recipe: Recipe) -> None:
     if recipe.stages and (recipe.budget.steps or recipe.budget.tokens):
-        raise InputError("With stages, steps and tokens are set in each stage's budget. Keep only budget.minutes.")
+        raise InputError(
+            "With stages, steps and tokens are set in each stage's budget. Keep only "
+            "budget.minutes."
+        )
     for number, stage in enumerate(recipe.all_stages):
         where = f"stages.{number}." if recipe.stages else ""
         _check_extent(recipe, stage, where, is_last=number == len(recipe.all_stages) - 1)
@@ -24,14 +30,23 @@ def check_rules(recipe: Recipe) -> None:
         if recipe.retrieval and stage.data.isolate_documents:
             raise InputError("Retrieved chunks span documents. Set data.isolate_documents=false.")
         if recipe.retrieval and stage.data.seq_len < recipe.retrieval.chunk_length:
-            raise InputError(f"{where}data.seq_len is less than one chunk. Lower retrieval.chunk_length.")
+            raise InputError(
+                f"{where}data.seq_len is less than one chunk. Lower retrieval.chunk_length."
+            )
     for number, (before, after) in enumerate(pairwise(recipe.all_stages), 1):
         if after.fresh_optimizer is False and after.optimizer.name != before.optimizer.name:
-            raise InputError(f"stages.{number} has another optimizer, so no state fits. Set fresh_optimizer: true.")
+            raise InputError(
+                f"stages.{number} has another optimizer, so no state fits. Set fresh_optimizer: "
+                "true."
+            )
         if after.fresh_schedule is False and after.schedule != before.schedule:
-            raise InputError(f"stages.{number} has another schedule, which must start. Set fresh_schedule: true.")
+            raise InputError(
+                f"stages.{number} has another schedule, which must start. Set fresh_schedule: true."
+            )
     if recipe.only_stage is not None and recipe.chosen_stage is None:
-        raise InputError(f"only_stage is {recipe.only_stage}. Choose from {', '.join(recipe.stage_names)}.")
+        raise InputError(
+            f"only_stage is {recipe.only_stage}. Choose from {', '.join(recipe.stage_names)}."
+        )
     own_architecture(recipe)
 
 
@@ -45,10 +60,13 @@ def _check_extent(recipe: Recipe, stage: Stage, where: str, is_last: bool) -> No
     step_tokens = stage.batch.global_ * stage.data.seq_len
     if stage.budget.tokens and stage.budget.tokens < step_tokens:
         raise InputError(
-            f"{where}budget.tokens is less than one step of {step_tokens:,}. Raise it, or lower the batch."
+            f"{where}budget.tokens is less than one step of {step_tokens:,}. Raise it, or lower "
+            "the batch."
         )
     if recipe.longest_seq_len % stage.data.seq_len:
-        raise InputError(f"{where}data.seq_len must divide the longest one, {recipe.longest_seq_len}. Change it.")
+        raise InputError(
+            f"{where}data.seq_len must divide the longest one, {recipe.longest_seq_len}. Change it."
+        )
     stage.batch.per_process(1)
 
 
@@ -62,7 +80,10 @@ def _check_whole_run_keys(recipe: Recipe, stage: Stage, where: str) -> None:
 
 
 def own_architecture(recipe: Recipe) -> Any:
-    """The model's completed `Architecture`, without torch. None where its fields come from other weights."""
+    """The model's completed `Architecture`, without torch.
+
+    None where its fields come from other weights.
+    """
     if recipe.init_from or recipe.resume_from:
         return None
     architecture = architecture_module()["Architecture"](**recipe.model)

@@ -1,4 +1,6 @@
-"""How a run is carried out, once every `auto` of its recipe is settled. setup/settle.py decides the values."""
+"""How a run is carried out, once every `auto` of its recipe is settled. setup/settle.py decides the
+values.
+"""
 
 from dataclasses import dataclass
 

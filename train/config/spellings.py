@@ -1,4 +1,6 @@
-"""The other ways in which a recipe may write a value, each turned into the one that its field takes."""
+"""The other ways in which a recipe may write a value, each turned into the one that its field
+takes.
+"""
 
 import functools
 import os
@@ -12,12 +14,19 @@ from tokenmill.common.paths import absolute
 from tokenmill.common.policies import LOWER_CASE, Spelling
 
 PACKAGE = Path(tokenmill.__file__).parent
-OLDER_ROPE_FIELDS = {"rope_theta": float, "partial_rotary_factor": float, "rope_scaling": dict[str, Any]}
+OLDER_ROPE_FIELDS = {
+    "rope_theta": float,
+    "partial_rotary_factor": float,
+    "rope_scaling": dict[str, Any],
+}
 
 
 @functools.cache
 def architecture_module() -> dict[str, Any]:
-    """The names in modeling/architecture.py. Importing it as part of its package would load torch, for seconds."""
+    """The names in modeling/architecture.py.
+
+    Importing it as part of its package would load torch, for seconds.
+    """
     return runpy.run_path(str(PACKAGE / "modeling" / "architecture.py"))
 
 
@@ -28,7 +37,9 @@ def _model_fields(given: Any) -> dict[str, Any]:
 
 
 def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
-    """Transformers 4's fields, which most published configurations still use, go into `rope_parameters`."""
+    """Transformers 4's fields, which most published configurations still use, go into
+    `rope_parameters`.
+    """
     rope = dict(fields.pop("rope_parameters", None) or {})
     rope |= fields.pop("rope_scaling", {})
     for name in ("rope_theta", "partial_rotary_factor"):
@@ -42,7 +53,9 @@ def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sources(given: Any) -> list[Any]:
-    """One path, a list of paths or of mappings, or Megatron's "0.7 a 0.3 b", as a list of mappings."""
+    """One path, a list of paths or of mappings, or Megatron's "0.7 a 0.3 b", as a list
+    of mappings.
+    """
     if given is None:
         return []
     items = given if isinstance(given, list) else [given]
@@ -53,7 +66,10 @@ def _sources(given: Any) -> list[Any]:
     alternates = len(items) % 2 == 0 and None not in weights
     all_are_paths = all(os.path.exists(str(item)) for item in items)  # as in [2023, 2024]
     if alternates and not all_are_paths:
-        return [{"path": path, "weight": weight} for weight, path in zip(weights, items[1::2], strict=True)]
+        return [
+            {"path": path, "weight": weight}
+            for weight, path in zip(weights, items[1::2], strict=True)
+        ]
     return [item if isinstance(item, dict) else {"path": item} for item in items]
 
 

@@ -17,7 +17,11 @@ def stage_at(recipe: Recipe, order: Order, step: int) -> Stage:
 def boundaries(recipe: Recipe, order: Order, differ: Callable[[Stage, Stage], bool]) -> list[int]:
     """The last steps of the stages that `differ` from the following one."""
     ends = [first.end for first, second in pairwise(order.segments) if first.stage != second.stage]
-    return [end for end in ends if differ(stage_at(recipe, order, end), stage_at(recipe, order, end + 1))]
+    return [
+        end
+        for end in ends
+        if differ(stage_at(recipe, order, end), stage_at(recipe, order, end + 1))
+    ]
 
 
 def restarts_optimizer(before: Stage, after: Stage) -> bool:
@@ -29,7 +33,11 @@ def restarts_schedule(before: Stage, after: Stage) -> bool:
 
 
 def needs_new_engine(before: Stage, after: Stage) -> bool:
-    return restarts_optimizer(before, after) or before.optimizer != after.optimizer or before.freeze != after.freeze
+    return (
+        restarts_optimizer(before, after)
+        or before.optimizer != after.optimizer
+        or before.freeze != after.freeze
+    )
 
 
 def last_chosen_step(recipe: Recipe, order: Order) -> int:
@@ -43,8 +51,9 @@ def require_chosen_stage_reached(recipe: Recipe, order: Order, step: int) -> Non
     start = _steps_before(order, recipe.chosen_stage or 0)
     if step < start:
         raise InputError(
-            f"only_stage={recipe.only_stage} begins after step {start:,}, and this run is at step {step:,}. Train the "
-            "earlier stages first, or name their last checkpoint as resume_from."
+            f"only_stage={recipe.only_stage} begins after step {start:,}, and this run is at step "
+            f"{step:,}. Train the earlier stages first, or name their last checkpoint as "
+            "resume_from."
         )
 
 

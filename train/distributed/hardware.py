@@ -22,8 +22,16 @@ from tokenmill.train.config.recipe import RequiresConfig
 from tokenmill.train.distributed.launcher import ROCM_DRIVER
 
 GIB = 2**30
-# Dense bf16 TFLOP/s by a part of the name; the first match counts. An MI250 or MI250X is two devices, one per die.
-NVIDIA_PEAKS = {"H100 PCIe": 756, "H100": 989, "H200": 989, "GB200": 2500, "B200": 2250, "A100": 312}
+# Dense bf16 TFLOP/s by a part of the name; the first match counts. An MI250 or MI250X is two
+# devices, one per die.
+NVIDIA_PEAKS = {
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+}
 AMD_PEAKS = {
     "MI210": 181,
     "MI250X": 191.5,
@@ -34,7 +42,8 @@ AMD_PEAKS = {
     "MI350X": 2300,
     "MI355X": 2500,
 }
-BF16_UNITS = ("AVX-512 bf16", "AMX")  # of a CPU. Without them, matmuls in bf16 are up to ten times slower than in fp32
+# Of a CPU. Without them, matmuls in bf16 are up to ten times slower than in fp32.
+BF16_UNITS = ("AVX-512 bf16", "AMX")
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -58,7 +67,9 @@ class Device:
         if self.kind != "cuda" or "NVL" in self.name:
             return None
         peaks = AMD_PEAKS if self.is_amd else NVIDIA_PEAKS
-        return next((peak for part, peak in peaks.items() if re.search(rf"{part}(?!\d)", self.name)), None)
+        return next(
+            (peak for part, peak in peaks.items() if re.search(rf"{part}(?!\d)", self.name)), None
+        )
 
     def __str__(self) -> str:
         return f"{self.name}, {self.memory / GIB:.0f} GiB"
@@ -70,7 +81,9 @@ KNOWN_DEVICES = {
     "H100": Device("cuda", "NVIDIA H100 (assumed)", 79 * GIB, True, (9, 0)),
     "H200": Device("cuda", "NVIDIA H200 (assumed)", 139 * GIB, True, (9, 0)),
     "B200": Device("cuda", "NVIDIA B200 (assumed)", 178 * GIB, True, (10, 0)),
-    "MI250X": Device("cuda", "AMD Instinct MI250X, one die (assumed)", 63 * GIB, True, (9, 0), is_amd=True),
+    "MI250X": Device(
+        "cuda", "AMD Instinct MI250X, one die (assumed)", 63 * GIB, True, (9, 0), is_amd=True
+    ),
     "MI300X": Device("cuda", "AMD Instinct MI300X (assumed)", 191 * GIB, True, (9, 4), is_amd=True),
 }
 
@@ -78,7 +91,10 @@ KNOWN_DEVICES = {
 def known_device(name: str) -> Device:
     """A GPU to plan for that need not be present."""
     if name.upper() not in KNOWN_DEVICES:
-        raise InputError(f"There are no figures for a device named {name!r}. Choose from {', '.join(KNOWN_DEVICES)}.")
+        raise InputError(
+            f"There are no figures for a device named {name!r}. Choose from "
+            f"{', '.join(KNOWN_DEVICES)}."
+        )
     return KNOWN_DEVICES[name.upper()]
 
 
@@ -98,10 +114,13 @@ def _own_gpu() -> Device:
     gpu = torch.cuda.get_device_properties(index)
     is_amd = bool(torch.version.hip)
     name = gpu.name
-    if "MI250" in name:  # the driver may call both "MI250X/MI250"; their dies have 110 and 104 compute units
+    # The driver may call both "MI250X/MI250"; their dies have 110 and 104 compute units.
+    if "MI250" in name:
         name = "AMD Instinct MI250X" if gpu.multi_processor_count > 104 else "AMD Instinct MI250"
     has_bf16 = is_amd or gpu.major >= 8
-    return Device("cuda", name, gpu.total_memory, has_bf16, capability=(gpu.major, gpu.minor), is_amd=is_amd)
+    return Device(
+        "cuda", name, gpu.total_memory, has_bf16, capability=(gpu.major, gpu.minor), is_amd=is_amd
+    )
 
 
 def _own_cpu() -> Device:
@@ -116,7 +135,10 @@ def _own_cpu() -> Device:
 
 @functools.cache
 def cpu_units() -> str:
-    """The best arithmetic units that torch may use here. The variables that hold torch and oneDNN back count too."""
+    """The best arithmetic units that torch may use here.
+
+    The variables that hold torch and oneDNN back count too.
+    """
     vectors = torch.backends.cpu.get_cpu_capability()
     if vectors == "AVX2":
         return "AVX2"
@@ -139,27 +161,33 @@ def gpu_runtime() -> str | None:
 
 
 def _refuse_unusable_gpu() -> None:
-    hidden = any(os.environ.get(variable, "0").split(",")[0] in ("", "-1") for variable in VISIBLE_DEVICES)
+    hidden = any(
+        os.environ.get(variable, "0").split(",")[0] in ("", "-1") for variable in VISIBLE_DEVICES
+    )
     if hidden or _cpu_was_asked_for():
         return
     cpu_instead = 'To train on the CPU anyway, set CUDA_VISIBLE_DEVICES="".'
     build = f"torch {torch.__version__} (built for {gpu_runtime() or 'no CUDA or ROCm'})"
     if shutil.which("rocm-smi") and ROCM_DRIVER.exists():
         raise InputError(
-            f"This machine has an AMD GPU that {build} cannot use. Install a torch build for its ROCm version, and "
-            f"join the group that may open {ROCM_DRIVER} (usually render). {cpu_instead}"
+            f"This machine has an AMD GPU that {build} cannot use. Install a torch build for its "
+            f"ROCm version, and join the group that may open {ROCM_DRIVER} (usually render). "
+            f"{cpu_instead}"
         )
     if not shutil.which("nvidia-smi"):
         return
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     if "mismatch" in answer.stdout:
-        raise InputError(f"{build} cannot use the GPU: {answer.stdout.strip()}. Reboot to load it. {cpu_instead}")
+        raise InputError(
+            f"{build} cannot use the GPU: {answer.stdout.strip()}. Reboot to load it. {cpu_instead}"
+        )
     if answer.returncode == 0 and answer.stdout.strip():
         name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
         raise InputError(
-            f"This machine has a GPU, {name} with driver {driver}, that {build} cannot use. Install a torch build "
-            f"for the CUDA version that nvidia-smi shows, or update the driver. {cpu_instead}"
+            f"This machine has a GPU, {name} with driver {driver}, that {build} cannot use. "
+            "Install a torch build for the CUDA version that nvidia-smi shows, or update the "
+            f"driver. {cpu_instead}"
         )
 
 
@@ -167,18 +195,22 @@ def check_requirements(requires: RequiresConfig, device: Device) -> None:
     lacking = {
         "a CUDA GPU": requires.cuda and device.kind != "cuda",
         "bf16": requires.bf16 and not device.has_bf16,
-        f"{requires.memory_gib or 0:g} GiB of device memory": device.memory < (requires.memory_gib or 0) * GIB,
+        f"{requires.memory_gib or 0:g} GiB of device memory": device.memory
+        < (requires.memory_gib or 0) * GIB,
     }
     missing = [need for need, lacks in lacking.items() if lacks]
     if missing:
         raise InputError(
-            f"The recipe requires {' and '.join(missing)}, but this is {device}, with torch {torch.__version__}. "
-            "Move to such a machine, or add requires=null to run here anyway."
+            f"The recipe requires {' and '.join(missing)}, but this is {device}, with torch "
+            f"{torch.__version__}. Move to such a machine, or add requires=null to run here "
+            "anyway."
         )
 
 
 def matmul_flops(device: torch.device, seconds: float, dtype: torch.dtype | None = None) -> float:
-    """The best FLOP/s of square matmuls within `seconds`, by default in the device's faster number format."""
+    """The best FLOP/s of square matmuls within `seconds`, by default in the device's faster number
+    format.
+    """
     on_gpu = device.type == "cuda"
     size, repeats = (8192, 10) if on_gpu else (2048, 1)
     if dtype is None:

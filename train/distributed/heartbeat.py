@@ -1,7 +1,7 @@
 """Naming the rank that holds a run up, with its host, so that the host can be excluded.
 
-A failed collective tells each survivor only that some peer is gone. So every rank keeps a heartbeat in the
-rendezvous store, from a thread, and the survivors look whose has stopped.
+A failed collective tells each survivor only that some peer is gone. So every rank keeps a heartbeat
+in the rendezvous store, from a thread, and the survivors look whose has stopped.
 """
 
 import json
@@ -29,7 +29,9 @@ UNUSUAL_WAIT = 0.1  # of the time, beyond the median rank's
 
 class Heartbeat:
     def __init__(self, world: World, stall_seconds: float) -> None:
-        """After `stall_seconds` without a step, the ranks that are missing get named, before a timeout ends all."""
+        """After `stall_seconds` without a step, the ranks that are missing get named, before a
+        timeout ends all.
+        """
         self.world = world
         self.stall_seconds = stall_seconds
         self.hosts = world.gather(socket.gethostname())
@@ -51,7 +53,8 @@ class Heartbeat:
 
     def close(self) -> None:
         self.closed.set()
-        if self.world.size > 1:  # a thread or a group that lives on until Python exits would abort the process
+        # A thread or a group that lives on until Python exits would abort the process.
+        if self.world.size > 1:
             self.heart.join(BEATS_TO_MISS * BEAT_SECONDS)
             del self.group
 
@@ -62,7 +65,9 @@ class Heartbeat:
 
     def _beat(self) -> None:
         collectives = compat.collectives_begun(self.group)  # tells the ranks apart within a step
-        self.store.set(str(self.world.rank), json.dumps([time.monotonic(), self.passed, collectives]))
+        self.store.set(
+            str(self.world.rank), json.dumps([time.monotonic(), self.passed, collectives])
+        )
 
     def _keep_beating(self) -> None:
         reported = 0
@@ -70,7 +75,8 @@ class Heartbeat:
             while not self.closed.wait(BEAT_SECONDS):
                 self._beat()
                 is_stalled = time.monotonic() - self.passed_at > self.stall_seconds
-                if is_stalled and self.world.rank < 2 and reported != self.passed:  # either may be the one that hangs
+                # Either may be the one that hangs.
+                if is_stalled and self.world.rank < 2 and reported != self.passed:
                     reported = self.passed
                     threading.Thread(target=self._report_stall, daemon=True).start()
 
@@ -97,15 +103,24 @@ class Heartbeat:
         return self._name(behind, "is alive, but has not reached the others") if behind else None
 
     def _read(self) -> list[list[float]]:
-        return [json.loads(beat) for beat in self.store.multi_get([str(rank) for rank in range(self.world.size)])]
+        return [
+            json.loads(beat)
+            for beat in self.store.multi_get([str(rank) for rank in range(self.world.size)])
+        ]
 
     def _name(self, ranks: list[int], state: str) -> str:
         hosts = ",".join(dict.fromkeys(self.hosts[rank] for rank in ranks))
         others = f" (nor do ranks {', '.join(map(str, ranks[1:]))})" if ranks[1:] else ""
-        return f"Rank {ranks[0]} on {self.hosts[ranks[0]]} {state}{others}. If that recurs, exclude {hosts}."
+        return (
+            f"Rank {ranks[0]} on {self.hosts[ranks[0]]} {state}{others}. If that recurs, exclude "
+            f"{hosts}."
+        )
 
     def look_for_stragglers(self, seconds: float, data_seconds: float) -> None:
-        """All ranks call it after each step, with the same `seconds`. Their steps last alike, so this takes a probe."""
+        """All ranks call it after each step, with the same `seconds`.
+
+        Their steps last alike, so this takes a probe.
+        """
         self.waited += data_seconds
         if self.next_probe is None:
             self.probed_at = seconds
@@ -121,12 +136,19 @@ class Heartbeat:
         again = self._slow_ranks() if slow else {}  # once may be chance
         for rank in slow.keys() & again.keys():
             host = self.hosts[rank]
-            log.warning(f"Rank {rank} on {host} computes at {again[rank]:.0%} of the median speed. Exclude {host}.")
+            log.warning(
+                f"Rank {rank} on {host} computes at {again[rank]:.0%} of the median speed. "
+                f"Exclude {host}."
+            )
         for rank, wait in enumerate(waits):
             if wait > statistics.median_low(waits) + UNUSUAL_WAIT:
-                log.warning(f"Rank {rank} on {self.hosts[rank]} waits for its data {wait:.0%} of the time.")
+                log.warning(
+                    f"Rank {rank} on {self.hosts[rank]} waits for its data {wait:.0%} of the time."
+                )
 
     def _slow_ranks(self) -> dict[int, float]:
         speeds = self.world.gather(hardware.matmul_flops(self.world.device, seconds=0.1))
         usual = statistics.median_high(speeds)
-        return {rank: speed / usual for rank, speed in enumerate(speeds) if speed < SLOW_BELOW * usual}
+        return {
+            rank: speed / usual for rank, speed in enumerate(speeds) if speed < SLOW_BELOW * usual
+        }

@@ -17,18 +17,25 @@ class Interrupts:
     def __init__(self) -> None:
         self._signal = 0
         self._first_at = 0.0
-        # A Slurm job's script and its tasks tell each other of SIGUSR1 by this file. See tools/slurm/job.sh.
+        # A Slurm job's script and its tasks tell each other of SIGUSR1 by this file. See
+        # tools/slurm/job.sh.
         self._pause_file = os.environ.get("TOKENMILL_PAUSE_FILE")
 
     @property
     def received(self) -> int:
-        """The signal's number, or 0. Only the main rank looks for the file, to spare a shared disk."""
+        """The signal's number, or 0.
+
+        Only the main rank looks for the file, to spare a shared disk.
+        """
         if self._signal or not self._pause_file or int(os.environ.get("RANK", 0)):
             return self._signal
         return signal.SIGUSR1 if os.path.exists(self._pause_file) else 0
 
     def handle(self, number: int, frame: FrameType | None) -> None:
-        if number == self._signal == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
+        if (
+            number == self._signal == signal.SIGINT
+            and time.monotonic() - self._first_at > ECHO_SECONDS
+        ):
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
         if not self._signal:
             self._signal = number

@@ -1,4 +1,7 @@
-"""What the launcher asked for: processes, engine and offload. Several wrong launches look right, so this checks."""
+"""What the launcher asked for: processes, engine and offload.
+
+Several wrong launches look right, so this checks.
+"""
 
 import logging
 import os
@@ -24,7 +27,9 @@ LEAST_CPU_SHARE = 0.2  # of a core, that a process gets while it starts up
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 ROCM_DRIVER = Path("/dev/kfd")
 LAUNCHERS = re.compile(r"accelerate(.commands)?.launch|torchrun|torch\.distributed\.run")
-ACCELERATE_SETTINGS = re.compile("ACCELERATE_(USE_DEEPSPEED|USE_FSDP|DEEPSPEED_|MIXED_PRECISION|GRADIENT_|DYNAMO_)")
+ACCELERATE_SETTINGS = re.compile(
+    "ACCELERATE_(USE_DEEPSPEED|USE_FSDP|DEEPSPEED_|MIXED_PRECISION|GRADIENT_|DYNAMO_)"
+)
 DECIDED_BY_THE_RECIPE = {  # Accelerate's setting, and our key
     "MIXED_PRECISION": "precision",
     "GRADIENT_ACCUMULATION_STEPS": "batch",
@@ -51,21 +56,25 @@ def adopt_slurm_ranks() -> None:
     for ours, slurms in SLURM_VARIABLES.items():
         if slurms in os.environ:
             os.environ[ours] = os.environ[slurms]
-    sees_one_gpu = any(os.environ.get(f"{kind}_VISIBLE_DEVICES", "").isdigit() for kind in ("CUDA", "ROCR"))
+    sees_one_gpu = any(
+        os.environ.get(f"{kind}_VISIBLE_DEVICES", "").isdigit() for kind in ("CUDA", "ROCR")
+    )
     if sees_one_gpu:  # as under --gpus-per-task=1
         os.environ["LOCAL_RANK"] = "0"
     if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     if "MASTER_ADDR" not in os.environ:
-        raise InputError("The tasks do not know where to meet. Export MASTER_ADDR, the first node's name.")
+        raise InputError(
+            "The tasks do not know where to meet. Export MASTER_ADDR, the first node's name."
+        )
     os.environ.setdefault("MASTER_PORT", "29500")
 
 
 def seconds_since_launch() -> float:
     """A deadline includes the launcher's own start-up.
 
-    A process keeps its age through `exec`, as at the end of `bash -c "pack && train"`. The shell's wait took no CPU
-    time, which tells it from start-up.
+    A process keeps its age through `exec`, as at the end of `bash -c "pack && train"`. The shell's
+    wait took no CPU time, which tells it from start-up.
     """
     process = _launcher() or psutil.Process()
     age = time.time() - process.create_time()
@@ -74,13 +83,20 @@ def seconds_since_launch() -> float:
 
 
 def choose_allocator() -> None:
-    """Call before CUDA starts. Segments that can grow keep its memory from fragmenting. ROCm may lack them."""
-    if not ROCM_DRIVER.exists() and not any(variable in os.environ for variable in ALLOCATOR_VARIABLES):
+    """Call before CUDA starts.
+
+    Segments that can grow keep its memory from fragmenting. ROCm may lack them.
+    """
+    if not ROCM_DRIVER.exists() and not any(
+        variable in os.environ for variable in ALLOCATOR_VARIABLES
+    ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def withheld_threads() -> int | None:
-    """This rank's share of the cores, if it was the launcher and not the user that set OMP_NUM_THREADS=1."""
+    """This rank's share of the cores, if it was the launcher and not the user that set
+    OMP_NUM_THREADS=1.
+    """
     launcher = _launcher()
     if launcher is None or os.environ.get("OMP_NUM_THREADS") != "1":
         return None
@@ -93,7 +109,10 @@ def withheld_threads() -> int | None:
 
 
 def spread_over_gpus(arguments: list[str]) -> None:
-    """With several GPUs and no launcher yet, become one that runs `python ARGUMENTS` on each. Otherwise return."""
+    """With several GPUs and no launcher yet, become one that runs `python ARGUMENTS` on each.
+
+    Otherwise return.
+    """
     if is_launched() or not any(map(shutil.which, ("nvidia-smi", "rocm-smi", "amd-smi"))):
         return
     import torch
@@ -106,16 +125,21 @@ def spread_over_gpus(arguments: list[str]) -> None:
 
 
 def join(arguments: list[str]) -> None:
-    """For commands that share work out but train nothing: become one of the ranks that run `tokenmill ARGUMENTS`."""
+    """For commands that share work out but train nothing: become one of the ranks that run
+    `tokenmill ARGUMENTS`.
+    """
     spread_over_gpus(["-m", "tokenmill.cli", *arguments])
     adopt_slurm_ranks()
     take_accelerate_settings()
 
 
 def leave() -> None:
-    distributed = sys.modules.get("torch.distributed")  # a command that was refused has not loaded torch
+    # A command that was refused has not loaded torch.
+    distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
-        distributed.destroy_process_group()
+        from tokenmill.train.distributed import groups
+
+        groups.destroy_all()
 
 
 def torchrun_command(processes: int, port: int | None = None) -> list[str]:
@@ -136,7 +160,10 @@ def torchrun_command(processes: int, port: int | None = None) -> list[str]:
 
 
 def take_accelerate_settings() -> dict[str, str]:
-    """By name, without the prefix. The variables are consumed, or Accelerate would set up an engine of its own."""
+    """By name, without the prefix.
+
+    The variables are consumed, or Accelerate would set up an engine of its own.
+    """
     _check_process_count()
     names = [name for name in os.environ if ACCELERATE_SETTINGS.match(name)]
     return {name.removeprefix("ACCELERATE_"): os.environ.pop(name).lower() for name in names}
@@ -148,7 +175,9 @@ def with_launcher_choices(recipe: Recipe) -> Recipe:
     for name, key in DECIDED_BY_THE_RECIPE.items():
         value = settings.get(name, "no")
         if value not in ("no", "none", "auto", "1", recipe.precision):
-            log.warning(f"The launcher's {name.lower()} ({value}) is ignored: the recipe's {key} decides.")
+            log.warning(
+                f"The launcher's {name.lower()} ({value}) is ignored: the recipe's {key} decides."
+            )
 
     if settings.get("USE_DEEPSPEED") == "true":
         engine = _zero_engine(settings)
@@ -159,7 +188,8 @@ def with_launcher_choices(recipe: Recipe) -> Recipe:
         return recipe
     if recipe.engine not in ("auto", engine):
         raise InputError(
-            f"The launcher asks for {engine}, the recipe for {recipe.engine}. Set engine=auto, or match it."
+            f"The launcher asks for {engine}, the recipe for {recipe.engine}. Set engine=auto, or "
+            "match it."
         )
     return replace(recipe, engine=engine)
 
@@ -167,7 +197,10 @@ def with_launcher_choices(recipe: Recipe) -> Recipe:
 def _zero_engine(settings: dict[str, str]) -> str:
     stage = settings.get("DEEPSPEED_ZERO_STAGE", "2")
     if stage not in ("1", "2", "3") or settings.get("DEEPSPEED_CONFIG_FILE", "none") != "none":
-        raise InputError("Of DeepSpeed's settings, a launcher may give only zero_stage (1, 2 or 3) and CPU offload.")
+        raise InputError(
+            "Of DeepSpeed's settings, a launcher may give only zero_stage (1, 2 or 3) and CPU "
+            "offload."
+        )
     return f"zero{stage}"
 
 
@@ -197,7 +230,9 @@ def _launcher() -> psutil.Process | None:
 
 
 def _check_process_count() -> None:
-    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` starts one process whatever it was asked."""
+    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` starts one process whatever it was
+    asked.
+    """
     under_mpi = {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys()
     if is_launched() or under_mpi:
         return
@@ -211,6 +246,6 @@ def _check_process_count() -> None:
         asked = yaml.safe_load(Path(flags["__config_file"]).read_bytes()).get("num_processes")
     if int(asked or 1) > 1:
         raise InputError(
-            f"{asked} processes were asked for, but Accelerate started one. "
-            "Launch with --config_file accelerate_configs/cpu-ddp.yaml on CPUs, or with --multi_gpu on GPUs."
+            f"{asked} processes were asked for, but Accelerate started one. Launch with "
+            "--config_file accelerate_configs/cpu-ddp.yaml on CPUs, or with --multi_gpu on GPUs."
         )

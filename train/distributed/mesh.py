@@ -1,12 +1,15 @@
-"""The ranks as a grid with an axis for each kind of parallelism, and the groups that follow from it.
+"""The ranks as a grid with an axis for each kind of parallelism, and the groups that follow from
+it.
 
-Ranks are numbered as in Megatron: tensor neighbours first, so that they share a node, and pipeline stages last.
+Ranks are numbered as in Megatron: tensor neighbours first, so that they share a node, and pipeline
+stages last.
 """
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tokenmill.train.config.runtime import Runtime
+from tokenmill.train.distributed.groups import made_once
 from tokenmill.train.distributed.world import World
 
 PIPELINE = "pipeline"  # holds other layers
@@ -40,8 +43,11 @@ class Mesh:
         return self.devices[REPLICATE, SHARD]
 
     def pipeline_ends(self) -> dist.ProcessGroup:
-        """Pairs each rank of the first stage with its like on the last. All ranks call this together."""
+        """Pairs each rank of the first stage with its like on the last.
+
+        All ranks call this together.
+        """
         first_and_last = self.devices.mesh[[0, -1]]
         pairs = first_and_last.flatten(1).T.tolist()
-        own, _ = dist.new_subgroups_by_enumeration(pairs)
+        own, _ = made_once(str(pairs), lambda: dist.new_subgroups_by_enumeration(pairs))
         return own

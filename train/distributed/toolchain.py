@@ -47,7 +47,10 @@ def version_of(package: str) -> str | None:
 
 
 def import_failure(module: str) -> str | None:
-    """Why a module does not import, if it does not. Kernels built for another torch install well and fail only here."""
+    """Why a module does not import, if it does not.
+
+    Kernels built for another torch install well and fail only here.
+    """
     try:
         importlib.import_module(module)
     except Exception as error:  # loaders and Triton raise OSError, RuntimeError and more
@@ -66,11 +69,14 @@ def flash_kernels(device: Device) -> list[str]:
         packages["flash_attention_2"] = ("flash-attn", "flash_attn")
     kernels = []
     for kernel, (package, module) in packages.items():
-        if not version_of(package):  # by the package, as Transformers goes: flash-attn-4 also has a flash_attn module
+        # By the package, as Transformers goes: flash-attn-4 also has a flash_attn module.
+        if not version_of(package):
             continue
         failure = import_failure(module)
         if failure:
-            log.warning(f"{module} is installed but does not import ({failure}), so it is not used.")
+            log.warning(
+                f"{module} is installed but does not import ({failure}), so it is not used."
+            )
         else:
             kernels.append(kernel)
     return kernels

@@ -16,12 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tokenmill import InputError, RunFailed
 from tokenmill.train import compat
+from tokenmill.train.distributed.groups import made_once
 from tokenmill.train.distributed.hardware import Device
 
 Result = TypeVar("Result")
 
 LONGEST_TIMEOUT_MINUTES = 365 * 24 * 60  # which stands for any longer one
-PATIENCE = timedelta(hours=24)  # converting data or writing final/ may take long; a dead peer is still noticed at once
+# Converting data or writing final/ may take long; a dead peer is still noticed at once.
+PATIENCE = timedelta(hours=24)
 
 
 class World:
@@ -32,10 +34,13 @@ class World:
         if started > 1:
             _allow_many_sockets()
 
-        # DDP re-orders its buckets after a launch's first step, and with three ranks or more the order of a sum
-        # then depends on where a run resumed. Looking for unused parameters turns that off.
+        # DDP re-orders its buckets after a launch's first step, and with three ranks or more the
+        # order of a sum then depends on where a run resumed. Looking for unused parameters turns
+        # that off.
         keeps_buckets = on_cpu and started > 2
-        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=keeps_buckets)
+        ddp = DistributedDataParallelKwargs(
+            gradient_as_bucket_view=True, find_unused_parameters=keeps_buckets
+        )
         handlers = [InitProcessGroupKwargs(timeout=self.timeout), ddp]
         self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=handlers)
 
@@ -43,14 +48,22 @@ class World:
         self.size: int = self.accelerator.num_processes
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
         if self.size != started:
-            raise InputError(f"{started} processes were started, but {self.size} connected. Use accelerate_configs/.")
+            raise InputError(
+                f"{started} processes were started, but {self.size} connected. Use "
+                "accelerate_configs/."
+            )
 
         self.group: dist.ProcessGroup | None = None  # for tensors; None is all ranks
         self.setup_group = None  # for objects
         self.save_group = None  # for the thread that saves: two threads must not share a group
         if self.size > 1:
-            self.setup_group = dist.new_group(backend="gloo", timeout=PATIENCE)
-            self.save_group = dist.new_group(backend="gloo", timeout=self.timeout)
+            self.setup_group = made_once(
+                "setup", lambda: dist.new_group(backend="gloo", timeout=PATIENCE)
+            )
+            self.save_group = made_once(
+                "save", lambda: dist.new_group(backend="gloo", timeout=self.timeout)
+            )
+            compat.set_timeout(self.save_group, self.timeout)  # an earlier run may have had another
 
     @property
     def is_main(self) -> bool:
@@ -65,7 +78,9 @@ class World:
     def device_mesh(self, sizes: dict[str, int]) -> DeviceMesh:
         """The last axis runs fastest over the ranks."""
         self.ensure_process_group()
-        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        layout = (self.device.type, tuple(sizes.values()))
+        names = tuple(sizes)
+        mesh = made_once((layout, names), lambda: init_device_mesh(*layout, mesh_dim_names=names))
         for group in mesh.get_all_groups():
             compat.set_timeout(group, self.timeout)
         return mesh
@@ -85,9 +100,12 @@ class World:
         return tensor
 
     def queue_max(self, *numbers: float) -> Tensor:
-        """The largest of each number over the ranks, on the device, without making the host wait for a GPU."""
+        """The largest of each number over the ranks, on the device, without making the host wait
+        for a GPU.
+        """
         tensor = torch.tensor(numbers, dtype=torch.float64)
-        if self.device.type == "cuda":  # a copy from pageable memory may wait for all that is queued
+        # A copy from pageable memory may wait for all that is queued.
+        if self.device.type == "cuda":
             tensor = tensor.pin_memory().to(self.device, non_blocking=True)
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
@@ -97,7 +115,10 @@ class World:
         return self.queue_max(*numbers).tolist()
 
     def exchange(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send each rank in turn its `sent` elements of a flat tensor. Gives what they sent here, in their order."""
+        """Send each rank in turn its `sent` elements of a flat tensor.
+
+        Gives what they sent here, in their order.
+        """
         incoming = outgoing.new_empty(sum(received))
         dist.all_to_all_single(incoming, outgoing, received, sent, self.group)
         return incoming
@@ -117,7 +138,10 @@ class World:
         return values
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on every rank. A refusal or an I/O error on one is raised on all, so that none is left waiting."""
+        """Run `work` on every rank.
+
+        A refusal or an I/O error on one is raised on all, so that none is left waiting.
+        """
         result, problem = _attempt(work)
         _raise_any(problem, self.gather(problem))
         return result
@@ -145,7 +169,9 @@ def _raise_any(own: Exception | None, of_all_ranks: list[Exception | None]) -> N
 
 
 def _allow_many_sockets() -> None:
-    """Each gloo group takes one for every rank, so 512 ranks pass the usual limit of 1,024 open files."""
+    """Each gloo group takes one for every rank, so 512 ranks pass the usual limit of 1,024 open
+    files.
+    """
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

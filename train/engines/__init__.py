@@ -1,4 +1,7 @@
-"""Ways to spread a model over processes. A new one is a subclass of `Engine`, with a name in choices.py."""
+"""Ways to spread a model over processes.
+
+A new one is a subclass of `Engine`, with a name in choices.py.
+"""
 
 from tokenmill.train.choices import ENGINES, class_of
 from tokenmill.train.config.runtime import Runtime
@@ -8,6 +11,8 @@ __all__ = ["Engine", "engine_for"]
 
 
 def engine_for(runtime: Runtime) -> type[Engine]:
-    """Tensor and pipeline parallelism are axes of the mesh engine, which can also keep its replicas whole."""
+    """Tensor and pipeline parallelism are axes of the mesh engine, which can also keep its replicas
+    whole.
+    """
     kind = ENGINES["fsdp2"] if runtime.parallel.is_used else runtime.engine_kind
     return class_of(kind.code)

@@ -29,7 +29,10 @@ OptionalReader = Callable[[str], Tensor | None]
 
 
 class Engine(ABC):
-    """Owns the model and the optimizer. All ranks call every method together. A step should not wait for a GPU."""
+    """Owns the model and the optimizer.
+
+    All ranks call every method together. A step should not wait for a GPU.
+    """
 
     model: Any  # what this rank holds of it
     wrapped: nn.Module  # what is called for a forward pass
@@ -45,21 +48,27 @@ class Engine(ABC):
     ) -> None:
         """Builds with storage unfilled: `load` comes next.
 
-        `updates` names the tensors to train, each with the steps that its moments have seen. The others are frozen.
+        `updates` names the tensors to train, each with the steps that its moments have seen. The
+        others are frozen.
         """
         self.adapter = adapter
         self.runtime = runtime
         self.settings = settings
         self.world = world
-        self.replicas = world  # the ranks that hold the same layers and heads, and read different sequences
-        self.shards: World | None = None  # the ranks among which each master weight is divided, if it is
+        # The ranks that hold the same layers and heads, and read different sequences.
+        self.replicas = world
+        # The ranks among which each master weight is divided, if it is.
+        self.shards: World | None = None
         self.shapes = adapter.shapes
-        self.groups = {name: group_of(adapter.roles[name], settings, count) for name, count in updates.items()}
+        self.groups = {
+            name: group_of(adapter.roles[name], settings, count) for name, count in updates.items()
+        }
         self.prepared: list[ModelPart] = []
 
         self.build()
         if runtime.recompute and not runtime.compiled:
-            # Last, so that the recomputation repeats whatever the engine has wrapped around a block's forward pass.
+            # Last, so that the recomputation repeats whatever the engine has wrapped around a
+            # block's forward pass.
             for part in self.prepared:
                 part.recompute_blocks()
         self.exact_decay = self._keep_decays_exact()
@@ -86,7 +95,9 @@ class Engine(ABC):
             names = [name for name, role in self.adapter.roles.items() if role is Role.DECAY]
             decays = {name: self.shapes[name] for name in names if self.holds(name)}
         pieces = {name: self.piece(name) for name in decays if name in self.groups}
-        return ExactDecay(self.prepared, decays, pieces, self.runtime.dtype, self.shards or self.replicas)
+        return ExactDecay(
+            self.prepared, decays, pieces, self.runtime.dtype, self.shards or self.replicas
+        )
 
     def _attach_matrix_optimizer(self) -> None:
         code = OPTIMIZERS[self.settings.name].code
@@ -113,7 +124,11 @@ class Engine(ABC):
         """Of the parameters that have this kind of tensor."""
         if kind not in MOMENTS:
             return self.shapes
-        return {name: self.shapes[name] for name, group in self.groups.items() if kind in moments_of(group.method)}
+        return {
+            name: self.shapes[name]
+            for name, group in self.groups.items()
+            if kind in moments_of(group.method)
+        }
 
     @abstractmethod
     def read(self, name: str, kind: str) -> Tensor:
@@ -125,11 +140,17 @@ class Engine(ABC):
 
     @abstractmethod
     def piece(self, name: str) -> Piece:
-        """This rank's part of a parameter. Either all ranks have the whole, or the parts follow in the ranks' order."""
+        """This rank's part of a parameter.
+
+        Either all ranks have the whole, or the parts follow in the ranks' order.
+        """
 
     @torch.no_grad()
     def load(self, readers: Mapping[str, OptionalReader]) -> None:
-        """Fill each kind of tensor by parameter name, one at a time. Moments for which there is nothing stay 0."""
+        """Fill each kind of tensor by parameter name, one at a time.
+
+        Moments for which there is nothing stay 0.
+        """
         for kind, read in readers.items():
             for name in filter(self.holds, self.shapes_of(kind)):
                 value = read(name)
@@ -142,8 +163,13 @@ class Engine(ABC):
     # A step.
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_scale: float) -> Tensor:
-        """Gradients of the mean loss over the targets of all ranks and micro-batches. Returns that loss."""
-        own_targets = torch.stack([(micro.targets != IGNORE).sum() for micro in micro_batches]).sum()
+        """Gradients of the mean loss over the targets of all ranks and micro-batches.
+
+        Returns that loss.
+        """
+        own_targets = torch.stack(
+            [(micro.targets != IGNORE).sum() for micro in micro_batches]
+        ).sum()
         targets = self.replicas.sum(own_targets).clamp(min=1)
         # Every engine averages the gradients over the replicas, and their sum is wanted.
         scale = loss_scale * self.replicas.size / targets
@@ -161,7 +187,10 @@ class Engine(ABC):
         return total
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
-        """The summed loss of this replica's sequences. Every replica gives the same number of micro-batches."""
+        """The summed loss of this replica's sequences.
+
+        Every replica gives the same number of micro-batches.
+        """
         total = torch.zeros((), dtype=torch.float64, device=self.world.device)
         for micro in micro_batches:
             total += self.summed_loss(micro)
@@ -181,13 +210,20 @@ class Engine(ABC):
     def grad_norm(self) -> Tensor:
         """Over all ranks, with the loss scale still in it."""
 
-    def step(self, *, lr: float, momentum: float, grad_norm: Tensor, loss_scale: float, discard: Tensor) -> None:
-        """Clip, unscale and update in one pass, or change nothing if `discard` is true. Clears the gradients."""
+    def step(
+        self, *, lr: float, momentum: float, grad_norm: Tensor, loss_scale: float, discard: Tensor
+    ) -> None:
+        """Clip, unscale and update in one pass, or change nothing if `discard` is true.
+
+        Clears the gradients.
+        """
         excess = torch.ones_like(grad_norm)
         if self.settings.clip:
             excess = ((grad_norm + 1e-6) / self.settings.clip).clamp(min=1.0)
         device = self.optimizer_device
-        compat.set_step_conditions(self.optimizer, (excess * loss_scale).float().to(device), discard.float().to(device))
+        compat.set_step_conditions(
+            self.optimizer, (excess * loss_scale).float().to(device), discard.float().to(device)
+        )
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
             group["momentum"] = momentum
@@ -204,8 +240,13 @@ class Engine(ABC):
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """Their L2 norm. Chunked on a CPU, where sequential fp32 summation loses 0.2% at 32M elements."""
-    return torch.nn.utils.get_total_norm([part for tensor in tensors for part in _with_short_sums(tensor)])
+    """Their L2 norm.
+
+    Chunked on a CPU, where sequential fp32 summation loses 0.2% at 32M elements.
+    """
+    return torch.nn.utils.get_total_norm(
+        [part for tensor in tensors for part in _with_short_sums(tensor)]
+    )
 
 
 def _with_short_sums(tensor: Tensor) -> list[Tensor]:

@@ -23,19 +23,26 @@ class DDP(Engine):
         self.model = self.new_part()
         self.model.allocate(self.world.device)
         self.masters = dict(self.model.named_parameters())
-        decays = [self.masters[name] for name, role in self.adapter.roles.items() if role is Role.DECAY]
+        decays = [
+            self.masters[name] for name, role in self.adapter.roles.items() if role is Role.DECAY
+        ]
         self.working = WorkingWeights(self.model, self.runtime.dtype, kept_in_fp32=decays)
 
         self.wrapped = self.distribute()
         on_nccl = self.world.device.type == "cuda"  # gloo cannot average
-        if on_nccl and isinstance(self.wrapped, DistributedDataParallel) and not compat.has_comm_hook(self.wrapped):
+        if (
+            on_nccl
+            and isinstance(self.wrapped, DistributedDataParallel)
+            and not compat.has_comm_hook(self.wrapped)
+        ):
             self.wrapped.register_comm_hook(self.wrapped.process_group, _average)
 
         self.optimizer = build_optimizer(self.masters, self.groups, self.settings)
         allocate_state(self.optimizer)
 
     def distribute(self) -> torch.nn.Module:
-        if self.world.size > 1:  # DDP moves the gradients that it finds into its buckets, so that there is one copy
+        # DDP moves the gradients that it finds into its buckets, so that there is one copy.
+        if self.world.size > 1:
             for name in self.groups:
                 self.masters[name].grad = torch.zeros_like(self.masters[name])
         return self.world.accelerator.prepare_model(self.model, device_placement=False)
@@ -75,7 +82,9 @@ class DDP(Engine):
 
 
 def _average(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-    """Within the all-reduce. Left to itself, DDP would first divide every gradient in a pass of its own.
+    """Within the all-reduce.
+
+    Left to itself, DDP would first divide every gradient in a pass of its own.
 
     DDP checks these annotations.
     """

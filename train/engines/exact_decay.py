@@ -1,8 +1,10 @@
-"""The recurrent mixers' decay in fp32, under the engines that round every parameter to half precision.
+"""The recurrent mixers' decay in fp32, under the engines that round every parameter to half
+precision.
 
-A decay's rounding error compounds over a sequence. But FSDP2 casts a block as a whole, and ZeRO keeps flat buffers of
-one type. Taking a `Decay` out of those would need hooks within the compiled block. So each is told what the rounding
-took from its parameters, and adds that back, which restores the fp32 values to the bit.
+A decay's rounding error compounds over a sequence. But FSDP2 casts a block as a whole, and ZeRO
+keeps flat buffers of one type. Taking a `Decay` out of those would need hooks within the compiled
+block. So each is told what the rounding took from its parameters, and adds that back, which
+restores the fp32 values to the bit.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,7 +26,10 @@ class ExactDecay:
         dtype: torch.dtype,
         shards: World,
     ) -> None:
-        """`shapes` are those of the decays' parameters. `pieces` has this rank's part of those that are trained."""
+        """`shapes` are those of the decays' parameters.
+
+        `pieces` has this rank's part of those that are trained.
+        """
         self.dtype = dtype
         self.shards = shards
         self.pieces: Mapping[str, Piece] = {}
@@ -45,7 +50,10 @@ class ExactDecay:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """After an update, from the masters. Each rank adds its pieces to zeros, so that the sum is the whole."""
+        """After an update, from the masters.
+
+        Each rank adds its pieces to zeros, so that the sum is the whole.
+        """
         if not self.pieces:
             return
         errors = [self.errors[name] for name in self.pieces]

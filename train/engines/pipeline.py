@@ -1,4 +1,6 @@
-"""Running micro-batches through a model's parts, on the schedules of torch.distributed.pipelining."""
+"""Running micro-batches through a model's parts, on the schedules of
+torch.distributed.pipelining.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -28,12 +30,23 @@ class RoundShape:
 
 
 class Pipeline:
-    """A schedule would split the tensors itself. So it gets numbers, by which each part looks its micro-batch up."""
+    """A schedule would split the tensors itself.
+
+    So it gets numbers, by which each part looks its micro-batch up.
+    """
 
     def __init__(
-        self, parts: Mapping[int, ModelPart], layout: PipelineLayout, stages: World, width: int, dtype: torch.dtype
+        self,
+        parts: Mapping[int, ModelPart],
+        layout: PipelineLayout,
+        stages: World,
+        width: int,
+        dtype: torch.dtype,
     ) -> None:
-        """`parts` are this rank's, by their number in the whole. `width` and `dtype` are the hidden states'."""
+        """`parts` are this rank's, by their number in the whole.
+
+        `width` and `dtype` are the hidden states'.
+        """
         self.parts = parts
         self.layout = layout
         self.stages = stages
@@ -50,10 +63,13 @@ class Pipeline:
 
         for part in parts.values():
             # Ahead of FSDP's hook, which would move the number to the GPU.
-            part.register_forward_pre_hook(self._look_up_micro_batch, prepend=True, with_kwargs=True)
+            part.register_forward_pre_hook(
+                self._look_up_micro_batch, prepend=True, with_kwargs=True
+            )
             if part.is_last:  # a stage's output needs a dimension
                 part.register_forward_hook(lambda _part, _inputs, loss: loss[None])
-        # NCCL sets a group up at its first use, which all must reach together. In 1F1B they would not.
+        # NCCL sets a group up at its first use, which all must reach together. In 1F1B they would
+        # not.
         stages.sum(torch.zeros(1, device=stages.device))
 
     def train(self, micro_batches: list[MicroBatch], scale: Tensor) -> Tensor:
@@ -93,7 +109,11 @@ class Pipeline:
 
     def schedule_for(self, shape: RoundShape) -> Any:
         hidden = torch.empty(
-            *shape.input_shape, self.width, dtype=self.dtype, device="meta", requires_grad=shape.trains
+            *shape.input_shape,
+            self.width,
+            dtype=self.dtype,
+            device="meta",
+            requires_grad=shape.trains,
         )
         number = torch.empty(1, dtype=torch.int64, device="meta")
         loss = torch.empty(1, device="meta", requires_grad=shape.trains)
@@ -111,10 +131,16 @@ class Pipeline:
         ]
         # The scale has the step's count of targets in it already.
         if len(stages) == 1:
-            return Schedule1F1B(stages[0], shape.micro_batches, self._scaled_loss, scale_grads=False)
-        return ScheduleInterleaved1F1B(list(stages), shape.micro_batches, self._scaled_loss, scale_grads=False)
+            return Schedule1F1B(
+                stages[0], shape.micro_batches, self._scaled_loss, scale_grads=False
+            )
+        return ScheduleInterleaved1F1B(
+            list(stages), shape.micro_batches, self._scaled_loss, scale_grads=False
+        )
 
-    def _look_up_micro_batch(self, part: ModelPart, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+    def _look_up_micro_batch(
+        self, part: ModelPart, args: tuple[Tensor], kwargs: dict[str, Any]
+    ) -> Any:
         micro = self.micro_batches[int(kwargs["number"])]
         hidden = None if part.is_first else args[0]
         return (micro, hidden), {}

@@ -1,7 +1,9 @@
-"""The mesh engine: FSDP2, tensor and pipeline parallelism, with one forward, backward, norm and I/O for all.
+"""The mesh engine: FSDP2, tensor and pipeline parallelism, with one forward, backward, norm and I/O
+for all.
 
-Replicas are always FSDP2's. Under engine=fsdp2 they lie along the mesh's shard axis, and under ddp along its replicate
-axis. `fully_shard` is called directly, because on a CPU Accelerate's FSDP plugin silently shards nothing.
+Replicas are always FSDP2's. Under engine=fsdp2 they lie along the mesh's shard axis, and under ddp
+along its replicate axis. `fully_shard` is called directly, because on a CPU Accelerate's FSDP
+plugin silently shards nothing.
 """
 
 import math
@@ -44,18 +46,28 @@ class MeshEngine(Engine):
             for name, parameter in part.named_parameters():
                 self.held[self.adapter.tied_names.get(name, name)] = parameter
         names_by_stage = self.mesh.stages.gather(list(self.held))
-        self.stage_of = {name: stage for stage, names in enumerate(names_by_stage) for name in names}
+        self.stage_of = {
+            name: stage for stage, names in enumerate(names_by_stage) for name in names
+        }
 
-        # The optimizer steps plain tensors that share the parameters' storage: its fused kernel takes only one mesh.
-        self.masters = {name: self.held[name].to_local().detach() for name in self.groups if self.holds(name)}
+        # The optimizer steps plain tensors that share the parameters' storage: its fused kernel
+        # takes only one mesh.
+        self.masters = {
+            name: self.held[name].to_local().detach() for name in self.groups if self.holds(name)
+        }
         self.optimizer = build_optimizer(self.masters, self.groups, self.settings)
         allocate_state(self.optimizer)
 
         self.pipeline: Pipeline | None = None
-        self.at_both_ends: list[str] = []  # tied tensors, of which the first and the last stage each hold a copy
+        # Tied tensors, of which the first and the last stage each hold a copy.
+        self.at_both_ends: list[str] = []
         if layout.stages > 1:
-            self.pipeline = Pipeline(self.parts, layout, self.mesh.stages, self.adapter.hidden_size, self.runtime.dtype)
-            self.at_both_ends = [name for name in self.adapter.tied_names.values() if name in self.groups]
+            self.pipeline = Pipeline(
+                self.parts, layout, self.mesh.stages, self.adapter.hidden_size, self.runtime.dtype
+            )
+            self.at_both_ends = [
+                name for name in self.adapter.tied_names.values() if name in self.groups
+            ]
         if self.at_both_ends:
             self.ends = self.mesh.pipeline_ends()
 
@@ -64,17 +76,25 @@ class MeshEngine(Engine):
         if self.mesh.sizes[TENSOR] > 1:
             part.split_over(self.mesh.devices[TENSOR])
         # Inputs keep their type, or the rotary angles would be rounded.
-        policy = MixedPrecisionPolicy(self.runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # None is FSDP2's choice: every block's weights, but not the root's, which the backward pass needs at once.
+        policy = MixedPrecisionPolicy(
+            self.runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+        # None is FSDP2's choice: every block's weights, but not the root's, which the backward pass
+        # needs at once.
         reshard = False if self._keeps_weights_gathered else None
         for module in (*part.blocks, part):  # the root comes last
-            fully_shard(module, mesh=self.mesh.for_fsdp, mp_policy=policy, reshard_after_forward=reshard)
+            fully_shard(
+                module, mesh=self.mesh.for_fsdp, mp_policy=policy, reshard_after_forward=reshard
+            )
         part.allocate(self.world.device)
         return part
 
     @property
     def _keeps_weights_gathered(self) -> bool:
-        """Over a step's micro-batches. A pipeline has too many to gather for each, and a whole replica has the room."""
+        """Over a step's micro-batches.
+
+        A pipeline has too many to gather for each, and a whole replica has the room.
+        """
         return self.runtime.parallel.pipeline > 1 or not self.runtime.engine_kind.shards
 
     # State.
@@ -124,7 +144,10 @@ class MeshEngine(Engine):
         return loss
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Shards reduce each micro-batch, which keeps the gradients sharded. Whole replicas wait for the last."""
+        """Shards reduce each micro-batch, which keeps the gradients sharded.
+
+        Whole replicas wait for the last.
+        """
         if self._keeps_weights_gathered:
             self.wrapped.set_requires_all_reduce(last)
             self.wrapped.set_reshard_after_backward(last)
@@ -140,18 +163,26 @@ class MeshEngine(Engine):
                 dist.all_reduce(master.grad, group=self.ends)
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
-        loss = self.pipeline.evaluate(micro_batches) if self.pipeline else super().evaluate(micro_batches)
+        loss = (
+            self.pipeline.evaluate(micro_batches)
+            if self.pipeline
+            else super().evaluate(micro_batches)
+        )
         for module in self.model.modules():
             if isinstance(module, FSDPModule):  # a forward pass alone leaves weights gathered
                 module.reshard()
         return loss
 
     def grad_norm(self) -> Tensor:
-        """Each rank adds the squares of what it holds, divided by the number of ranks that hold the same."""
+        """Each rank adds the squares of what it holds, divided by the number of ranks that hold the
+        same.
+        """
         by_copies = defaultdict(list)
         for name in self.masters:
             by_copies[self._copies_of(name)].append(self._local(name, GRADIENT))
-        squares = [total_norm(gradients).square() / copies for copies, gradients in by_copies.items()]
+        squares = [
+            total_norm(gradients).square() / copies for copies, gradients in by_copies.items()
+        ]
         return self.world.sum(torch.stack(squares).sum()).sqrt()
 
     def _copies_of(self, name: str) -> int:

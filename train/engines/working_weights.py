@@ -1,8 +1,10 @@
-"""Mixed precision for an engine that keeps whole fp32 parameters. FSDP2 and DeepSpeed bring their own.
+"""Mixed precision for an engine that keeps whole fp32 parameters.
 
-The parameters are the masters: the optimizer steps them, and DDP reduces their gradients. Each has a working copy in
-half precision, cast once a step, which takes its place during a forward pass. The copy's gradient goes straight into
-the master's, so micro-batches add up in fp32.
+FSDP2 and DeepSpeed bring their own.
+
+The parameters are the masters: the optimizer steps them, and DDP reduces their gradients. Each has
+a working copy in half precision, cast once a step, which takes its place during a forward pass. The
+copy's gradient goes straight into the master's, so micro-batches add up in fp32.
 """
 
 from collections.abc import Iterable, Iterator
@@ -33,7 +35,9 @@ class Slot:
 
 
 class WorkingWeights:
-    def __init__(self, model: ModelPart, dtype: torch.dtype, kept_in_fp32: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, model: ModelPart, dtype: torch.dtype, kept_in_fp32: Iterable[Tensor] = ()
+    ) -> None:
         self.dtype = dtype
         self.kept_in_fp32 = set(kept_in_fp32)
         self.fused = model.fused_projections()
@@ -41,7 +45,8 @@ class WorkingWeights:
         self.stale: set[Tensor] = set()  # the masters whose gradient is the last step's
         if dtype == torch.float32:
             return
-        # Each block swaps its own weights. So its gradients are ready with it, and it can be recomputed alone.
+        # Each block swaps its own weights. So its gradients are ready with it, and it can be
+        # recomputed alone.
         done = set[nn.Module]()
         for unit in (*model.blocks, model):
             modules = [module for module in unit.modules() if module not in done]
@@ -78,7 +83,9 @@ class WorkingWeights:
         for module in modules:  # a module comes before its children
             if module in self.fused:
                 masters = self.fused[module]
-                copy = masters[0].new_empty(sum(map(len, masters)), masters[0].shape[1], dtype=self.dtype)
+                copy = masters[0].new_empty(
+                    sum(map(len, masters)), masters[0].shape[1], dtype=self.dtype
+                )
                 slot = Slot(vars(module), "joined_weight", masters, copy, usual=None)
                 self.copies.update(zip(masters, slot.by_master(copy), strict=True))
                 without_own_slot.update(masters)
@@ -88,7 +95,13 @@ class WorkingWeights:
                     continue
                 if master not in self.copies:  # a tied weight has two slots and one copy
                     self.copies[master] = torch.empty_like(master, dtype=self.dtype)
-                yield Slot(compat.parameter_slots(module), name, [master], self.copies[master], usual=master)
+                yield Slot(
+                    compat.parameter_slots(module),
+                    name,
+                    [master],
+                    self.copies[master],
+                    usual=master,
+                )
 
     def _swap_during_forward(self, unit: nn.Module, slots: list[Slot]) -> None:
         """Not by hooks, which a recomputation would pass by."""
@@ -117,7 +130,8 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        # Handed to autograd, the gradient would be cast in one pass and added in another. DDP's hooks run either way.
+        # Handed to autograd, the gradient would be cast in one pass and added in another. DDP's
+        # hooks run either way.
         for master, rows in zip(ctx.slot.masters, ctx.slot.by_master(gradient), strict=True):
             ctx.weights.accumulate(master, rows)
         return (None,) * len(ctx.needs_input_grad)

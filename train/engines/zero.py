@@ -1,8 +1,9 @@
-"""DeepSpeed's ZeRO, driven directly: through Accelerate, `backward` would also step, and no step could be discarded.
+"""DeepSpeed's ZeRO, driven directly: through Accelerate, `backward` would also step, and no step
+could be discarded.
 
-DeepSpeed shards and communicates. Clipping and the loss scale are left off in it, since `Engine.step` does both the
-same way for every engine. The gradient norm and the state come from its optimizers' internals, so pyproject.toml
-names the versions that are tested.
+DeepSpeed shards and communicates. Clipping and the loss scale are left off in it, since
+`Engine.step` does both the same way for every engine. The gradient norm and the state come from its
+optimizers' internals, so pyproject.toml names the versions that are tested.
 """
 
 import logging
@@ -32,8 +33,10 @@ def import_deepspeed(device: str) -> ModuleType:
     with needs_extra("deepspeed", "ZeRO"):
         import deepspeed
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, at every step
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of C++ that gloo does not need
+    # Its calls, at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+    # A minute of C++ that gloo does not need.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
 
 
@@ -43,18 +46,25 @@ class Zero(Engine):
     def build(self) -> None:
         self.deepspeed = import_deepspeed(self.runtime.device_type)
         self.world.ensure_process_group()
-        if self.runtime.on_gpu and self.runtime.offload != "none":  # the CPU then steps the optimizer
+        # The CPU then steps the optimizer.
+        if self.runtime.on_gpu and self.runtime.offload != "none":
             torch.set_num_threads(launcher.withheld_threads() or torch.get_num_threads())
-        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even where no launcher has set it
+        # DeepSpeed reads it even where no launcher has set it.
+        os.environ.setdefault("LOCAL_RANK", "0")
         self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         self.shards = self.world
         self.model = self.build_model()
-        self.frozen: dict[str, Tensor] = {}  # DeepSpeed keeps only their working copy, which bf16 would round
-        self.optimizer = build_optimizer(dict(self.model.named_parameters()), self.groups, self.settings)
+        # DeepSpeed keeps only their working copy, which bf16 would round.
+        self.frozen: dict[str, Tensor] = {}
+        self.optimizer = build_optimizer(
+            dict(self.model.named_parameters()), self.groups, self.settings
+        )
         self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
         )
-        allocate_state(self.optimizer, [(master, self.group_of(n)) for n, master in enumerate(self.masters())])
+        allocate_state(
+            self.optimizer, [(master, self.group_of(n)) for n, master in enumerate(self.masters())]
+        )
 
     def close(self) -> None:
         self.wrapped.destroy()
@@ -84,7 +94,8 @@ class Zero(Engine):
             "overlap_comm": self.overlaps,
             "reduce_bucket_size": min(parameters, LARGEST_BUCKET),
         }
-        if self.settings.name != ADAMW:  # the others step their whole group at once, so ZeRO-3 must not divide that
+        # The others step their whole group at once, so ZeRO-3 must not divide that.
+        if self.settings.name != ADAMW:
             zero["sub_group_size"] = 2 * parameters
         if runtime.offload != "none":
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": runtime.on_gpu}
@@ -94,14 +105,16 @@ class Zero(Engine):
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
             "train_micro_batch_size_per_gpu": 1,
-            # Any count above 1 makes offload accumulate; `accumulating` says where a step really ends.
+            # Any count above 1 makes offload accumulate; `accumulating` says where a step really
+            # ends.
             "gradient_accumulation_steps": 2,
             "gradient_clipping": 0.0,
             "bf16": {"enabled": runtime.precision == "bf16"},
             "fp16": {"enabled": runtime.precision == "fp16", "loss_scale": 1.0},
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",  # a sum in bf16 errs by more with every rank
-            "timers": {"throughput": {"enabled": False}},  # it would wait for the device twice in each micro-batch
+            # It would wait for the device twice in each micro-batch.
+            "timers": {"throughput": {"enabled": False}},
         }
 
     @property
@@ -138,7 +151,8 @@ class Zero(Engine):
 
     @staticmethod
     def _as_norm(norm: Tensor) -> Tensor:
-        return torch.where(norm < 0, torch.nan, norm).float()  # DeepSpeed reports a non-finite norm as -1
+        # DeepSpeed reports a non-finite norm as -1.
+        return torch.where(norm < 0, torch.nan, norm).float()
 
 
 class Zero12(Zero):
@@ -146,14 +160,18 @@ class Zero12(Zero):
 
     def build(self) -> None:
         super().build()
-        # Left to its first step, DeepSpeed would link only the first parameter group to its moments.
+        # Left to its first step, DeepSpeed would link only the first parameter group to its
+        # moments.
         self.zero._lazy_init_hp_params_optimizer_state()
         # With offload it is the host that reads the gradients next, so there it has to wait.
         if self.overlaps and self.runtime.offload == "none" and not self.has_bf16_optimizer:
             self._end_backward_without_waiting()
 
     def _end_backward_without_waiting(self) -> None:
-        """DeepSpeed has the host wait for the reductions after each backward pass. Only the main stream needs to."""
+        """DeepSpeed has the host wait for the reductions after each backward pass.
+
+        Only the main stream needs to.
+        """
         zero = self.zero
         accelerator = self.deepspeed.get_accelerator()
         usual_end = zero.independent_gradient_partition_epilogue
@@ -176,7 +194,9 @@ class Zero12(Zero):
 
     @property
     def has_bf16_optimizer(self) -> bool:
-        """For stage 1 in bf16 with fp32 gradients, DeepSpeed picks an optimizer class that has other internals."""
+        """For stage 1 in bf16 with fp32 gradients, DeepSpeed picks an optimizer class that has
+        other internals.
+        """
         return hasattr(self.zero, "fp32_groups_flat_partition")
 
     def masters(self) -> list[Tensor]:
@@ -223,15 +243,20 @@ class Zero3(Zero):
         from transformers.initialization import no_init_weights
 
         with (
-            self.deepspeed.zero.Init(config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False),
+            self.deepspeed.zero.Init(
+                config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False
+            ),
             no_init_weights(),
         ):
             model = self.adapter.build(self.runtime.attention, self.groups)
         self.deepspeed.utils.set_z3_leaf_modules(
             model, list({type(block) for block in model.blocks})
         )  # one gather each
-        # Without a gradient for a block's inputs, as behind frozen embeddings, it loses its weights too early.
-        model.embedding.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+        # Without a gradient for a block's inputs, as behind frozen embeddings, it loses its weights
+        # too early.
+        model.embedding.register_forward_hook(
+            lambda _module, _inputs, output: output.requires_grad_()
+        )
         # The fused loss uses the head's weight without calling the head.
         self.deepspeed.zero.register_external_parameter(model, model.head.weight)
         return self.prepare(model)
@@ -243,8 +268,12 @@ class Zero3(Zero):
         return self.zero.sub_group_to_group_id[partition]
 
     def piece(self, name: str) -> Piece:
-        partition, offset, share = self.zero.grad_position[self.zero.get_param_id(self.model.get_parameter(name))]
-        elements = range(self.shapes[name].numel())[share * self.world.rank : share * (self.world.rank + 1)]
+        partition, offset, share = self.zero.grad_position[
+            self.zero.get_param_id(self.model.get_parameter(name))
+        ]
+        elements = range(self.shapes[name].numel())[
+            share * self.world.rank : share * (self.world.rank + 1)
+        ]
         return Piece(elements, self.masters()[partition], offset)
 
     def write(self, name: str, kind: str, value: Tensor) -> None:
@@ -262,5 +291,8 @@ class Zero3(Zero):
             tools.safe_set_local_optimizer_state(parameter, part, kind)
 
     def grad_norm(self) -> Tensor:
-        norms = [self._as_norm(torch.as_tensor(norm)).to(self.world.device) for norm in self.zero._get_norm_groups()]
+        norms = [
+            self._as_norm(torch.as_tensor(norm)).to(self.world.device)
+            for norm in self.zero._get_norm_groups()
+        ]
         return torch.stack(norms).norm()

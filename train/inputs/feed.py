@@ -29,7 +29,9 @@ class Feed:
 
     @property
     def keeps_shape(self) -> bool:
-        """A smaller micro-batch would be compiled anew by FlexAttention, and not fit a pipeline's buffers."""
+        """A smaller micro-batch would be compiled anew by FlexAttention, and not fit a pipeline's
+        buffers.
+        """
         return self.runtime.attention == FLEX or self.runtime.parallel.pipeline > 1
 
     def steps(self, first: int) -> Generator[list[MicroBatch], None, None]:
@@ -50,7 +52,10 @@ class Feed:
             return [(part, None) for part in parts]
         random = np.random.default_rng([self.order.seed, step, self.replicas.rank])
         vocab_size = data.sequences.vocab_size
-        return [(part, sample_candidates(part.targets, vocab_size, self.negatives, random)) for part in parts]
+        return [
+            (part, sample_candidates(part.targets, vocab_size, self.negatives, random))
+            for part in parts
+        ]
 
     def micro_batch(self, batch: Batch, candidates: Candidates | None = None) -> MicroBatch:
         arrays = {
@@ -68,11 +73,14 @@ class Feed:
                 "sampled_ids": candidates.ids,
                 "sampled_offsets": candidates.offsets,
             }
-        tensors = {name: self._to_device(array) for name, array in arrays.items() if array is not None}
+        tensors = {
+            name: self._to_device(array) for name, array in arrays.items() if array is not None
+        }
         return MicroBatch(**tensors)  # type: ignore[arg-type]
 
     def _to_device(self, array: NDArray[np.generic]) -> torch.Tensor:
         tensor = torch.from_numpy(array)
         if self.replicas.device.type != "cuda":
             return tensor
-        return tensor.pin_memory().to(self.replicas.device, non_blocking=True)  # so that the host does not wait
+        # So that the host does not wait.
+        return tensor.pin_memory().to(self.replicas.device, non_blocking=True)

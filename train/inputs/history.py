@@ -1,4 +1,6 @@
-"""What a run remembers of its data: each source's content, its validation set, and what earlier runs have read."""
+"""What a run remembers of its data: each source's content, its validation set, and what earlier
+runs have read.
+"""
 
 import logging
 import math
@@ -31,7 +33,9 @@ def seen_in(stages: list[StageData]) -> dict[str, SeenSource]:
 
 
 def with_contents(order: Order, step: int, stages: list[StageData], branching: bool) -> Order:
-    """The order with the content of each source, which must be what the run has read or validated on."""
+    """The order with the content of each source, which must be what the run has read or validated
+    on.
+    """
     now = seen_in(stages)
     for key in _read_so_far(order, step):
         name = f"{TRAINING}/{key}"
@@ -69,18 +73,23 @@ def _require_same(source: SeenSource, earlier: SeenSource, role: str) -> None:
         raise InputError(f"{source.path} has changed: it is not the data that the run {use}. {fix}")
     if source.content.was_written_since(earlier.content):
         raise InputError(
-            f"{source.path}, which the run {use}, has been written to, and is too large to compare whole. {fix} "
-            "If its content is the same, put a copy in its place."
+            f"{source.path}, which the run {use}, has been written to, and is too large to "
+            f"compare whole. {fix} If its content is the same, put a copy in its place."
         )
 
 
 def check_sources(order: Order, step: int, stages: list[StageData], branching: bool) -> None:
-    """A source may move, come or go. One whose content changed would be read from its start again, so it is refused."""
+    """A source may move, come or go.
+
+    One whose content changed would be read from its start again, so it is refused.
+    """
     now = {source.key: source for stage in stages for source in stage.train}
     named = {spec.path for stage in stages for spec in stage.stage.data.train}
     read = {key: order.sources[key] for key in _read_so_far(order, step)}
     gone = [old for key, old in read.items() if key not in now]
-    gone_while_in_use = [order.sources[key] for key in order.segment_of(step).weights if key not in now]
+    gone_while_in_use = [
+        order.sources[key] for key in order.segment_of(step).weights if key not in now
+    ]
 
     for key, source in now.items():
         path = source.spec.path
@@ -95,15 +104,20 @@ def check_sources(order: Order, step: int, stages: list[StageData], branching: b
             suspects += [old for old in gone_while_in_use if old.path not in named]
         if suspects:
             raise InputError(
-                f"{path} ({len(source.stream):,} tokens) is not the data that the run has read from "
-                f"{suspects[0].path} ({suspects[0].tokens:,} tokens), so tokens could come twice. Restore those files. "
-                "To add data, list it as a further source; to drop a source, give it the weight 0."
+                f"{path} ({len(source.stream):,} tokens) is not the data that the run has read "
+                f"from {suspects[0].path} ({suspects[0].tokens:,} tokens), so tokens could come "
+                "twice. Restore those files. To add data, list it as a further source; to drop a "
+                "source, give it the weight 0."
             )
         log.info(f"{source.name} is a new source, and is read from its start.")
 
 
-def with_one_validation(recipe: Recipe, stages: list[StageData], order: Order) -> tuple[list[StageData], Order]:
-    """Whatever stages and resumes do to the blend and the batch, the validation loss stays that of the same tokens."""
+def with_one_validation(
+    recipe: Recipe, stages: list[StageData], order: Order
+) -> tuple[list[StageData], Order]:
+    """Whatever stages and resumes do to the blend and the batch, the validation loss stays that of
+    the same tokens.
+    """
     if order.begun_as == 1:
         return stages, order
     earlier = order.validation
@@ -115,9 +129,14 @@ def with_one_validation(recipe: Recipe, stages: list[StageData], order: Order) -
     if earlier and earlier.weights and without_own:
         at_hand = {source.key: source for source in sources}
         if earlier.weights.keys() <= at_hand.keys():
-            sources = [replace(at_hand[key], weight=weight) for key, weight in earlier.weights.items()]
+            sources = [
+                replace(at_hand[key], weight=weight) for key, weight in earlier.weights.items()
+            ]
         else:
-            log.warning("The run's held-out data has left the recipe, so valid_loss is now that of other tokens.")
+            log.warning(
+                "The run's held-out data has left the recipe, so valid_loss is now that of other "
+                "tokens."
+            )
 
     stages = [data if data.stage.data.valid else replace(data, valid=sources) for data in stages]
     validation = ValidationSet(request, tokens, {source.key: source.weight for source in sources})
@@ -141,7 +160,8 @@ def validation_tokens(recipe: Recipe, order: Order) -> list[int]:
     # A run of format 1 counts in the batches of each stage.
     batches = recipe.validation.batches or 1
     return [
-        recipe.validation.tokens or batches * stage.batch.global_ * stage.data.seq_len for stage in recipe.all_stages
+        recipe.validation.tokens or batches * stage.batch.global_ * stage.data.seq_len
+        for stage in recipe.all_stages
     ]
 
 
@@ -153,7 +173,9 @@ def first_order(recipe: Recipe, stages: list[StageData]) -> Order:
         return order
     earlier, step = found
     sources = {source.key: source for stage in stages for source in stage.train}
-    readings = {key: reading for key, reading in earlier.readings_after(step).items() if key in sources}
+    readings = {
+        key: reading for key, reading in earlier.readings_after(step).items() if key in sources
+    }
     if not readings:
         return order
     order = replace(order, salt=f"+{digest_of(earlier.seed, earlier.salt, step)}")
@@ -166,14 +188,21 @@ def first_order(recipe: Recipe, stages: list[StageData]) -> Order:
         for key, reading in readings.items():
             share = min(1.0, reading.tokens / len(sources[key].stream))
             log.warning(
-                f"{recipe.init_from} has read {share:.0%} of {sources[key].name}. With another data.seq_len or "
-                "data.shuffle that part cannot be left for last, so it repeats at random."
+                f"{recipe.init_from} has read {share:.0%} of {sources[key].name}. With another "
+                "data.seq_len or data.shuffle that part cannot be left for last, so it repeats "
+                "at random."
             )
         return order
 
-    unfinished = {key: reading for key, reading in readings.items() if reading.tokens < earlier.epoch_tokens(key)}
+    unfinished = {
+        key: reading
+        for key, reading in readings.items()
+        if reading.tokens < earlier.epoch_tokens(key)
+    }
     for key in readings.keys() - unfinished.keys():
-        log.warning(f"{recipe.init_from} has read all of {sources[key].name}, so this run repeats it.")
+        log.warning(
+            f"{recipe.init_from} has read all of {sources[key].name}, so this run repeats it."
+        )
     return replace(order, block=earlier.block if is_shuffled else order.block, inherited=unfinished)
 
 
@@ -184,7 +213,10 @@ def note_repeats(recipe: Recipe, order: Order) -> None:
             continue
         passed = math.ceil(order.inherited[key].tokens / order.block) * order.block
         unread = max(0, order.epoch_tokens(key) - passed)
-        said = f"{order.sources[key].name} begins with the {unread:,} tokens that {recipe.init_from} has not read"
+        said = (
+            f"{order.sources[key].name} begins with the {unread:,} tokens that {recipe.init_from} "
+            "has not read"
+        )
         if tokens > unread:
             log.warning(f"{said}, and then repeats what that has.")
         else:

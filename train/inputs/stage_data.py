@@ -40,19 +40,31 @@ def scan_all(recipe: Recipe, as_in_format_1: bool = False) -> dict[tuple[str, st
     return catalog.scans
 
 
-def open_stages(recipe: Recipe, catalog: Catalog, tokenizer: Tokenizer | None, vocab_size: int) -> list[StageData]:
+def open_stages(
+    recipe: Recipe, catalog: Catalog, tokenizer: Tokenizer | None, vocab_size: int
+) -> list[StageData]:
     separator = recipe.data.separator
     if separator is None and tokenizer:
         separator = tokenizer.id_of("eos_token")
     first_id = None
-    if tokenizer and tokenizer.prompt_start and tokenizer.first_id != separator and not catalog.as_in_format_1:
+    if (
+        tokenizer
+        and tokenizer.prompt_start
+        and tokenizer.first_id != separator
+        and not catalog.as_in_format_1
+    ):
         first_id = tokenizer.first_id
 
-    opened = [(stage, *_train_and_valid(stage.data, catalog, separator)) for stage in recipe.all_stages]
-    first_held_out = next((valid for stage, _, valid in opened if valid and not stage.data.valid), [])
+    opened = [
+        (stage, *_train_and_valid(stage.data, catalog, separator)) for stage in recipe.all_stages
+    ]
+    first_held_out = next(
+        (valid for stage, _, valid in opened if valid and not stage.data.valid), []
+    )
     stages: list[StageData] = []
     for stage, train, valid in opened:
-        if not stage.data.valid and not catalog.as_in_format_1:  # one validation set for the whole run
+        # One validation set for the whole run.
+        if not stage.data.valid and not catalog.as_in_format_1:
             valid = first_held_out
         sequences = _sequence_format(stage.data, train + valid, vocab_size, separator, first_id)
         if stage.fresh_data:
@@ -62,7 +74,11 @@ def open_stages(recipe: Recipe, catalog: Catalog, tokenizer: Tokenizer | None, v
 
 
 def _sequence_format(
-    data: DataConfig, sources: list[Source], vocab_size: int, separator: int | None, first_id: int | None
+    data: DataConfig,
+    sources: list[Source],
+    vocab_size: int,
+    separator: int | None,
+    first_id: int | None,
 ) -> SequenceFormat:
     needs_boundaries = data.isolate_documents or data.mask_borders
     without_first_id = set()
@@ -71,7 +87,10 @@ def _sequence_format(
         if first_id is not None and first_id not in sample:
             without_first_id.add(source.stream.fingerprint)
         if needs_boundaries and not source.stream.indexed and separator is None:
-            raise InputError(f"{source.spec.path} stores no document boundaries. Set data.separator, or `tokenizer`.")
+            raise InputError(
+                f"{source.spec.path} stores no document boundaries. Set data.separator, or "
+                "`tokenizer`."
+            )
     return SequenceFormat(
         seq_len=data.seq_len,
         vocab_size=vocab_size,
@@ -84,7 +103,9 @@ def _sequence_format(
     )
 
 
-def _train_and_valid(data: DataConfig, catalog: Catalog, separator: int | None) -> tuple[list[Source], list[Source]]:
+def _train_and_valid(
+    data: DataConfig, catalog: Catalog, separator: int | None
+) -> tuple[list[Source], list[Source]]:
     train = catalog.open(data.train)
     if data.split:
         return _split(train, data.shares, separator)
@@ -98,7 +119,9 @@ def _train_and_valid(data: DataConfig, catalog: Catalog, separator: int | None) 
     return train, valid
 
 
-def _split(sources: list[Source], shares: list[float], separator: int | None) -> tuple[list[Source], list[Source]]:
+def _split(
+    sources: list[Source], shares: list[float], separator: int | None
+) -> tuple[list[Source], list[Source]]:
     train = []
     valid = []
     for source in sources:
@@ -113,7 +136,10 @@ def _warn_of_shared_files(train: list[Source], valid: list[Source]) -> None:
     trained = {file for source in train for file in file_identities(source)}
     for source in valid:
         if trained & file_identities(source).keys():
-            log.warning(f"{source.spec.path} is both trained and validated on, so the validation loss will flatter.")
+            log.warning(
+                f"{source.spec.path} is both trained and validated on, so the validation loss "
+                "will flatter."
+            )
 
 
 def demand_of(stage: Stage, sources: Sequence[Source] = ()) -> Demand:
@@ -124,7 +150,9 @@ def demand_of(stage: Stage, sources: Sequence[Source] = ()) -> Demand:
         steps=stage.budget.steps,
         tokens=stage.budget.tokens,
         weights={source.key: source.weight for source in sources},
-        max_epochs={source.key: float(source.spec.max_epochs or usual_epochs) for source in sources},
+        max_epochs={
+            source.key: float(source.spec.max_epochs or usual_epochs) for source in sources
+        },
         ramp=stage.batch.ramp_phases,
     )
 
@@ -132,7 +160,9 @@ def demand_of(stage: Stage, sources: Sequence[Source] = ()) -> Demand:
 def resolve_order(recipe: Recipe, stages: list[StageData], earlier: Order, step: int) -> Order:
     """The first `step` steps stay those of `earlier`."""
     known = {
-        source.key: KnownSource(source.name, source.spec.path, len(source.stream), source.stream.opening)
+        source.key: KnownSource(
+            source.name, source.spec.path, len(source.stream), source.stream.opening
+        )
         for data in stages
         for source in data.train
     }

@@ -11,7 +11,9 @@ from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.inputs.stage_data import all_specs
 
 
-def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None) -> Tokenizer | None:
+def resolve_tokenizer(
+    recipe: Recipe, catalog: Catalog, base: str | Path | None
+) -> Tokenizer | None:
     """The recipe's, else that of the model `base`, else the packed data's."""
     scans = {spec.path: catalog.scan(spec) for spec in all_specs(recipe)}
     packed = {path: scan for path, scan in scans.items() if scan.manifest}
@@ -31,17 +33,22 @@ def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None)
 
     for path, scan in packed.items():
         if not _is_made_with(scan, tokenizer):
-            origin = recipe.tokenizer or (base if of_base else next(iter(packed.values())).tokenizer)
+            origin = recipe.tokenizer or (
+                base if of_base else next(iter(packed.values())).tokenizer
+            )
             raise InputError(
                 f"{path} was packed with another tokenizer than {origin}. "
                 f"Pack the text again with that one, or train with {scan.tokenizer}."
             )
 
-    separators = [recipe.data.separator, *(scan.manifest.separator for scan in packed.values() if scan.manifest)]
+    separators = [
+        recipe.data.separator,
+        *(scan.manifest.separator for scan in packed.values() if scan.manifest),
+    ]
     separator = next((id_ for id_ in separators if id_ is not None and id_ < tokenizer.size), None)
     if separator is not None:
-        # A model from elsewhere knows its own first token, and so does one whose tokenizer starts every text with it.
-        # Any other only ever sees the separator before a document.
+        # A model from elsewhere knows its own first token, and so does one whose tokenizer starts
+        # every text with it. Any other only ever sees the separator before a document.
         starts_prompts = bool(tokenizer.prompt_start) and not catalog.as_in_format_1
         has_own_start = bool(recipe.init_from) or starts_prompts
         began_otherwise = of_base is not None and of_base.first_id != separator
@@ -49,12 +56,16 @@ def resolve_tokenizer(recipe: Recipe, catalog: Catalog, base: str | Path | None)
     return tokenizer
 
 
-def _on_top_of(of_base: Tokenizer, named: Tokenizer, recipe: Recipe, base: str | Path | None) -> Tokenizer:
+def _on_top_of(
+    of_base: Tokenizer, named: Tokenizer, recipe: Recipe, base: str | Path | None
+) -> Tokenizer:
     if not of_base.vocabulary.items() <= named.vocabulary.items():
         raise InputError(
-            f"The tokenizer {recipe.tokenizer} is not the one of {base}. Leave `tokenizer` out of the recipe."
+            f"The tokenizer {recipe.tokenizer} is not the one of {base}. Leave `tokenizer` out of "
+            "the recipe."
         )
-    named.settings = of_base.settings | named.settings  # such as a chat template that only the model's folder has
+    # Such as a chat template that only the model's folder has.
+    named.settings = of_base.settings | named.settings
     return named
 
 
@@ -65,4 +76,6 @@ def _is_made_with(scan: Scan, tokenizer: Tokenizer) -> bool:
         return True
     packed = load_tokenizer(scan.tokenizer).vocabulary
     added = tokenizer.vocabulary.keys() - packed.keys()
-    return packed.items() <= tokenizer.vocabulary.items() and added <= tokenizer.special_tokens.keys()
+    return (
+        packed.items() <= tokenizer.vocabulary.items() and added <= tokenizer.special_tokens.keys()
+    )

@@ -1,4 +1,7 @@
-"""The trainer's one view of a model: `adapter.py`. No other folder of the trainer names a model class."""
+"""The trainer's one view of a model: `adapter.py`.
+
+No other folder of the trainer names a model class.
+"""
 
 from pathlib import Path
 
@@ -9,7 +12,9 @@ from tokenmill.train.models.native import NativeAdapter
 from tokenmill.train.models.native_config import resolve_config
 
 
-def adapter_for(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None) -> ModelAdapter:
+def adapter_for(
+    recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None
+) -> ModelAdapter:
     """`base` is the model that supplies what the recipe leaves out."""
     neighbors = recipe.retrieval.neighbors if recipe.retrieval else 0
     return NativeAdapter(resolve_config(recipe, tokenizer, base), neighbors)

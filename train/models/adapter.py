@@ -1,7 +1,8 @@
 """What the trainer asks of a model.
 
-A `ModelAdapter` describes the whole model without holding a value of it, and builds a `ModelPart`: the module that
-one rank trains. Parameters go by their names in the whole model, under every engine and in every checkpoint.
+A `ModelAdapter` describes the whole model without holding a value of it, and builds a `ModelPart`:
+the module that one rank trains. Parameters go by their names in the whole model, under every engine
+and in every checkpoint.
 """
 
 from abc import ABC, abstractmethod
@@ -45,7 +46,10 @@ class ModelPart(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, micro: MicroBatch, hidden: Tensor | None = None) -> Tensor:
-        """The last part gives the loss, summed over the targets. Any other gives the `hidden` of the next."""
+        """The last part gives the loss, summed over the targets.
+
+        Any other gives the `hidden` of the next.
+        """
 
     @property
     @abstractmethod
@@ -61,28 +65,38 @@ class ModelPart(nn.Module, ABC):
 
     @abstractmethod
     def speed_up(self, runtime: Runtime) -> None:
-        """Put faster forms of the same function in place. Call before sharding, whose hooks are not to be compiled."""
+        """Put faster forms of the same function in place.
+
+        Call before sharding, whose hooks are not to be compiled.
+        """
 
     @abstractmethod
     def split_over(self, mesh: DeviceMesh) -> None:
         """Tensor parallelism."""
 
     def fused_projections(self) -> dict[nn.Module, list[Tensor]]:
-        """The modules that run several weights as one matmul, and read them from `joined_weight` if that is set."""
+        """The modules that run several weights as one matmul, and read them from `joined_weight` if
+        that is set.
+        """
         return {}
 
     def recompute_blocks(self) -> None:
-        """Activation checkpointing. It wraps what each block's `forward` is by now, and none of its hooks."""
+        """Activation checkpointing.
+
+        It wraps what each block's `forward` is by now, and none of its hooks.
+        """
         for block in self.blocks:
             block.forward = _recomputed(block.forward)
 
     def compile_blocks(self, runtime: Runtime) -> None:
         """One at a time, so that blocks which are alike share a compilation."""
-        if runtime.recompute:  # within the graph, where the compiler drops what the backward pass does not need
+        # Within the graph, where the compiler drops what the backward pass does not need.
+        if runtime.recompute:
             self.recompute_blocks()
         options: dict[str, Any] = {}
         if not runtime.on_gpu:
-            # Having met oneDNN's convolutions, the compiler would copy attention's tensors into the layout of images.
+            # Having met oneDNN's convolutions, the compiler would copy attention's tensors into the
+            # layout of images.
             options["layout_optimization"] = False
         for block in self.blocks:
             block.forward = torch.compile(block.forward, options=options)
@@ -121,7 +135,9 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def check(self, recipe: Recipe) -> None:
-        """Refuse what the model cannot do for this recipe, and warn of keys that mean nothing to it."""
+        """Refuse what the model cannot do for this recipe, and warn of keys that mean nothing to
+        it.
+        """
 
     @abstractmethod
     def trained_names(self, freeze: Sequence[str]) -> list[str]: ...
@@ -141,15 +157,21 @@ class ModelAdapter(ABC):
         """Of the forward and backward passes."""
 
     def flops_spared(self, micro: MicroBatch) -> int:
-        """Of those, by a sampled softmax, so that MFU counts only the part of the head that was used."""
+        """Of those, by a sampled softmax, so that MFU counts only the part of the head that was
+        used.
+        """
         if micro.sampled_ids is None:
             return 0
         unused_weights = (self.config.vocab_size - len(micro.sampled_ids)) * self.hidden_size
         return 6 * unused_weights * micro.input_ids.numel()
 
     @abstractmethod
-    def activation_bytes(self, runtime: Runtime, batch_size: int, seq_len: int, layers: int) -> float:
-        """An estimate for one micro-batch, of which `layers` forward passes wait for their backward pass."""
+    def activation_bytes(
+        self, runtime: Runtime, batch_size: int, seq_len: int, layers: int
+    ) -> float:
+        """An estimate for one micro-batch, of which `layers` forward passes wait for their backward
+        pass.
+        """
 
     @abstractmethod
     def describe(self, runtime: Runtime) -> list[str]:
@@ -158,15 +180,22 @@ class ModelAdapter(ABC):
     # Training.
 
     @abstractmethod
-    def build(self, attention: str, trained: Collection[str], layers: range | None = None) -> ModelPart:
-        """On the default device, which the engine chooses. Only the `trained` parameters want a gradient."""
+    def build(
+        self, attention: str, trained: Collection[str], layers: range | None = None
+    ) -> ModelPart:
+        """On the default device, which the engine chooses.
+
+        Only the `trained` parameters want a gradient.
+        """
 
     @abstractmethod
     def initial_weights(self, recipe: Recipe) -> Reader:
         """Drawn from the seed and the name, or read from `init_from`."""
 
     def sums_gradient_over_heads(self, name: str) -> bool:
-        """Whether each tensor-parallel rank holds this whole, but has the gradient of its own heads only."""
+        """Whether each tensor-parallel rank holds this whole, but has the gradient of its own heads
+        only.
+        """
         return False
 
     # Saving.

@@ -8,8 +8,12 @@ from torch import nn
 from tokenmill import InputError
 
 
-def trained_names(names: Sequence[str], kinds: Mapping[str, set[str]], freeze: Sequence[str]) -> list[str]:
-    """An entry is one of the model's `kinds`, which stand for sets of names, or a pattern for some dotted parts."""
+def trained_names(
+    names: Sequence[str], kinds: Mapping[str, set[str]], freeze: Sequence[str]
+) -> list[str]:
+    """An entry is one of the model's `kinds`, which stand for sets of names, or a pattern for some
+    dotted parts.
+    """
     frozen = set()
     for entry in freeze:
         named = kinds.get(entry)
@@ -18,8 +22,8 @@ def trained_names(names: Sequence[str], kinds: Mapping[str, set[str]], freeze: S
         if not named:
             present = [kind for kind, members in kinds.items() if members]
             raise InputError(
-                f"freeze names {entry}, which is no part of this model. Use {', '.join(present)}, or a pattern for "
-                f"names such as {names[0]} and {names[len(names) // 2]}."
+                f"freeze names {entry}, which is no part of this model. Use {', '.join(present)}, "
+                f"or a pattern for names such as {names[0]} and {names[len(names) // 2]}."
             )
         frozen |= named
     trained = [name for name in names if name not in frozen]

@@ -32,9 +32,14 @@ class HeadLoss:
                 self.through_head = torch.compile(self.through_head, fullgraph=True)
 
     def __call__(self, hidden: Tensor, head: Tensor, micro: MicroBatch) -> Tensor:
-        """Summed over the targets. `hidden` is [batch, time, width], and `head` [vocabulary, width]."""
+        """Summed over the targets.
+
+        `hidden` is [batch, time, width], and `head` [vocabulary, width].
+        """
         if self.mesh is not None:
-            return sharded_cross_entropy(hidden, head, micro.targets, self.mesh, self.real_vocab_size, self.cap)
+            return sharded_cross_entropy(
+                hidden, head, micro.targets, self.mesh, self.real_vocab_size, self.cap
+            )
         if micro.sampled_ids is not None:
             head = nn.functional.embedding(micro.sampled_ids, head)
         return fused_loss.fused_cross_entropy(

@@ -6,14 +6,19 @@ from torch import Tensor
 
 
 class MicroBatch(NamedTuple):
-    """On the device. It is a tuple, since the engines' wrappers look through a call's arguments for tensors."""
+    """On the device.
+
+    It is a tuple, since the engines' wrappers look through a call's arguments for tensors.
+    """
 
     input_ids: Tensor  # [batch, time]
-    targets: Tensor  # [batch, time]: the next tokens, or IGNORE. Under a sampled softmax, places in `sampled_ids`.
+    # [batch, time]: the next tokens, or IGNORE. Under a sampled softmax, places in `sampled_ids`.
+    targets: Tensor
 
     # Where documents are isolated.
     positions: Tensor | None = None  # [batch, time], from 0 in each document
-    document_offsets: Tensor | None = None  # [documents + 1], in the flattened batch; only for kernels that take them
+    # [documents + 1], in the flattened batch; only for kernels that take them.
+    document_offsets: Tensor | None = None
 
     neighbor_ids: Tensor | None = None  # [batch, chunks, neighbours, tokens], with -1 for padding
     window: int | None = None  # the attention window, while it grows

@@ -75,7 +75,8 @@ class NativeAdapter(ModelAdapter):
         return architecture_of(self.config)
 
     def check(self, recipe: Recipe) -> None:
-        mixer_files(self.config)  # refuses a plug-in's mixer whose code could not travel with a checkpoint
+        # Refuses a plug-in's mixer whose code could not travel with a checkpoint.
+        mixer_files(self.config)
         if recipe.fp8:
             native_kernels.check_fp8_sizes(self.empty.model.layers)
         if recipe.schedule.window_warmup_steps and not self.config.sliding_window:
@@ -83,7 +84,9 @@ class NativeAdapter(ModelAdapter):
 
     def trained_names(self, freeze: Sequence[str]) -> list[str]:
         # A kind of mixer stands for its whole blocks.
-        kinds: dict[str, set[str]] = {kind: set() for kind in ("attention", *Recurrent.by_kind, "recurrent")}
+        kinds: dict[str, set[str]] = {
+            kind: set() for kind in ("attention", *Recurrent.by_kind, "recurrent")
+        }
         for name in self.shapes:
             layer = _layer_of(name)
             mixer = "none" if layer is None else self.config.mixers[layer]
@@ -118,15 +121,21 @@ class NativeAdapter(ModelAdapter):
     def gains_from_compiling(self, runtime: Runtime) -> bool:
         """In a Llama on a CPU, every step between the matmuls has a kernel of ours."""
         config = self.config
-        is_llama_like = config.norm_type == "rmsnorm" and config.gated_mlp and config.hidden_act == "silu"
+        is_llama_like = (
+            config.norm_type == "rmsnorm" and config.gated_mlp and config.hidden_act == "silu"
+        )
         return runtime.attention != TILED or config.is_recurrent or not is_llama_like
 
     def flops_per_token(self, seq_len: int, trained: Collection[str]) -> int:
         freezing.train_only(trained, self.empty)
         return self.empty.flops_per_token(seq_len, self.neighbors)
 
-    def activation_bytes(self, runtime: Runtime, batch_size: int, seq_len: int, layers: int) -> float:
-        return NativeActivations(self.config, runtime, seq_len, self.neighbors).total_bytes(batch_size, layers)
+    def activation_bytes(
+        self, runtime: Runtime, batch_size: int, seq_len: int, layers: int
+    ) -> float:
+        return NativeActivations(self.config, runtime, seq_len, self.neighbors).total_bytes(
+            batch_size, layers
+        )
 
     def describe(self, runtime: Runtime) -> list[str]:
         config = self.config
@@ -143,11 +152,14 @@ class NativeAdapter(ModelAdapter):
             lines.append(f"Retrieval layers: {', '.join(map(str, config.retrieval_layers))}")
         return lines
 
-    def build(self, attention: str, trained: Collection[str], layers: range | None = None) -> ModelPart:
+    def build(
+        self, attention: str, trained: Collection[str], layers: range | None = None
+    ) -> ModelPart:
         config = copy.deepcopy(self.config)
         compat.set_attention(config, attention)
         whole = TokenmillForCausalLM(config)
-        if config.tie_word_embeddings:  # Transformers leaves that out where it is told not to initialize
+        # Transformers leaves that out where it is told not to initialize.
+        if config.tie_word_embeddings:
             whole.lm_head.weight = whole.model.embed_tokens.weight
         freezing.train_only(trained, whole)
         return NativePart(whole, attention, layers or range(self.layers))
@@ -168,7 +180,10 @@ class NativeAdapter(ModelAdapter):
                 return draw(name)
             tensor = stock.weight_from(source.model_type, stored.files, stored.read, name)
             if tensor.shape != self.shapes[name]:
-                raise InputError(f"{name} in {recipe.init_from} has a shape that its config denies. Download it again.")
+                raise InputError(
+                    f"{name} in {recipe.init_from} has a shape that its config denies. Download "
+                    "it again."
+                )
             return tensor
 
         return read

@@ -19,9 +19,15 @@ VOCAB_MULTIPLE = 64  # GPU kernels are much slower on sizes that are not
 SCALED_FROM_TRAINED_LENGTH = ("yarn", "llama3", "longrope")
 
 
-def resolve_config(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None) -> TokenmillConfig:
+def resolve_config(
+    recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None
+) -> TokenmillConfig:
     """`base` is the model that supplies the fields which the recipe leaves out."""
-    fields = _on_top_of(base, recipe) if base else {"max_position_embeddings": recipe.longest_seq_len} | recipe.model
+    fields = (
+        _on_top_of(base, recipe)
+        if base
+        else {"max_position_embeddings": recipe.longest_seq_len} | recipe.model
+    )
     fields |= _retrieval_fields(recipe, fields)
     fields |= _vocabulary_fields(recipe, fields, tokenizer)
     try:
@@ -33,10 +39,13 @@ def resolve_config(recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path
         if cause == fields.get("hidden_act"):
             cause = f"hidden_act {error} is not one of Transformers' activations. Try silu or gelu."
         raise InputError(f"In the recipe's model: {cause}") from error
-    if config.position_embedding_type == "learned" and recipe.longest_seq_len > config.max_position_embeddings:
+    if (
+        config.position_embedding_type == "learned"
+        and recipe.longest_seq_len > config.max_position_embeddings
+    ):
         raise InputError(
-            f"The model has learned positions for {config.max_position_embeddings} tokens, and data.seq_len is "
-            f"{recipe.longest_seq_len}. Lower data.seq_len."
+            f"The model has learned positions for {config.max_position_embeddings} tokens, and "
+            f"data.seq_len is {recipe.longest_seq_len}. Lower data.seq_len."
         )
     return config
 
@@ -55,7 +64,8 @@ def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | No
     if tokenizer is None:
         if "vocab_size" not in fields:
             raise InputError(
-                "The size of the vocabulary is unknown. Name the data's `tokenizer`, or set model.vocab_size."
+                "The size of the vocabulary is unknown. Name the data's `tokenizer`, or set "
+                "model.vocab_size."
             )
         if recipe.data.separator is None or fields.get("eos_token_id") is not None:
             return {}
@@ -67,7 +77,9 @@ def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | No
             f"model.vocab_size is {size:,}, but the tokenizer has {tokenizer.size:,} entries. "
             "Leave model.vocab_size out, or use the tokenizer that belongs to the model."
         )
-    found = {f"{role}_id": tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")}
+    found = {
+        f"{role}_id": tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")
+    }
     if size > tokenizer.size and not fields.get("unpadded_vocab_size"):
         found["unpadded_vocab_size"] = tokenizer.size
     return found | {"vocab_size": size}
@@ -77,7 +89,10 @@ def _retrieval_fields(recipe: Recipe, fields: Fields) -> Fields:
     retrieval = recipe.retrieval
     if retrieval is None:
         if fields.get("retrieval_layers"):
-            raise InputError("The model has retrieval layers, but the recipe has no `retrieval`. Set retrieval.store.")
+            raise InputError(
+                "The model has retrieval layers, but the recipe has no `retrieval`. Set "
+                "retrieval.store."
+            )
         return {}
     count = fields.get("num_hidden_layers", Architecture.num_hidden_layers)
     layers = retrieval.layers or fields.get("retrieval_layers") or _usual_retrieval_layers(count)
@@ -89,7 +104,9 @@ def _retrieval_fields(recipe: Recipe, fields: Fields) -> Fields:
     for key, value in asked.items():
         own = fields.get(f"retrieval_{key}")
         if own not in (None, value):
-            raise InputError(f"retrieval.{key} is {value}, but the model has {own}. Set it to that.")
+            raise InputError(
+                f"retrieval.{key} is {value}, but the model has {own}. Set it to that."
+            )
     return {f"retrieval_{key}": value for key, value in asked.items()}
 
 
@@ -105,15 +122,22 @@ def _on_top_of(base: str | Path, recipe: Recipe) -> Fields:
         fields = stock.fields_from(config)
         original = architecture_of(TokenmillConfig(**fields))
     except ValueError as error:
-        raise InputError(f"A run cannot start from {base}: {error}. Choose another model.") from error
+        raise InputError(
+            f"A run cannot start from {base}: {error}. Choose another model."
+        ) from error
 
     given = {name: value for name, value in recipe.model.items() if value is not None}
     for name, value in given.items():
         if value != original[name] and not _is_adjustable(name, original):
-            raise InputError(f"model.{name} is {value}, but the weights of {base} have {original[name]}. Leave it out.")
+            raise InputError(
+                f"model.{name} is {value}, but the weights of {base} have {original[name]}. Leave "
+                "it out."
+            )
     fields |= original
     if _is_adjustable("max_position_embeddings", original):
-        fields["max_position_embeddings"] = max(original["max_position_embeddings"], recipe.longest_seq_len)
+        fields["max_position_embeddings"] = max(
+            original["max_position_embeddings"], recipe.longest_seq_len
+        )
     rope = changed_rope(original, given.get("rope_parameters", {}), base)
     return fields | given | {"rope_parameters": rope}
 
@@ -131,9 +155,15 @@ def changed_rope(original: Fields, changes: Fields, base: str | Path) -> Fields:
     rope = dict(original["rope_parameters"])
     share = rope.get("partial_rotary_factor", 1.0)
     if changes.get("partial_rotary_factor", share) != share:
-        raise InputError(f"The weights of {base} were trained with a partial_rotary_factor of {share}. Leave it out.")
-    if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:  # the old type's settings no longer apply
-        rope = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        raise InputError(
+            f"The weights of {base} were trained with a partial_rotary_factor of {share}. Leave "
+            "it out."
+        )
+    # The old type's settings no longer apply.
+    if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:
+        rope = {
+            name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope
+        }
         if changes["rope_type"] in SCALED_FROM_TRAINED_LENGTH:
             rope["original_max_position_embeddings"] = original["max_position_embeddings"]
     return rope | changes

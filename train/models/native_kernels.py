@@ -1,4 +1,6 @@
-"""Faster forms of the native model's layers, put in place from outside: fused matmuls, FP8, and the CPU's kernels."""
+"""Faster forms of the native model's layers, put in place from outside: fused matmuls, FP8, and the
+CPU's kernels.
+"""
 
 from types import MethodType
 
@@ -43,14 +45,16 @@ def check_fp8_sizes(layers: nn.Module) -> None:
     for name, module in layers.named_modules():
         if _takes_fp8(module, name) and any(size % FP8_MULTIPLE for size in module.weight.shape):
             raise InputError(
-                f"FP8 needs sizes in multiples of 16, but layer {name} is {list(module.weight.shape)}. Round them."
+                f"FP8 needs sizes in multiples of 16, but layer {name} is "
+                f"{list(module.weight.shape)}. Round them."
             )
 
 
 def convert_to_fp8(layers: nn.Module, emulate: bool) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)  # so a micro-batch may have any number of tokens
+    # So a micro-batch may have any number of tokens.
+    config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)
     convert_to_float8_training(layers, config=config, module_filter_fn=_takes_fp8)
 
 

@@ -1,4 +1,7 @@
-"""What the native model keeps for its backward pass, estimated from its shapes. All sizes are bytes per token."""
+"""What the native model keeps for its backward pass, estimated from its shapes.
+
+All sizes are bytes per token.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +15,10 @@ from tokenmill.train.config.runtime import Runtime
 from tokenmill.train.models.head_loss import HeadLoss
 from tokenmill.train.ops import banded_attention
 
-KEY_FLOATS = {"kda": 45, "gdn": 16, "gla": 30}  # what the PyTorch scan keeps for each number of a key
-RECOMPUTED_BLOCKS = 3  # one block is recomputed at a time, but its gradients and the holes that it leaves add to that
+# What the PyTorch scan keeps for each number of a key.
+KEY_FLOATS = {"kda": 45, "gdn": 16, "gla": 30}
+# One block is recomputed at a time, but its gradients and the holes that it leaves add to that.
+RECOMPUTED_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class NativeActivations:
         else:
             body = layers * self.block
         kept = tokens * (body + self.retrieval + 4 * self.hidden)
-        # The loss and the backward pass of an MLP each need room for a moment, but not the same moment.
+        # The loss and the backward pass of an MLP each need room for a moment, but not the same
+        # moment.
         head = HeadLoss.peak_bytes(self.runtime, tokens, config.vocab_size, config.hidden_size)
         return kept + max(head, tokens * self.mlp)
 
@@ -80,13 +86,17 @@ class NativeActivations:
         keys = config.num_key_value_heads * config.head_dim
         before_norms = queries + keys if config.qk_norm else 0
 
-        if self.runtime.attention == TILED:  # the values keep the whole output of the fused matmul alive
+        # The values keep the whole output of the fused matmul alive.
+        if self.runtime.attention == TILED:
             numbers = 3 * (queries + keys)
         elif self.runtime.attention == banded_attention.NAME:
-            numbers = 4 * queries + before_norms + heads * (self.seq_len + banded_attention.BAND) // 2
+            numbers = (
+                4 * queries + before_norms + heads * (self.seq_len + banded_attention.BAND) // 2
+            )
         else:
             numbers = 2 * (queries + keys) + before_norms
-            if config.attention_dropout and not self.runtime.on_gpu:  # SDPA then falls back to plain matmuls
+            # SDPA then falls back to plain matmuls.
+            if config.attention_dropout and not self.runtime.on_gpu:
                 numbers += 3 * heads * self.seq_len
         return self.itemsize * numbers
 

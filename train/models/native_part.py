@@ -1,4 +1,7 @@
-"""What one rank trains of the native model. It is cut from outside, so the model knows nothing of parallelism."""
+"""What one rank trains of the native model.
+
+It is cut from outside, so the model knows nothing of parallelism.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,7 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
 
 from tokenmill.modeling import TokenmillForCausalLM, matmul
 from tokenmill.modeling.layers import SharedInput
@@ -35,7 +43,9 @@ class NativePart(ModelPart):
         super().__init__()
         self.config = whole.config
         self.attention = attention
-        self.head_loss = HeadLoss(whole.config.real_vocab_size, whole.config.final_logit_softcapping)
+        self.head_loss = HeadLoss(
+            whole.config.real_vocab_size, whole.config.final_logit_softcapping
+        )
         self.model: Any = whole.model
         self.lm_head: Any = whole.lm_head
         self.blocks = [self.model.layers[index] for index in layers]
@@ -56,10 +66,14 @@ class NativePart(ModelPart):
             self.lm_head = None
 
     def forward(self, micro: MicroBatch, hidden: Tensor | None = None) -> Tensor:
-        inputs: dict[str, Any] = {"input_ids": micro.input_ids} if self.is_first else {"inputs_embeds": hidden}
+        inputs: dict[str, Any] = (
+            {"input_ids": micro.input_ids} if self.is_first else {"inputs_embeds": hidden}
+        )
         if micro.positions is not None:
             inputs |= document_arguments(self.attention, micro.positions, micro.document_offsets)
-        output = self.model(**inputs, neighbor_ids=micro.neighbor_ids, sliding_window=micro.window, use_cache=False)
+        output = self.model(
+            **inputs, neighbor_ids=micro.neighbor_ids, sliding_window=micro.window, use_cache=False
+        )
         if not self.is_last:
             return output.last_hidden_state
         return self.head_loss(output.last_hidden_state, self.lm_head.weight, micro)
@@ -84,7 +98,8 @@ class NativePart(ModelPart):
         self.head_loss.speed_up(runtime)
         if runtime.fp8:
             native_kernels.convert_to_fp8(self.model.layers, emulate=not runtime.on_gpu)
-        elif runtime.parallel.tensor == 1:  # these read weights directly, so no rank may hold only a part
+        # These read weights directly, so no rank may hold only a part.
+        elif runtime.parallel.tensor == 1:
             native_kernels.fuse_projections(self)
             if not runtime.on_gpu and runtime.precision == "fp32":
                 matmul.use_onednn(self.model.layers)
@@ -93,7 +108,8 @@ class NativePart(ModelPart):
             self.compile_blocks(runtime)
             if runtime.on_gpu:
                 self._compile_outer_norms()
-        elif not runtime.on_gpu and has_kernels(runtime.dtype):  # the compiler would fuse these steps itself
+        # The compiler would fuse these steps itself.
+        elif not runtime.on_gpu and has_kernels(runtime.dtype):
             native_kernels.use_pointwise_kernels(self, self.config.hidden_act)
 
     def _compile_outer_norms(self) -> None:
@@ -102,11 +118,17 @@ class NativePart(ModelPart):
                 norm.forward = torch.compile(norm.forward)
 
     def fused_projections(self) -> dict[nn.Module, list[Tensor]]:
-        fused = [module for module in self.modules() if isinstance(module, SharedInput) and module.is_fused]
+        fused = [
+            module
+            for module in self.modules()
+            if isinstance(module, SharedInput) and module.is_fused
+        ]
         return {module: [layer.weight for layer in module.projections] for module in fused}
 
     def split_over(self, mesh: DeviceMesh) -> None:
-        """Megatron's cut: two all-reduces in each block's forward pass, and two in its backward pass."""
+        """Megatron's cut: two all-reduces in each block's forward pass, and two in its backward
+        pass.
+        """
         block: Any
         for block in self.blocks:
             if block.self_attn is not None:
@@ -128,7 +150,11 @@ def _split_projections(module: nn.Module, output: str, mesh: DeviceMesh) -> None
     module.register_forward_pre_hook(partial(_replicate_input, mesh))
 
 
-def _replicate_input(mesh: DeviceMesh, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    """Once for all the projections that read it, so that their gradients are summed over the ranks once too."""
+def _replicate_input(
+    mesh: DeviceMesh, module: nn.Module, inputs: tuple[Tensor, ...]
+) -> tuple[Any, ...]:
+    """Once for all the projections that read it, so that their gradients are summed over the ranks
+    once too.
+    """
     x, *others = inputs
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False), *others

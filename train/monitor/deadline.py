@@ -20,7 +20,13 @@ def save_seconds(checkpoint_bytes: int, ranks: int) -> float:
 class Deadline:
     """Every rank is given the same times, so all come to the same step."""
 
-    def __init__(self, minutes: float | None, planned_steps: int, validation_batches: int, save_seconds: float) -> None:
+    def __init__(
+        self,
+        minutes: float | None,
+        planned_steps: int,
+        validation_batches: int,
+        save_seconds: float,
+    ) -> None:
         self.seconds = None if minutes is None else minutes * 60
         self.last_step = self.planned_steps = planned_steps
         self.asked_batches = self.validation_batches = validation_batches
@@ -33,7 +39,8 @@ class Deadline:
         """Take note that `step` ended `now` seconds into the run."""
         if self.seconds is None or step == self.last_step:
             return
-        if self.previous is not None:  # a launch's first step compiles, and says nothing of the pace
+        # A launch's first step compiles, and says nothing of the pace.
+        if self.previous is not None:
             self.durations.append(now - self.previous)
         self.previous = now
         if not self.durations:

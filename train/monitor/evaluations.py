@@ -1,4 +1,6 @@
-"""Evaluating a run's saved models in a process of their own, whose failure, hang or memory cannot cost the run."""
+"""Evaluating a run's saved models in a process of their own, whose failure, hang or memory cannot
+cost the run.
+"""
 
 import importlib.util
 import json
@@ -31,18 +33,23 @@ OF_THE_LAUNCHER = "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCH
 def warn_if_it_will_fail(settings: EvaluationConfig) -> None:
     """No refusal: the data may be fetched while the run goes on."""
     problems = []
-    if (settings.harness_tasks or settings.ruler_tasks) and importlib.util.find_spec("lm_eval") is None:
+    if (settings.harness_tasks or settings.ruler_tasks) and importlib.util.find_spec(
+        "lm_eval"
+    ) is None:
         problems.append("It needs the eval extra: pip install 'tokenmill[eval]'")
     try:
         run.check(settings)
     except InputError as error:
         problems.append(str(error))
     for problem in problems:
-        log.warning(f"As things stand, the evaluation will fail, though the run will not: {problem}")
+        log.warning(
+            f"As things stand, the evaluation will fail, though the run will not: {problem}"
+        )
     unchecked = [task for task in settings.harness_tasks if task not in KNOWN_TASKS]
     if unchecked:
         log.warning(
-            f"{', '.join(unchecked)} will be looked up only at the first evaluation; `tokenmill eval` tries it now."
+            f"{', '.join(unchecked)} will be looked up only at the first evaluation; `tokenmill "
+            "eval` tries it now."
         )
 
 
@@ -53,26 +60,36 @@ def evaluate(
     log.info(f"Evaluating {model.name}: {', '.join(settings.all_tasks)}")
     seconds = min(settings.timeout_minutes * 60, seconds_left)
     try:
-        rows = own_rows(json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds)))
+        rows = own_rows(
+            json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))
+        )
     except (OSError, ValueError, RuntimeError) as error:
         log.warning(f"The evaluation of {model.name} failed, and the run goes on: {error}")
         return {}
-    log.info("\n".join(f"  {task} {metric} {as_text(*score)}" for (task, metric), score in rows.items()))
+    log.info(
+        "\n".join(f"  {task} {metric} {as_text(*score)}" for (task, metric), score in rows.items())
+    )
     return {f"eval/{task}/{metric}": value for (task, metric), (value, _, _) in rows.items()}
 
 
 def _output_of(settings: EvaluationConfig, model: Path, interrupts: Interrupts, end: float) -> str:
     request = json.dumps({field.name: getattr(settings, field.name) for field in fields(Request)})
-    environment = {name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)}
+    environment = {
+        name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)
+    }
     command = [sys.executable, "-P", "-m", run.__name__, str(model), request, *plugins.imported]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, errors="replace", process_group=0, **pipes) as process:  # type: ignore[call-overload]
+    with subprocess.Popen(
+        command, env=environment, text=True, errors="replace", process_group=0, **pipes
+    ) as process:  # type: ignore[call-overload]
         try:
             while time.monotonic() < end and not interrupts.received:
                 with suppress(subprocess.TimeoutExpired):
                     output, errors = process.communicate(timeout=0.5)
                     if process.returncode:
-                        raise RuntimeError((errors.strip().splitlines() or [f"status {process.returncode}"])[-1])
+                        raise RuntimeError(
+                            (errors.strip().splitlines() or [f"status {process.returncode}"])[-1]
+                        )
                     return output
         finally:
             with suppress(ProcessLookupError):

@@ -20,7 +20,10 @@ NOTABLE_WAIT = 0.1  # of a step
 
 
 class Recorder:
-    """On the main rank it writes; on the others it does nothing. A failure to record never costs the run."""
+    """On the main rank it writes; on the others it does nothing.
+
+    A failure to record never costs the run.
+    """
 
     def __init__(self, run: Path, step: int, is_main: bool, trackers: Sequence[Any] = ()) -> None:
         """`step` is where the launch begins."""
@@ -97,18 +100,26 @@ def describe(record: Metrics, last_step: int) -> str:
         line += f"  MFU {record['mfu']:.1%}"
     waited = record["data_seconds"] / record["step_seconds"]
     if waited > NOTABLE_WAIT:
-        line += f"\n  waited for data {waited:.0%} of the time; a local disk or data.shuffle=block reads faster"
+        line += (
+            "\n"
+            f"  waited for data {waited:.0%} of the time; a local disk or data.shuffle=block "
+            "reads faster"
+        )
     if "valid_loss" in record:
         line += f"\n  {describe_validation(record)}"
     return line
 
 
 def describe_validation(record: Metrics) -> str:
-    line = f"validation: loss {record['valid_loss']:.4f}, perplexity {record['valid_perplexity']:.4g}"
+    line = (
+        f"validation: loss {record['valid_loss']:.4f}, perplexity {record['valid_perplexity']:.4g}"
+    )
     if "valid_bits_per_byte" in record:
         line += f", {record['valid_bits_per_byte']:.3f} bits per byte"
     line += f", on {record['valid_tokens']:,} tokens"
-    by_source = {key.partition("/")[2]: loss for key, loss in record.items() if key.startswith("valid_loss/")}
+    by_source = {
+        key.partition("/")[2]: loss for key, loss in record.items() if key.startswith("valid_loss/")
+    }
     if len(by_source) > 1:
         line += " (" + ", ".join(f"{name} {loss:.4f}" for name, loss in by_source.items()) + ")"
     return line

@@ -1,4 +1,7 @@
-"""Why a run pauses. A rank may have a reason of its own, so each step ends with the largest request of any rank."""
+"""Why a run pauses.
+
+A rank may have a reason of its own, so each step ends with the largest request of any rank.
+"""
 
 import signal
 from enum import IntEnum
@@ -34,7 +37,9 @@ def outside_request(run: Path, interrupts: Interrupts, is_main: bool) -> PauseRe
     return PauseRequest(interrupts.received)
 
 
-def planned_pause(recipe: Recipe, step: int, last_chosen_step: int, launch_seconds: float) -> str | None:
+def planned_pause(
+    recipe: Recipe, step: int, last_chosen_step: int, launch_seconds: float
+) -> str | None:
     """The key that asks for one after this step. All ranks come to the same answer."""
     settings = recipe.checkpoint
     if recipe.only_stage is not None and step == last_chosen_step:

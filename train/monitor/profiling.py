@@ -26,12 +26,18 @@ def profiled(folder: Path, step: int, world: World) -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         log.warning(f"{path} could not be written: {error}. The run goes on.")
         return
-    events = [event for event in trace.key_averages() if event.device_type.name.lower() == world.device.type]
+    events = [
+        event
+        for event in trace.key_averages()
+        if event.device_type.name.lower() == world.device.type
+    ]
     if world.device.type == "cpu":
         times = {event.key: event.self_cpu_time_total for event in events}
     else:
         times = {event.key: event.self_device_time_total for event in events}
     total = sum(times.values())
     costliest = sorted(times, key=lambda key: -times[key])[:LISTED]
-    shares = "".join(f"\n  {times[key] / total:4.0%}  {key[:100]}" for key in costliest if times[key])
+    shares = "".join(
+        f"\n  {times[key] / total:4.0%}  {key[:100]}" for key in costliest if times[key]
+    )
     log.info(f"Step {step} spent {total / 1e3:,.0f} ms in operators; the trace is {path}{shares}")

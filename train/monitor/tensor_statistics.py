@@ -22,7 +22,10 @@ def requested(settings: LogConfig, engine: Engine) -> dict[str, Tensor]:
 
 
 def to_host(values: dict[str, Any]) -> dict[str, Any]:
-    """Turn the tensors among `values` into numbers, with one wait for the device. Counts stay integers."""
+    """Turn the tensors among `values` into numbers, with one wait for the device.
+
+    Counts stay integers.
+    """
     tensors = {key: value for key, value in values.items() if isinstance(value, Tensor)}
     numbers = torch.stack([tensor.double() for tensor in tensors.values()]).tolist()
     on_host = dict(values)

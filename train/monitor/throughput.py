@@ -1,4 +1,7 @@
-"""Tokens per second and MFU, as means between two records. Validation and checkpoints are left out."""
+"""Tokens per second and MFU, as means between two records.
+
+Validation and checkpoints are left out.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,6 @@
-"""Accelerate's trackers, each started so that a run is one run in one project, however often it resumes."""
+"""Accelerate's trackers, each started so that a run is one run in one project, however often it
+resumes.
+"""
 
 import os
 from pathlib import Path
@@ -37,7 +39,10 @@ def check_trackers(names: list[str]) -> None:
     available = [str(tracker) for tracker in tracking.get_available_trackers()]
     for name in names:
         if name not in available:
-            raise InputError(f"log.trackers names {name}. Install it, or use what is here: {', '.join(available)}.")
+            raise InputError(
+                f"log.trackers names {name}. Install it, or use what is here: "
+                f"{', '.join(available)}."
+            )
 
 
 def start_tracker(name: str, recipe: Recipe, state: RunState) -> Any:
@@ -64,7 +69,9 @@ def _build(name: str, folder: Path, state: RunState) -> Any:
             return kind(name, folder, purge_step=state.step + 1)
         case "wandb":
             run_id = os.environ.get("WANDB_RUN_ID") or state.run_id
-            return kind(project, id=run_id, name=os.environ.get("WANDB_NAME") or title, resume="allow")
+            return kind(
+                project, id=run_id, name=os.environ.get("WANDB_NAME") or title, resume="allow"
+            )
         case "swanlab":
             return kind(project, id=state.run_id[:21], experiment_name=title, resume="allow")
         case "trackio":  # which knows a run by its name

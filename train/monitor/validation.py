@@ -1,4 +1,6 @@
-"""Validation: summed loss over summed tokens, on windows that depend on neither the ranks nor the micro-batch."""
+"""Validation: summed loss over summed tokens, on windows that depend on neither the ranks nor the
+micro-batch.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -32,7 +34,9 @@ class Selection:
 
 
 def choose_windows(data: StageData, count: int, length: int) -> list[list[int]]:
-    """Each source's windows: all if they fit in `count`, else its share, evenly spaced or, unshuffled, the first."""
+    """Each source's windows: all if they fit in `count`, else its share, evenly spaced or,
+    unshuffled, the first.
+    """
     available = [math.ceil((len(source.stream) - 1) / length) for source in data.valid]
     shares = available
     if sum(available) > count:
@@ -46,7 +50,9 @@ def choose_windows(data: StageData, count: int, length: int) -> list[list[int]]:
 
 
 def select(data: StageData, tokens: int, block: int) -> list[Selection]:
-    """Sequences are chosen in blocks of the run's longest length, so that every stage scores the same tokens."""
+    """Sequences are chosen in blocks of the run's longest length, so that every stage scores the
+    same tokens.
+    """
     seq_len = data.sequences.seq_len
     blocks = choose_windows(data, math.ceil(tokens / block), block)
     too_many = max(0, sum(map(len, blocks)) * block - tokens) % block
@@ -73,11 +79,15 @@ class Validator:
 
     @property
     def is_compiled(self) -> bool:
-        """Compiling each block a second time costs more than it gains, but FlexAttention is fused only then."""
+        """Compiling each block a second time costs more than it gains, but FlexAttention is fused
+        only then.
+        """
         return self.feed.runtime.attention == FLEX
 
     def check_data(self, stage: int) -> None:
-        """Raises SourceChanged before any rank has begun to validate, which would leave the others waiting."""
+        """Raises SourceChanged before any rank has begun to validate, which would leave the others
+        waiting.
+        """
         for source in self.feed.stages[stage].valid:
             for shard in source.stream.shards:
                 shard.tokens.require_unchanged()
@@ -88,22 +98,32 @@ class Validator:
             return {}
         order = self.feed.order
         block = order.block if order.validation else data.sequences.seq_len  # as format 1 did
-        tallies = torch.zeros(len(data.valid), 3, dtype=torch.float64, device=self.engine.world.device)
+        tallies = torch.zeros(
+            len(data.valid), 3, dtype=torch.float64, device=self.engine.world.device
+        )
 
         self.engine.model.eval()
-        with torch.no_grad(), torch.compiler.set_stance("default" if self.is_compiled else "force_eager"):
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("default" if self.is_compiled else "force_eager"),
+        ):
             for tally, selection in zip(tallies, select(data, tokens, block), strict=True):
                 micro_batches = self._counting(self._micro_batches(stage, selection, window), tally)
                 tally[LOSS] += self.engine.evaluate(micro_batches)
         self.engine.model.train()
         return _scores(data.valid, self.engine.replicas.sum(tallies))
 
-    def _micro_batches(self, stage: int, selection: Selection, window: int | None) -> Iterator[MicroBatch]:
+    def _micro_batches(
+        self, stage: int, selection: Selection, window: int | None
+    ) -> Iterator[MicroBatch]:
         feed = self.feed
         replicas = feed.replicas
         size = feed.runtime.micro_batch_sizes[stage]
         own: list[tuple[TokenStream, int] | None]
-        own = [(selection.source.stream, start) for start in selection.starts[replicas.rank :: replicas.size]]
+        own = [
+            (selection.source.stream, start)
+            for start in selection.starts[replicas.rank :: replicas.size]
+        ]
         # Sharded engines need every rank in every pass, so some get empty sequences.
         own += [None] * (math.ceil(len(selection.starts) / replicas.size) - len(own))
         if feed.keeps_shape:

@@ -1,7 +1,9 @@
-"""Causal attention for a CPU without a C++ compiler, as an entry of Transformers' attention interface.
+"""Causal attention for a CPU without a C++ compiler, as an entry of Transformers' attention
+interface.
 
-SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass. For sequences up to
-LONGEST tokens it is faster to go through the queries in bands, skip what is masked, and keep the probabilities.
+SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass.
+For sequences up to LONGEST tokens it is faster to go through the queries in bands, skip what is
+masked, and keep the probabilities.
 """
 
 from typing import Any
@@ -23,7 +25,8 @@ def _bands(length: int) -> list[tuple[int, int]]:
     return [(start, min(start + BAND, length)) for start in range(0, length, BAND)]
 
 
-# Custom operators, so that `torch.compile` calls these loops instead of unrolling them. Shapes: [heads, time, dim].
+# Custom operators, so that `torch.compile` calls these loops instead of unrolling them. Shapes:
+# [heads, time, dim].
 @torch.library.custom_op("tokenmill::banded_attention", mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """The output, then each band's probabilities."""
@@ -38,13 +41,17 @@ def _forward(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
 
 @torch.library.custom_op("tokenmill::banded_attention_backward", mutates_args=())
-def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bands: list[Tensor]) -> list[Tensor]:
+def _backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bands: list[Tensor]
+) -> list[Tensor]:
     grad = grad.contiguous()
     query_grad, key_grad, value_grad = (query.new_zeros(query.shape) for _ in range(3))
     for (start, end), probabilities in zip(_bands(query.shape[1]), bands, strict=True):
         band_grad = grad[:, start:end]
         value_grad[:, :end] += probabilities.mT @ band_grad
-        scores_grad = compat.softmax_backward(band_grad @ value[:, :end].mT, probabilities, -1, grad.dtype)
+        scores_grad = compat.softmax_backward(
+            band_grad @ value[:, :end].mT, probabilities, -1, grad.dtype
+        )
         query_grad[:, start:end] = scores_grad @ key[:, :end]
         key_grad[:, :end] += scores_grad.mT @ query[:, start:end]
     return [query_grad, key_grad, value_grad]
@@ -57,7 +64,9 @@ def _forward_shapes(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
 
 @_backward.register_fake
-def _backward_shapes(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bands: list[Tensor]) -> list[Tensor]:
+def _backward_shapes(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, bands: list[Tensor]
+) -> list[Tensor]:
     return [query.new_empty(query.shape) for _ in range(3)]
 
 
@@ -75,7 +84,13 @@ _forward.register_autograd(_differentiate, setup_context=_remember)
 
 
 def attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if mask is not None or kwargs.get("dropout") or query.shape[2] != key.shape[2]:
         return sdpa_attention_forward(module, query, key, value, mask, scaling=scaling, **kwargs)

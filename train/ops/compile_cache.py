@@ -1,7 +1,7 @@
 """Where compiled kernels are kept: for one user, on the node's own disk.
 
-Ranks of several nodes that compile into one network folder crash on each other's half-written files. And whoever can
-write to the folder can run code in the trainer, so it is private.
+Ranks of several nodes that compile into one network folder crash on each other's half-written
+files. And whoever can write to the folder can run code in the trainer, so it is private.
 """
 
 import os
@@ -35,7 +35,9 @@ def compile_cache() -> Path:
 
 
 def using_compile_cache() -> AbstractContextManager[None]:
-    """Points Inductor at it, and Triton too: left alone, fla-core's kernels would go to the home folder."""
+    """Points Inductor at it, and Triton too: left alone, fla-core's kernels would go to the home
+    folder.
+    """
     folder = compile_cache()
     for_triton = os.environ.get(TRITON_VARIABLE, str(folder / "triton"))
     return environment(**{CACHE_VARIABLE: str(folder), TRITON_VARIABLE: for_triton})

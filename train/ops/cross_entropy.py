@@ -25,10 +25,15 @@ def score_logits(
     targets = targets.long().contiguous()
     offsets = None if offsets is None else offsets.float().contiguous()
     # The kernel trusts its pointers.
-    assert logits.stride(1) == 1 and logits.shape[1] >= real_vocab_size and len(targets) == len(logits)
+    assert (
+        logits.stride(1) == 1 and logits.shape[1] >= real_vocab_size and len(targets) == len(logits)
+    )
     assert offsets is None or len(offsets) >= real_vocab_size
     losses = torch.empty(len(logits), dtype=torch.float32)
-    pointers = (None if tensor is None else tensor.data_ptr() for tensor in (logits, offsets, targets, losses))
+    pointers = (
+        None if tensor is None else tensor.data_ptr()
+        for tensor in (logits, offsets, targets, losses)
+    )
     call = _CrossEntropyCall(*logits.shape, logits.stride(0), real_vocab_size, *pointers)
     run_kernel("cross_entropy", logits.dtype, call)
     return losses.sum(), logits

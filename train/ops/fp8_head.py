@@ -14,7 +14,10 @@ SIZE_MULTIPLE = 16  # of every dimension of an FP8 matmul
 def head_pass(
     x: Tensor, weight: Tensor, targets: Tensor, score: ScoreChunk, weight_grad: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """As `fused_loss.head_pass`. Compiled, the softmax's kernel writes its gradient in FP8 straight away."""
+    """As `fused_loss.head_pass`.
+
+    Compiled, the softmax's kernel writes its gradient in FP8 straight away.
+    """
     if any(size % SIZE_MULTIPLE for size in (*x.shape, len(weight))):
         return fused_loss.head_pass(x, weight, targets, score, weight_grad)
     counts = (targets != IGNORE)[:, None]
@@ -36,8 +39,12 @@ def _quantize(values: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tens
     return (values.float() / scale).clamp(-limit, limit).to(dtype), scale
 
 
-def _matmul(left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _matmul(
+    left: Tensor, left_scale: Tensor, right: Tensor, right_scale: Tensor, dtype: torch.dtype
+) -> Tensor:
     """FP8 units want both factors laid out along the summed dimension."""
     if left.is_cpu:  # where torch has FP8 matmuls only on some processors
         return ((left.float() * left_scale) @ (right.float() * right_scale)).to(dtype)
-    return compat.scaled_mm(left.contiguous(), right.T.contiguous().T, left_scale, right_scale, out_dtype=dtype)
+    return compat.scaled_mm(
+        left.contiguous(), right.T.contiguous().T, left_scale, right_scale, out_dtype=dtype
+    )

@@ -22,7 +22,15 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "csrc"
 NUMBER_TYPES = {torch.float32: "float", torch.bfloat16: "Bf16"}
-FLAGS = ["-O2", "-std=c++17", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
+FLAGS = [
+    "-O2",
+    "-std=c++17",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 FLAGS_BY_UNITS = {
@@ -46,7 +54,12 @@ def run_kernel(name: str, dtype: torch.dtype, arguments: ctypes.Structure) -> No
 
 @functools.cache
 def _library(dtype: torch.dtype, units: str) -> ctypes.CDLL | None:
-    command = [cpp_compiler(), *FLAGS, *FLAGS_BY_UNITS.get(units, []), f"-DSTORED={NUMBER_TYPES[dtype]}"]
+    command = [
+        cpp_compiler(),
+        *FLAGS,
+        *FLAGS_BY_UNITS.get(units, []),
+        f"-DSTORED={NUMBER_TYPES[dtype]}",
+    ]
     try:
         return ctypes.CDLL(str(_built(command)))
     except subprocess.CalledProcessError as error:
@@ -54,8 +67,9 @@ def _library(dtype: torch.dtype, units: str) -> ctypes.CDLL | None:
     except OSError as error:
         problem = str(error)
     log.warning(
-        f"Attention and the loss run in plain PyTorch, since their faster kernels could not be built: {problem}. "
-        "They need g++ 11 or later, or another compiler with OpenMP named in CXX."
+        "Attention and the loss run in plain PyTorch, since their faster kernels could not be "
+        f"built: {problem}. They need g++ 11 or later, or another compiler with OpenMP named in "
+        "CXX."
     )
     return None
 
@@ -65,8 +79,14 @@ def _built(command: list[str]) -> Path:
     path = compile_cache() / f"cpu-kernels-{hashlib.sha256(b''.join(recipe)).hexdigest()[:16]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as own:  # other ranks may be building the same
+        # Other ranks may be building the same.
+        with tempfile.TemporaryDirectory(dir=path.parent) as own:
             built = Path(own, path.name)
-            subprocess.run([*command, SOURCES / "library.cpp", "-o", built], capture_output=True, text=True, check=True)
+            subprocess.run(
+                [*command, SOURCES / "library.cpp", "-o", built],
+                capture_output=True,
+                text=True,
+                check=True,
+            )
             os.replace(built, path)
     return path

@@ -1,4 +1,6 @@
-"""RMSNorm, RoPE and SwiGLU on a CPU, by csrc/pointwise.h: what compiling would fuse, without the wait for it."""
+"""RMSNorm, RoPE and SwiGLU on a CPU, by csrc/pointwise.h: what compiling would fuse, without the
+wait for it.
+"""
 
 import ctypes
 from typing import Any
@@ -12,7 +14,11 @@ TOKENS_PER_TASK = 64
 
 
 class _Rows(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), ("token_stride", ctypes.c_int64), ("head_stride", ctypes.c_int64)]
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        ("token_stride", ctypes.c_int64),
+        ("head_stride", ctypes.c_int64),
+    ]
 
 
 class _PointwiseCall(ctypes.Structure):
@@ -32,13 +38,25 @@ def _by_token(tensor: Tensor) -> Tensor:
     return rows if rows.stride(2) == 1 else rows.contiguous()
 
 
-def _run(kernel: str, x: Tensor, output_grad: Tensor | None = None, width: int | None = None, **fields: Any) -> Tensor:
-    """Gives a tensor like `x`, or of another `width`. The tensors in `fields` are contiguous fp32."""
+def _run(
+    kernel: str,
+    x: Tensor,
+    output_grad: Tensor | None = None,
+    width: int | None = None,
+    **fields: Any,
+) -> Tensor:
+    """Gives a tensor like `x`, or of another `width`.
+
+    The tensors in `fields` are contiguous fp32.
+    """
     output = x.new_empty(*x.shape[:-1], width or x.shape[-1])
     tensors = [_by_token(tensor) for tensor in (x, output, output_grad) if tensor is not None]
     assert all(tensor.dtype == x.dtype for tensor in tensors)  # the kernel trusts its pointers
     rows = (_Rows(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in tensors)
-    values = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
+    values = {
+        name: value.data_ptr() if isinstance(value, Tensor) else value
+        for name, value in fields.items()
+    }
     run_kernel(kernel, x.dtype, _PointwiseCall(*tensors[0].shape, *rows, **values))
     return output
 
@@ -58,14 +76,20 @@ class _RMSNorm(torch.autograd.Function):
         by_task = None
         if ctx.needs_input_grad[1]:
             by_task = gain.new_zeros(-(-len(_by_token(x)) // TOKENS_PER_TASK), len(gain))
-        x_grad = _run("rms_norm_backward", x, output_grad, gain=gain, gain_grads=by_task, epsilon=ctx.epsilon)
+        x_grad = _run(
+            "rms_norm_backward", x, output_grad, gain=gain, gain_grads=by_task, epsilon=ctx.epsilon
+        )
         return x_grad, None if by_task is None else by_task.sum(0), None
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        assert cos.shape == sin.shape and cos.shape[1] == x.shape[1] and 2 * cos.shape[-1] <= x.shape[-1]
+        assert (
+            cos.shape == sin.shape
+            and cos.shape[1] == x.shape[1]
+            and 2 * cos.shape[-1] <= x.shape[-1]
+        )
         ctx.angles = {
             "cos": cos.float().contiguous(),
             "sin": sin.float().contiguous(),

@@ -1,4 +1,6 @@
-"""The one place that chooses among kernels: which attention runs, what it is told, and whether blocks are compiled."""
+"""The one place that chooses among kernels: which attention runs, what it is told, and whether
+blocks are compiled.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -26,19 +28,26 @@ log = logging.getLogger(__name__)
 
 FLEX = "flex_attention"
 NEEDS = {
-    "flash_attention_2": "a GPU, bf16 or fp16, and a flash-attn that imports (`tokenmill doctor` says how to get it)",
-    "flash_attention_3": "a Hopper GPU, bf16 or fp16, no attention dropout, and the package flash-attn-3",
+    "flash_attention_2": (
+        "a GPU, bf16 or fp16, and a flash-attn that imports (`tokenmill doctor` says how to get it)"
+    ),
+    "flash_attention_3": (
+        "a Hopper GPU, bf16 or fp16, no attention dropout, and the package flash-attn-3"
+    ),
     FLEX: "a GPU, a compiler, heads of 16 or more, and no attention dropout",
 }
 # Shorter runs do not earn back a cold compilation.
 COMPILE_PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 2e16}  # per device
 COMPILE_PAYS_FROM_MINUTES = {"cpu": 8.0, "cuda": 1.0}
 DYNAMO_SETTINGS = {
-    # With shortcuts and value embeddings there are more kinds of block than the 8 at which torch gives up.
+    # With shortcuts and value embeddings there are more kinds of block than the 8 at which torch
+    # gives up.
     "recompile_limit": 64,
-    # FlashAttention reads a layer's number. As a constant, that would give each layer a graph of its own.
+    # FlashAttention reads a layer's number. As a constant, that would give each layer a graph of
+    # its own.
     "allow_unspec_int_on_nn_module": True,
-    # DDP would cut each graph at its buckets, to overlap the all-reduce. A graph here is one block, so it overlaps.
+    # DDP would cut each graph at its buckets, to overlap the all-reduce. A graph here is one block,
+    # so it overlaps.
     "optimize_ddp": False,
 }
 
@@ -66,12 +75,17 @@ def choose_attention(asked: str, needs: AttentionNeeds, device: Device, precisio
         return asked
     if device.kind == "cpu":
         return _cpu_kernel(needs, precision)
-    if needs.is_plainly_causal:  # SDPA then runs a flash kernel of its own, which only version 3 beats
+    # SDPA then runs a flash kernel of its own, which only version 3 beats.
+    if needs.is_plainly_causal:
         return "flash_attention_3" if "flash_attention_3" in usable else "sdpa"
-    if needs.has_window and FLEX in usable:  # to which a window is data, so that a growing one compiles nothing anew
+    # To which a window is data, so that a growing one compiles nothing anew.
+    if needs.has_window and FLEX in usable:
         return FLEX
     if not usable:
-        log.warning("Documents and windows get a dense mask, which is slow on long sequences. Install flash-attn.")
+        log.warning(
+            "Documents and windows get a dense mask, which is slow on long sequences. Install "
+            "flash-attn."
+        )
         return "sdpa"
     return usable[0]
 
@@ -104,12 +118,16 @@ def takes_document_offsets(attention: str) -> bool:
 
 
 def document_arguments(attention: str, positions: Tensor, offsets: Tensor | None) -> dict[str, Any]:
-    """A model's keywords that keep attention within each document. `positions` is [batch, time], and restarts."""
+    """A model's keywords that keep attention within each document.
+
+    `positions` is [batch, time], and restarts.
+    """
     arguments: dict[str, Any] = {"position_ids": positions}
     length = positions.shape[1]
     if attention in (FLEX, TILED):
         return arguments
-    # Left to themselves the others would find the documents from the positions, but would make the host wait.
+    # Left to themselves the others would find the documents from the positions, but would make the
+    # host wait.
     if takes_document_offsets(attention):
         return arguments | {
             "cu_seq_lens_q": offsets,
@@ -141,14 +159,22 @@ def earns_back_compiling(flops_per_device: float, minutes: float | None, device:
     return flops_per_device >= COMPILE_PAYS_FROM_FLOPS[device.kind]
 
 
-def describe_recurrent_kernels(device_type: str, mixers: set[str], key_width: int, taps: int) -> str:
-    """What `modeling/recurrent.py` will find to run on. It chooses by itself, since a checkpoint stands alone."""
+def describe_recurrent_kernels(
+    device_type: str, mixers: set[str], key_width: int, taps: int
+) -> str:
+    """What `modeling/recurrent.py` will find to run on.
+
+    It chooses by itself, since a checkpoint stands alone.
+    """
     if device_type == "cpu":
         return "chunkwise PyTorch"
     slow = "which is slow on a GPU"
     without_kernel = sorted(mixers - fla_kernels.KERNELS.keys())
     if without_kernel:
-        return f"chunkwise PyTorch for {', '.join(without_kernel)}, {slow}. No kernel of fla-core is named."
+        return (
+            f"chunkwise PyTorch for {', '.join(without_kernel)}, {slow}. No kernel of fla-core is "
+            "named."
+        )
     if key_width > fla_kernels.LONGEST_KEY:
         return f"chunkwise PyTorch, {slow}. fla-core takes keys of up to {fla_kernels.LONGEST_KEY}."
     if not fla_kernels.fla_runs_on(device_type, key_width):

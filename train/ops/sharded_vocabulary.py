@@ -15,7 +15,10 @@ from tokenmill.modeling.layers import look_up
 
 
 class ShardedEmbedding(nn.Module):
-    """Each rank looks up its own ids. DTensor's own way would form the whole table's gradient on every rank."""
+    """Each rank looks up its own ids.
+
+    DTensor's own way would form the whole table's gradient on every rank.
+    """
 
     def __init__(self, whole: Tensor, mesh: DeviceMesh) -> None:
         super().__init__()
@@ -33,7 +36,12 @@ class ShardedEmbedding(nn.Module):
 
 
 def sharded_cross_entropy(
-    hidden: Tensor, head: Any, targets: Tensor, mesh: DeviceMesh, real_vocab_size: int, cap: float | None
+    hidden: Tensor,
+    head: Any,
+    targets: Tensor,
+    mesh: DeviceMesh,
+    real_vocab_size: int,
+    cap: float | None,
 ) -> Tensor:
     """As `fused_cross_entropy`, for a `head` that is a DTensor, sharded by ids."""
     widest = _widest_share(len(head), mesh)

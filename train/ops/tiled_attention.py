@@ -1,7 +1,7 @@
 """Attention on a CPU by csrc/attention.h, as an entry of Transformers' attention interface.
 
-Its mask is one number for each query: the first key that it sees. So windows and isolated documents save time, and
-memory is linear in the length.
+Its mask is one number for each query: the first key that it sees. So windows and isolated documents
+save time, and memory is linear in the length.
 """
 
 import ctypes
@@ -36,7 +36,9 @@ class _AttentionCall(ctypes.Structure):
     ]
 
 
-def _run(kernel: str, tensors: list[Tensor], first: Tensor, normalizers: Tensor, scale: float) -> None:
+def _run(
+    kernel: str, tensors: list[Tensor], first: Tensor, normalizers: Tensor, scale: float
+) -> None:
     """`tensors` follow the order of `_AttentionCall`."""
     tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
     query, key = tensors[:2]
@@ -46,23 +48,40 @@ def _run(kernel: str, tensors: list[Tensor], first: Tensor, normalizers: Tensor,
     assert all(each.shape[3] == width for each in tensors) and width % WIDTH_MULTIPLE == 0
     first = first.expand(rows, length).int().contiguous()
     call = _AttentionCall(
-        *(rows, length, heads, key.shape[2], width, scale, first.data_ptr(), normalizers.data_ptr()),
+        *(
+            rows,
+            length,
+            heads,
+            key.shape[2],
+            width,
+            scale,
+            first.data_ptr(),
+            normalizers.data_ptr(),
+        ),
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:3]) for tensor in tensors),
     )
     run_kernel(kernel, query.dtype, call)
 
 
-# Custom operators, so that a compiled block stays one graph. Tensors are [batch, time, heads, width].
+# Custom operators, so that a compiled block stays one graph. Tensors are [batch, time, heads,
+# width].
 @torch.library.custom_op("tokenmill::tiled_attention", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     output, normalizers = _empty_outputs(query)
     _run("attention_forward", [query, key, value, output], first, normalizers, scale)
     return output, normalizers
 
 
 @torch.library.custom_op("tokenmill::tiled_attention_backward", mutates_args=())
-def _backward(tensors: list[Tensor], first: Tensor, normalizers: Tensor, scale: float) -> list[Tensor]:
-    """From query, key, value, output and its gradient. Each gradient has a head for every query head."""
+def _backward(
+    tensors: list[Tensor], first: Tensor, normalizers: Tensor, scale: float
+) -> list[Tensor]:
+    """From query, key, value, output and its gradient.
+
+    Each gradient has a head for every query head.
+    """
     gradients = _empty_gradients(tensors)
     _run("attention_backward", tensors + gradients, first, normalizers, scale)
     return gradients
@@ -91,7 +110,9 @@ def _differentiate(ctx: Any, output_grad: Tensor, _: Tensor | None) -> tuple[Ten
         [query, key, value, output, output_grad], first, normalizers, ctx.scale
     )
     if key.shape != query.shape:  # the queries of a group share a key
-        key_grad, value_grad = (grad.unflatten(2, (key.shape[2], -1)).sum(3) for grad in (key_grad, value_grad))
+        key_grad, value_grad = (
+            grad.unflatten(2, (key.shape[2], -1)).sum(3) for grad in (key_grad, value_grad)
+        )
     return query_grad, key_grad, value_grad, None, None
 
 
@@ -101,7 +122,13 @@ _forward.register_autograd(_differentiate, setup_context=_remember)
 
 
 def attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if mask is None or mask.dim() != 2:  # with padding or a cache, the model has made SDPA's mask
         return sdpa_attention_forward(module, query, key, value, mask, scaling=scaling, **kwargs)

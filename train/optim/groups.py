@@ -49,34 +49,57 @@ def _members(groups: Mapping[str, Group]) -> dict[Group, list[str]]:
     return members
 
 
-def describe_groups(roles: Mapping[str, Role], settings: OptimizerConfig, trained: Sequence[str]) -> list[str]:
+def describe_groups(
+    roles: Mapping[str, Role], settings: OptimizerConfig, trained: Sequence[str]
+) -> list[str]:
     lines = []
-    for group, names in _members({name: group_of(roles[name], settings) for name in trained}).items():
+    for group, names in _members(
+        {name: group_of(roles[name], settings) for name in trained}
+    ).items():
         kinds = Counter(UNSAID.sub("", name) for name in names)
-        tensors = ", ".join(kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items())
+        tensors = ", ".join(
+            kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items()
+        )
         lr = settings.lr * group.lr_scale
-        lines.append(f"  {OPTIMIZERS[group.method].title} at {lr:.3g}, decay {group.weight_decay:g}: {tensors}")
+        lines.append(
+            f"  {OPTIMIZERS[group.method].title} at {lr:.3g}, decay {group.weight_decay:g}: "
+            f"{tensors}"
+        )
     return lines
 
 
 def build_optimizer(
     tensors: Mapping[str, Tensor], groups: Mapping[str, Group], settings: OptimizerConfig
 ) -> torch.optim.Optimizer:
-    """Fused AdamW, whose kernel also unscales the gradients and can discard a step, both on the device."""
+    """Fused AdamW, whose kernel also unscales the gradients and can discard a step, both on the
+    device.
+    """
     members = _members({name: group for name, group in groups.items() if name in tensors})
-    listed = [vars(group) | {"params": [tensors[name] for name in names]} for group, names in members.items()]
-    return torch.optim.AdamW(listed, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+    listed = [
+        vars(group) | {"params": [tensors[name] for name in names]}
+        for group, names in members.items()
+    ]
+    return torch.optim.AdamW(
+        listed, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True
+    )
 
 
-def allocate_state(optimizer: torch.optim.Optimizer, masters: list[tuple[Tensor, int]] | None = None) -> None:
+def allocate_state(
+    optimizer: torch.optim.Optimizer, masters: list[tuple[Tensor, int]] | None = None
+) -> None:
     """Create what the first step would, so that a checkpoint has a place to be loaded into.
 
-    `masters` has each tensor that is stepped, with the number of its group, where those are not the groups' own.
+    `masters` has each tensor that is stepped, with the number of its group, where those are not the
+    groups' own.
     """
     groups = optimizer.param_groups
     if masters is None:
-        masters = [(master, number) for number, group in enumerate(groups) for master in group["params"]]
+        masters = [
+            (master, number) for number, group in enumerate(groups) for master in group["params"]
+        ]
     for master, number in masters:
         step = torch.full((), groups[number]["updates"], dtype=torch.float32, device=master.device)
-        moments = {moment: torch.zeros_like(master) for moment in moments_of(groups[number]["method"])}
+        moments = {
+            moment: torch.zeros_like(master) for moment in moments_of(groups[number]["method"])
+        }
         optimizer.state[master] = {"step": step} | moments

@@ -1,7 +1,9 @@
-"""Muon: momentum, orthogonalised per matrix, for weights that any engine has cut into ranges over the ranks.
+"""Muon: momentum, orthogonalised per matrix, for weights that any engine has cut into ranges over
+the ranks.
 
-Matrices of one shape go through a step together, in rounds that bound the extra memory. Orthogonalising a shard is
-another optimizer, so each matrix of a round is dealt to one rank, which works on the whole and shares the result.
+Matrices of one shape go through a step together, in rounds that bound the extra memory.
+Orthogonalising a shard is another optimizer, so each matrix of a round is dealt to one rank, which
+works on the whole and shares the result.
 """
 
 import math
@@ -24,14 +26,17 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: max(1, rows / columns) ** 0.5,
     "match_rms_adamw": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
 }
-ROUND_ELEMENTS = 2**26  # in the whole matrices that a rank holds at once, unless one for each rank is more
-BATCH = 16  # matrices in one matmul or one compiled call: enough to fill a GPU, and quick to compile
+# In the whole matrices that a rank holds at once, unless one for each rank is more.
+ROUND_ELEMENTS = 2**26
+# Matrices in one matmul or one compiled call: enough to fill a GPU, and quick to compile.
+BATCH = 16
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of each of [count, rows, columns] near 1.
 
-    It is nearly all matmuls, and is never compiled: the compiler would make a whole pass of the diagonal's update.
+    It is nearly all matmuls, and is never compiled: the compiler would make a whole pass of the
+    diagonal's update.
     """
     a, b, c = NEWTON_SCHULZ
     is_tall = matrices.shape[1] > matrices.shape[2]
@@ -39,15 +44,22 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     for _ in range(ITERATIONS):
         gram = torch.bmm(x.mT, x) if is_tall else torch.bmm(x, x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        polynomial.diagonal(dim1=1, dim2=2).add_(a)  # adding a * x to the matmul below would first copy x
+        # Adding a * x to the matmul below would first copy x.
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
         x = torch.bmm(x, polynomial) if is_tall else torch.bmm(polynomial, x)
     return x
 
 
 def look_ahead(
-    gradients: list[Tensor], averages: list[Tensor], results: list[Tensor], momentum: Tensor, factors: Factors
+    gradients: list[Tensor],
+    averages: list[Tensor],
+    results: list[Tensor],
+    momentum: Tensor,
+    factors: Factors,
 ) -> None:
-    """Take the gradients into their averages, and write Nesterov's blend of the two to `results`."""
+    """Take the gradients into their averages, and write Nesterov's blend of the two to
+    `results`.
+    """
     intake = (1 - momentum) * factors.applies
     # With torch's foreach operations, the compiler would write each intermediate result to memory.
     for gradient, average, result in zip(gradients, averages, results, strict=True):
@@ -58,7 +70,10 @@ def look_ahead(
 
 @dataclass(frozen=True)
 class Round:
-    """Matrices of one shape. The first `per_rank` are dealt to rank 0, and so on, while they last."""
+    """Matrices of one shape.
+
+    The first `per_rank` are dealt to rank 0, and so on, while they last.
+    """
 
     names: Sequence[str]
     shape: torch.Size
@@ -71,11 +86,15 @@ class Round:
 class Muon(MatrixHook):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.scales = {name: SCALINGS[self.settings.muon_scaling](*self.shapes[name]) for name in self.pieces}
+        self.scales = {
+            name: SCALINGS[self.settings.muon_scaling](*self.shapes[name]) for name in self.pieces
+        }
         self.sizes = {name: len(piece.elements) for name, piece in self.pieces.items()}
         self.sizes_by_rank = self.world.gather(self.sizes)
         self.is_replicated = all(
-            size == self.shapes[name].numel() for sizes in self.sizes_by_rank for name, size in sizes.items()
+            size == self.shapes[name].numel()
+            for sizes in self.sizes_by_rank
+            for name, size in sizes.items()
         )
         self.rounds = list(self._plan_rounds())
         self.look_ahead: Callable[..., None] = look_ahead
@@ -91,11 +110,13 @@ class Muon(MatrixHook):
         for name in self.pieces:
             by_shape[self.shapes[name]].append(name)
         ranks = self.world.size
-        copies = ranks if self.is_replicated else 1  # a replica also holds the matrices of the other ranks
+        # A replica also holds the matrices of the other ranks.
+        copies = ranks if self.is_replicated else 1
         for shape, names in by_shape.items():
             most = min(BATCH, max(1, ROUND_ELEMENTS // (copies * shape.numel())))
             rounds = math.ceil(len(names) / (ranks * most))
-            per_rank = math.ceil(len(names) / (ranks * rounds))  # rounds that are alike share their compilation
+            # Rounds that are alike share their compilation.
+            per_rank = math.ceil(len(names) / (ranks * rounds))
             for batch in _batches(names, ranks * per_rank):
                 yield Round(batch, shape, math.ceil(len(batch) / ranks))
 
@@ -104,7 +125,9 @@ class Muon(MatrixHook):
         for round_ in self.rounds:
             self._update_round(round_, gradients, momentum_on_device, factors)
 
-    def _update_round(self, round_: Round, gradients: dict[str, Tensor], momentum: Tensor, factors: Factors) -> None:
+    def _update_round(
+        self, round_: Round, gradients: dict[str, Tensor], momentum: Tensor, factors: Factors
+    ) -> None:
         device = momentum.device  # the CPU, for an optimizer that is offloaded
         held = [name for name in round_.names if self.sizes[name]]
         sizes = [self.sizes[name] for name in held]
@@ -112,7 +135,9 @@ class Muon(MatrixHook):
         pieces = torch.empty(sum(sizes), dtype=self.dtype, device=device)
         for names, results in _by_batch(held, pieces.split_with_sizes(sizes)):
             averages = [self.moments[name][0] for name in names]
-            self.look_ahead([gradients[name] for name in names], averages, results, momentum, factors)
+            self.look_ahead(
+                [gradients[name] for name in names], averages, results, momentum, factors
+            )
 
         solve = self._solve_replicated if self.is_replicated else self._solve_sharded
         pieces = solve(round_, pieces.to(self.world.device)).to(device)
@@ -132,10 +157,14 @@ class Muon(MatrixHook):
         return self.world.concatenate(own)[: len(matrices)]
 
     def _solve_sharded(self, round_: Round, pieces: Tensor) -> Tensor:
-        """The same for this rank's pieces, which travel to the rank that their matrix is dealt to, and back."""
+        """The same for this rank's pieces, which travel to the rank that their matrix is dealt to,
+        and back.
+        """
         world = self.world
         own = round_.dealt_to(world.rank)
-        sent = [sum(self.sizes[name] for name in round_.dealt_to(rank)) for rank in range(world.size)]
+        sent = [
+            sum(self.sizes[name] for name in round_.dealt_to(rank)) for rank in range(world.size)
+        ]
         by_rank = [[sizes[name] for name in own] for sizes in self.sizes_by_rank]
         by_matrix = [[sizes[name] for sizes in self.sizes_by_rank] for name in own]
         received = [sum(sizes) for sizes in by_rank]
@@ -152,7 +181,10 @@ def _orthogonalize_flat(matrices: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _regroup(flat: Tensor, sizes: list[list[int]]) -> Tensor:
-    """`flat` holds the cells of a table row by row, with these sizes. Gives them column by column."""
+    """`flat` holds the cells of a table row by row, with these sizes.
+
+    Gives them column by column.
+    """
     if not len(flat):
         return flat
     cells = flat.split_with_sizes(list(chain(*sizes)))
@@ -164,5 +196,7 @@ def _batches(items: Sequence[Item], size: int) -> list[list[Item]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def _by_batch(names: Sequence[str], tensors: Sequence[Tensor]) -> Iterator[tuple[list[str], list[Tensor]]]:
+def _by_batch(
+    names: Sequence[str], tensors: Sequence[Tensor]
+) -> Iterator[tuple[list[str], list[Tensor]]]:
     return zip(_batches(names, BATCH), _batches(tensors, BATCH), strict=True)

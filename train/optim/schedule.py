@@ -1,8 +1,9 @@
 """The learning rate, momentum and attention window as functions of the tokens consumed.
 
-The state holds how much of the warm-up and of the decay is done, and each step covers its share of what is left.
-Under a fixed budget that is the usual closed form. When the end moves, by a deadline or a larger budget, the learning
-rate decays from its current value over the remaining tokens, and never jumps.
+The state holds how much of the warm-up and of the decay is done, and each step covers its share of
+what is left. Under a fixed budget that is the usual closed form. When the end moves, by a deadline
+or a larger budget, the learning rate decays from its current value over the remaining tokens, and
+never jumps.
 
 Steps count from 1.
 """
@@ -50,7 +51,8 @@ class Schedule:
         self.order = order
         self.state = state
         self.last_step = order.steps
-        self.boundaries = boundaries(recipe, order, restarts_schedule)  # between them lies one schedule
+        # Between them lies one schedule.
+        self.boundaries = boundaries(recipe, order, restarts_schedule)
         self.restarts = [0, recipe.schedule.restart_after_step or 0, *self.boundaries]
 
     def lr(self, step: int) -> float:
@@ -98,7 +100,9 @@ class Schedule:
 
     def _phases(self, step: int, settings: ScheduleConfig) -> Phases:
         begun = max(restart for restart in self.restarts if restart < step)
-        end = min((boundary for boundary in self.boundaries if boundary >= step), default=self.order.steps)
+        end = min(
+            (boundary for boundary in self.boundaries if boundary >= step), default=self.order.steps
+        )
         origin = self.order.tokens_after(begun)
         step_tokens = self._step_tokens(begun + 1)
 
@@ -118,7 +122,9 @@ class Schedule:
         return Phases(origin=origin, warmup=warmup, horizon=horizon)
 
     def _behind(self, step: int) -> ScheduleState:
-        """The state itself is reset only by the next step: at a boundary, its own stage may yet be extended."""
+        """The state itself is reset only by the next step: at a boundary, its own stage may yet be
+        extended.
+        """
         if step - 1 not in self.restarts:
             return self.state
         has_warmup = stage_at(self.recipe, self.order, step).schedule.warmup_steps != 0
@@ -127,7 +133,9 @@ class Schedule:
     def _share_behind(self, step: int, steps: float, begun: int) -> float:
         """Of the `steps` after step `begun`, or of the rest of the run if that is shorter."""
         origin = self.order.tokens_after(begun)
-        span = min(steps * self._step_tokens(begun + 1), self.order.tokens_after(self.last_step) - origin)
+        span = min(
+            steps * self._step_tokens(begun + 1), self.order.tokens_after(self.last_step) - origin
+        )
         if not span:
             return 1.0
         return min(1.0, (self.order.tokens_after(step - 1) - origin) / span)
@@ -151,7 +159,9 @@ def _height(settings: ScheduleConfig, decayed: float) -> float:
 
 
 def _covered(done: float, before: float, after: float, start: float, end: float) -> float:
-    """The share of a phase from `start` to `end` that is done, once the tokens have gone from `before` to `after`."""
+    """The share of a phase from `start` to `end` that is done, once the tokens have gone from
+    `before` to `after`.
+    """
     start = max(before, start)
     if after >= max(start, end):
         return 1.0
@@ -170,15 +180,20 @@ def note_odd_schedules(recipe: Recipe, order: Order) -> None:
     last = recipe.all_stages[-1].schedule
     if last.name != "constant" and (last.decay_steps or 0) >= order.steps + 1:
         log.warning(
-            f"The run ends by step {order.steps:,}, before its learning rate has decayed: schedule.decay_steps is "
-            f"{last.decay_steps:,.0f}. Set that to null to anneal within the budget."
+            f"The run ends by step {order.steps:,}, before its learning rate has decayed: "
+            f"schedule.decay_steps is {last.decay_steps:,.0f}. Set that to null to anneal within "
+            "the budget."
         )
 
     restart = recipe.schedule.restart_after_step or 0
-    starts = sorted({0, min(restart, order.steps), *boundaries(recipe, order, restarts_schedule), order.steps})
+    starts = sorted(
+        {0, min(restart, order.steps), *boundaries(recipe, order, restarts_schedule), order.steps}
+    )
     for start, end in pairwise(starts):
         stage = stage_at(recipe, order, start + 1)
-        steps = (order.tokens_after(end) - order.tokens_after(start)) / (stage.batch.global_ * stage.data.seq_len)
+        steps = (order.tokens_after(end) - order.tokens_after(start)) / (
+            stage.batch.global_ * stage.data.seq_len
+        )
         warmup = stage.schedule.warmup_steps or 0
         if warmup <= steps or end == restart:
             continue
@@ -186,4 +201,7 @@ def note_odd_schedules(recipe: Recipe, order: Order) -> None:
             outcome = f"it is cut to {CUT_WARMUP_SHARE * steps:g}"
         else:
             outcome = f"the learning rate reaches only {steps / warmup:.1%} of its peak"
-        log.warning(f"schedule.warmup_steps is {warmup:g}, more than the {steps:g} steps that there are, so {outcome}.")
+        log.warning(
+            f"schedule.warmup_steps is {warmup:g}, more than the {steps:g} steps that there are, "
+            f"so {outcome}."
+        )

@@ -20,14 +20,21 @@ def require_shared_folder(run: Path, world: World) -> None:
     if world.size == 1:
         return
     with ExitStack() as stack:
-        probe = world.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=run)))
+        probe = world.on_main(
+            lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=run))
+        )
         sees_it = world.gather(Path(probe).exists())
     if not all(sees_it):
-        raise InputError(f"Rank {sees_it.index(False)} does not see {run}. Put `output` on a shared disk.")
+        raise InputError(
+            f"Rank {sees_it.index(False)} does not see {run}. Put `output` on a shared disk."
+        )
 
 
 def checkpoints_at_once(settings: CheckpointConfig, steps: int) -> int:
-    """The most that `steps` further steps have on the disk together. An old one goes only once the new one is whole."""
+    """The most that `steps` further steps have on the disk together.
+
+    An old one goes only once the new one is whole.
+    """
     by_steps = steps // settings.every_steps + 1 if settings.every_steps else 1
     if settings.keep is None:
         return by_steps
@@ -36,13 +43,16 @@ def checkpoints_at_once(settings: CheckpointConfig, steps: int) -> int:
     return min(saves, settings.keep + 1) + for_good
 
 
-def warn_if_disk_is_short(run: Path, settings: CheckpointConfig, steps_left: int, checkpoint_bytes: int) -> None:
+def warn_if_disk_is_short(
+    run: Path, settings: CheckpointConfig, steps_left: int, checkpoint_bytes: int
+) -> None:
     further = max(1, checkpoints_at_once(settings, steps_left) - len(checkpoints_of(run)))
     final_bytes = checkpoint_bytes // 3
     needed = further * checkpoint_bytes + final_bytes
     free = shutil.disk_usage(run).free
     if needed > free:
         log.warning(
-            f"The disk of {run} has {free / GIB:.1f} GiB free, but checkpoints of {checkpoint_bytes / GIB:.1f} GiB "
-            f"and final/ will need {needed / GIB:.1f} GiB. Free space, or lower checkpoint.keep."
+            f"The disk of {run} has {free / GIB:.1f} GiB free, but checkpoints of "
+            f"{checkpoint_bytes / GIB:.1f} GiB and final/ will need {needed / GIB:.1f} GiB. Free "
+            "space, or lower checkpoint.keep."
         )

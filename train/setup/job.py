@@ -1,4 +1,6 @@
-"""A recipe with everything looked up and checked: all that is known before the first tensor exists."""
+"""A recipe with everything looked up and checked: all that is known before the first
+tensor exists.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -81,7 +83,10 @@ class Job:
 
 def flops_by_stage(recipe: Recipe, model: ModelAdapter) -> list[int]:
     """Per token."""
-    return [model.flops_per_token(stage.data.seq_len, model.trained_names(stage.freeze)) for stage in recipe.all_stages]
+    return [
+        model.flops_per_token(stage.data.seq_len, model.trained_names(stage.freeze))
+        for stage in recipe.all_stages
+    ]
 
 
 def prepare_job(
@@ -92,9 +97,12 @@ def prepare_job(
     own: Checkpoint | None = None,
     opens_store: bool = True,
 ) -> tuple[Job, RunState]:
-    """The job, and the state that it starts from. Raises InputError for all that can be known to be wrong.
+    """The job, and the state that it starts from.
 
-    `own` is the run's own checkpoint, if it has one. Without `opens_store`, the retrieval store need not exist.
+    Raises InputError for all that can be known to be wrong.
+
+    `own` is the run's own checkpoint, if it has one. Without `opens_store`, the retrieval store
+    need not exist.
     """
     origin = own
     branching = False
@@ -121,7 +129,9 @@ def prepare_job(
 
     trained_in = origin.precision if origin else None
     tokens = order.tokens_after(order.steps)
-    runtime = settle_runtime(recipe, model, device, devices=devices, tokens=tokens, trained_in=trained_in)
+    runtime = settle_runtime(
+        recipe, model, device, devices=devices, tokens=tokens, trained_in=trained_in
+    )
     if opens_store:
         stages = neighbors.with_neighbors(recipe, stages, assets.tokenizer)
         state.store = neighbors.store_digest(stages, state.store)
@@ -158,12 +168,19 @@ def _starting_state(origin: Checkpoint | None, branching: bool, output: str | No
     return state
 
 
-def _resolve_model(recipe: Recipe, catalog: Catalog, origin: Checkpoint | None) -> tuple[Assets, ModelAdapter]:
+def _resolve_model(
+    recipe: Recipe, catalog: Catalog, origin: Checkpoint | None
+) -> tuple[Assets, ModelAdapter]:
     source = origin.path if origin else recipe.init_from
     tokenizer = resolve_tokenizer(recipe, catalog, source)
-    assets = Assets.of(model_folder(source, weights=False), tokenizer) if source else Assets(tokenizer)
-    # A run from scratch takes its fields from the recipe alone, so that one which was dropped shows as a change.
-    from_scratch = not (recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from))
+    assets = (
+        Assets.of(model_folder(source, weights=False), tokenizer) if source else Assets(tokenizer)
+    )
+    # A run from scratch takes its fields from the recipe alone, so that one which was dropped shows
+    # as a change.
+    from_scratch = not (
+        recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from)
+    )
     return assets, adapter_for(recipe, tokenizer, None if from_scratch else source)
 
 
@@ -172,8 +189,9 @@ def _check_going_on(job: Job, origin: Checkpoint, state: RunState, branching: bo
     if not job.steps_left(state):
         if branching:
             raise InputError(
-                f"{recipe.resume_from} is at step {state.step:,} and {state.tokens:,} tokens, which leaves nothing "
-                "of the budget or the data. A budget counts from the first run's start: raise it."
+                f"{recipe.resume_from} is at step {state.step:,} and {state.tokens:,} tokens, "
+                "which leaves nothing of the budget or the data. A budget counts from the first "
+                "run's start: raise it."
             )
         return
     if origin.precision:
@@ -187,11 +205,15 @@ def _note_the_nearer_budget(recipe: Recipe) -> None:
     for number, stage in enumerate(recipe.all_stages):
         if not (stage.budget.steps and stage.budget.tokens):
             continue
-        by_tokens = demand_of(replace(stage, budget=BudgetConfig(tokens=stage.budget.tokens))).steps_left([])
-        (sooner, ending), (later, other) = sorted([(stage.budget.steps, "steps"), (by_tokens, "tokens")])
+        by_tokens = demand_of(
+            replace(stage, budget=BudgetConfig(tokens=stage.budget.tokens))
+        ).steps_left([])
+        (sooner, ending), (later, other) = sorted(
+            [(stage.budget.steps, "steps"), (by_tokens, "tokens")]
+        )
         key = f"stages.{number}.budget" if recipe.stages else "budget"
         if sooner != later:
             log.warning(
-                f"{key}.{ending} ends it after {sooner:,} steps, before {key}.{other} would, after {later:,}. "
-                f"To go by the {other}, set {key}.{ending}=null."
+                f"{key}.{ending} ends it after {sooner:,} steps, before {key}.{other} would, "
+                f"after {later:,}. To go by the {other}, set {key}.{ending}=null."
             )

@@ -13,7 +13,8 @@ from tokenmill.train.optim.groups import group_of
 MIB = 2**20
 FP32 = 4  # bytes
 BASE = {"cpu": 480 * MIB, "cuda": 1536 * MIB}  # libraries; the CUDA context and workspaces
-SLACK = {"cpu": 1.2, "cuda": 1.1}  # what the allocator holds beyond the activations that it hands out
+# What the allocator holds beyond the activations that it hands out.
+SLACK = {"cpu": 1.2, "cuda": 1.1}
 MEMORY_FIXES = (
     "Lower batch.micro or data.seq_len, set activation_checkpointing=true, "
     "or shard over more devices with engine=fsdp2 or engine=zero3."
@@ -22,7 +23,9 @@ MEMORY_FIXES = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes, for one device: in a pipeline the first and fullest, and on a CPU the whole process."""
+    """In bytes, for one device: in a pipeline the first and fullest, and on a CPU the whole
+    process.
+    """
 
     recipe: Recipe
     runtime: Runtime
@@ -36,13 +39,18 @@ class Footprint:
         """With micro-batches of `micro` sequences."""
         device = self.runtime.device_type
         total = BASE[device] + self.state() + SLACK[device] * self.activations(stage, micro)
-        total += self.round_size(stage, micro) * self.pipeline.buffer_bytes(self._hidden_bytes(stage, micro))
-        if device == "cpu":  # the copy that a checkpoint is written from lies in the same memory, partly in freed pages
+        total += self.round_size(stage, micro) * self.pipeline.buffer_bytes(
+            self._hidden_bytes(stage, micro)
+        )
+        # The copy that a checkpoint is written from lies in the same memory, partly in freed pages.
+        if device == "cpu":
             total += self.checkpoint / self.runtime.devices / 2
         return int(total)
 
     def activations(self, stage: Stage, micro: int) -> float:
-        return self.model.activation_bytes(self.runtime, micro, stage.data.seq_len, self.pipeline.layers_under_way)
+        return self.model.activation_bytes(
+            self.runtime, micro, stage.data.seq_len, self.pipeline.layers_under_way
+        )
 
     def state(self) -> float:
         """Weights, gradients and optimizer."""
@@ -94,7 +102,9 @@ class Footprint:
         """The parameters of one rank's part, before the replicas share them out."""
         parameters: float = self.model.parameter_count
         if self.pipeline.stages > 1:
-            parameters = (parameters - self._tables) / self.pipeline.stages + self._count(Role.EMBEDDING)
+            parameters = (parameters - self._tables) / self.pipeline.stages + self._count(
+                Role.EMBEDDING
+            )
         return parameters / self.runtime.parallel.tensor
 
     @cached_property
@@ -107,7 +117,11 @@ class Footprint:
         return self._count(Role.EMBEDDING) + self._count(Role.HEAD)
 
     def _count(self, role: Role) -> int:
-        return sum(shape.numel() for name, shape in self.model.shapes.items() if self.model.roles[name] is role)
+        return sum(
+            shape.numel()
+            for name, shape in self.model.shapes.items()
+            if self.model.roles[name] is role
+        )
 
     @cached_property
     def _moments(self) -> int:
@@ -134,7 +148,9 @@ class Footprint:
 
     def round_size(self, stage: Stage, micro: int) -> int:
         """The micro-batches that go through a pipeline in one run of its schedule."""
-        return self.pipeline.round_size(self._micro_batches(stage, micro), self._hidden_bytes(stage, micro))
+        return self.pipeline.round_size(
+            self._micro_batches(stage, micro), self._hidden_bytes(stage, micro)
+        )
 
     def traffic(self, stage: Stage, micro: int) -> dict[str, int]:
         """What one device sends in a step, by kind of parallelism, with ring collectives."""
@@ -143,7 +159,9 @@ class Footprint:
         # Four in each block, and a ring all-reduce sends its tensor twice.
         tensor_all_reduces = 4 * 2 * self.model.layers // self.pipeline.stages
         return {
-            "data": int(_ring_share(runtime.replicas) * self._sent_per_parameter(stage, micro) * self.held),
+            "data": int(
+                _ring_share(runtime.replicas) * self._sent_per_parameter(stage, micro) * self.held
+            ),
             "pipeline": self.pipeline.buffer_bytes(hidden),
             "tensor": int(_ring_share(runtime.parallel.tensor) * tensor_all_reduces * hidden),
         }

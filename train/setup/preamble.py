@@ -21,8 +21,9 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     recipe = job.recipe
     runtime = job.runtime
     yield (
-        f"Model: {job.model.parameter_count:,} parameters, {runtime.number_formats}, {runtime.attention} attention, "
-        f"{'compiled' if runtime.compiled else 'eager'}; {runtime.engine} on {counted(runtime.devices, 'process')}"
+        f"Model: {job.model.parameter_count:,} parameters, {runtime.number_formats}, "
+        f"{runtime.attention} attention, {'compiled' if runtime.compiled else 'eager'}; "
+        f"{runtime.engine} on {counted(runtime.devices, 'process')}"
     )
     if runtime.parallel.is_used:
         yield from _describe_layout(runtime, job.model.layers)
@@ -31,7 +32,9 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
 
     for number, stage in enumerate(recipe.all_stages):
         before = recipe.all_stages[number - 1] if number else None
-        lines = _describe_stage(stage, before, runtime.micro_batch_sizes[number], runtime, job.model)
+        lines = _describe_stage(
+            stage, before, runtime.micro_batch_sizes[number], runtime, job.model
+        )
         if recipe.stages:
             steps = sum(segment.steps for segment in job.order.segments if segment.stage == number)
             yield _stage_title(recipe.stage_names[number], steps, stage, before)
@@ -40,7 +43,10 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
 
     if recipe.sampled_softmax:
         others = recipe.sampled_softmax
-        yield f"Loss: estimated from each micro-batch's ids and {others:,} others; validation scores all ids"
+        yield (
+            f"Loss: estimated from each micro-batch's ids and {others:,} others; validation "
+            "scores all ids"
+        )
     if recipe.retrieval:
         retrieval = recipe.retrieval
         amount = f"{retrieval.neighbors} neighbours for each {retrieval.chunk_length} tokens"
@@ -48,25 +54,37 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     yield "Sources:"
     yield from describe_sources(sources_of(job.stages, job.order))
     if any(source.stream.is_masked for stage in job.stages for source in stage.train):
-        yield "The budget, the weights and the epochs count all tokens. The loss is the mean over the targets."
+        yield (
+            "The budget, the weights and the epochs count all tokens. The loss is the mean over "
+            "the targets."
+        )
     if not any(stage.valid for stage in job.stages):
         yield "There is no validation data; data.valid or data.split would give a validation loss."
     if recipe.budget.minutes and recipe.evaluation:
         yield "The evaluation of final/ comes on top of the minutes."
     if recipe.budget.minutes and state.seconds:
         used = state.seconds / 60
-        yield f"Earlier launches have used {used:.1f} of the minutes; a larger budget.minutes gives them back."
+        yield (
+            f"Earlier launches have used {used:.1f} of the minutes; a larger budget.minutes gives "
+            "them back."
+        )
     if job.origin:
         yield f"Resuming at step {state.step:,} from {job.origin.path}"
 
 
 def _describe_layout(runtime: Runtime, layers: int) -> Iterator[str]:
     parallel = runtime.parallel
-    yield f"Layout: tensor {parallel.tensor} x pipeline {parallel.pipeline} x data {runtime.replicas}"
+    yield (
+        f"Layout: tensor {parallel.tensor} x pipeline {parallel.pipeline} x data {runtime.replicas}"
+    )
     if parallel.pipeline == 1:
         return
     for stage in range(parallel.pipeline):
-        held = [str(layer) for part in PipelineLayout(parallel, layers).parts_of(stage).values() for layer in part]
+        held = [
+            str(layer)
+            for part in PipelineLayout(parallel, layers).parts_of(stage).values()
+            for layer in part
+        ]
         yield f"  pipeline stage {stage} holds {len(held)} layers: {', '.join(held)}"
 
 
@@ -96,7 +114,9 @@ def _describe_stage(
     passes = batch.global_ // runtime.replicas // micro
     holder = "replica" if runtime.parallel.is_used else "process"
     sequences = counted(batch.global_, "sequence")
-    line = f"Batch: {sequences} of {stage.data.seq_len:,} tokens, as {passes} x {micro} per {holder}"
+    line = (
+        f"Batch: {sequences} of {stage.data.seq_len:,} tokens, as {passes} x {micro} per {holder}"
+    )
     if batch.ramp:
         line += f", after growing from {batch.ramp.start} over {batch.ramp.tokens:,} tokens"
     yield line
@@ -111,7 +131,9 @@ def _describe_stage(
 
 
 def sources_of(stages: list[StageData], order: Order) -> dict[str, dict[str, Any]]:
-    """Each source's tokens, its weight in the last stage that has it, and its epochs by the end of the budget."""
+    """Each source's tokens, its weight in the last stage that has it, and its epochs by the end of
+    the budget.
+    """
     read = order.tokens_by_source(order.steps)
     sources = {}
     for source in (source for stage in stages for source in stage.train):

@@ -38,7 +38,11 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
     _check_freeze(before, after, order, step)
     changed = changes(before, after)
     # A model's path is made absolute only while it exists.
-    if before.init_from and after.init_from and absolute(before.init_from) == absolute(after.init_from):
+    if (
+        before.init_from
+        and after.init_from
+        and absolute(before.init_from) == absolute(after.init_from)
+    ):
         changed.pop("init_from", None)
     _check_fixed_keys(changed, branching)
     _check_steps_lie_ahead(before, after, changed, step)
@@ -50,7 +54,11 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
 
     if changed:
         lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
-        listed = " " + "; ".join(lines) if len(lines) <= LISTED_ON_ONE_LINE else "\n  ".join(["", *lines])
+        listed = (
+            " " + "; ".join(lines)
+            if len(lines) <= LISTED_ON_ONE_LINE
+            else "\n  ".join(["", *lines])
+        )
         log.info(f"Changed in the recipe:{listed}")
     if after.stages:
         _note_keys_that_reach_no_stage(changed)
@@ -61,18 +69,20 @@ def _check_optimizer(before: Recipe, after: Recipe, order: Order, step: int) -> 
     now = stage_at(after, order, step).optimizer.name
     if was != now:
         raise InputError(
-            f"optimizer.name was {was} and is now {now}, but the optimizer's state would not fit. Set it back to go "
-            "on, change it in a further stage, or choose a new output."
+            f"optimizer.name was {was} and is now {now}, but the optimizer's state would not fit. "
+            "Set it back to go on, change it in a further stage, or choose a new output."
         )
 
 
 def _check_freeze(before: Recipe, after: Recipe, order: Order, step: int) -> None:
     upcoming = order.segment_of(min(step + 1, order.steps)).stage
-    for number, (done, asked) in enumerate(zip(before.all_stages[:upcoming], after.all_stages, strict=False)):
+    for number, (done, asked) in enumerate(
+        zip(before.all_stages[:upcoming], after.all_stages, strict=False)
+    ):
         if done.freeze != asked.freeze:
             raise InputError(
-                f"stages.{number}.freeze was {done.freeze} and is now {asked.freeze}, but that stage is over. "
-                f"{SET_IT_BACK}"
+                f"stages.{number}.freeze was {done.freeze} and is now {asked.freeze}, but that "
+                f"stage is over. {SET_IT_BACK}"
             )
     was = stage_at(before, order, step + 1).freeze
     now = stage_at(after, order, step + 1).freeze
@@ -87,7 +97,8 @@ def _check_fixed_keys(changed: Changes, branching: bool) -> None:
         policy = policy_of(Recipe, key, FixedOnResume)
         if policy is None or (branching and policy.unless_branching):
             continue
-        if key.startswith("stages."):  # stages may be added and changed; the order keeps the steps that were taken
+        # Stages may be added and changed; the order keeps the steps that were taken.
+        if key.startswith("stages."):
             continue
         if key in ("init_from", "resume_from") and new is None:  # it has done its work
             continue
@@ -97,15 +108,22 @@ def _check_fixed_keys(changed: Changes, branching: bool) -> None:
 def _check_steps_lie_ahead(before: Recipe, after: Recipe, changed: Changes, step: int) -> None:
     restart = after.schedule.restart_after_step
     if restart and restart < step and "schedule.restart_after_step" in changed:
-        raise InputError(f"schedule.restart_after_step is {restart}, but the run is at step {step}. Use {step}.")
+        raise InputError(
+            f"schedule.restart_after_step is {restart}, but the run is at step {step}. Use {step}."
+        )
     for at, batches in after.data.skip_batches.items():
         if at <= step and before.data.skip_batches.get(at) != batches:
-            raise InputError(f"data.skip_batches names step {at}, but the run is past it, at {step}. Use {step + 1}.")
+            raise InputError(
+                f"data.skip_batches names step {at}, but the run is past it, at {step}. Use "
+                f"{step + 1}."
+            )
 
 
 def _note_keys_that_reach_no_stage(changed: Changes) -> None:
     for key in changed:
-        is_per_stage = key.startswith(("data.", "batch.")) and policy_of(Recipe, key, WholeRun) is None
+        is_per_stage = (
+            key.startswith(("data.", "batch.")) and policy_of(Recipe, key, WholeRun) is None
+        )
         if is_per_stage and not any(other.endswith(f".{key}") for other in changed):
             log.warning(f"{key} reaches no stage, since each has its own. Set stages.N.{key}.")
 
@@ -114,7 +132,10 @@ def check_precision(trained_in: str, asked: str, device: Device) -> None:
     """Under `auto` a run keeps its precision, whatever the device would choose for a new one."""
     if asked != "auto":
         if asked != trained_in:
-            log.warning(f"The run was trained in {trained_in}. It goes on in {asked}, as asked, and will keep that.")
+            log.warning(
+                f"The run was trained in {trained_in}. It goes on in {asked}, as asked, and will "
+                "keep that."
+            )
         return
     fastest = fastest_precision(device)
     if trained_in == fastest:
@@ -134,7 +155,9 @@ def check_precision(trained_in: str, asked: str, device: Device) -> None:
 
 
 def check_learning_rate(recipe: Recipe, order: Order, state: RunState) -> None:
-    """A run that goes on after its decay stays at the lowest learning rate, unless a new schedule is asked for."""
+    """A run that goes on after its decay stays at the lowest learning rate, unless a new schedule
+    is asked for.
+    """
     stage = stage_at(recipe, order, state.step + 1)
     schedule = stage.schedule
     restarts = [schedule.restart_after_step, *boundaries(recipe, order, restarts_schedule)]
@@ -143,5 +166,10 @@ def check_learning_rate(recipe: Recipe, order: Order, state: RunState) -> None:
     fix = f"Add schedule.restart_after_step={state.step} to warm up and decay again"
     ended_on_purpose = (schedule.decay_steps or math.inf) <= state.step
     if schedule.min_lr_ratio == 0 and stage.optimizer.lr > 0 and not ended_on_purpose:
-        raise InputError(f"The learning rate has decayed to 0, so further steps would learn nothing. {fix}.")
-    log.warning(f"The learning rate has decayed, and stays at {stage.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}.")
+        raise InputError(
+            f"The learning rate has decayed to 0, so further steps would learn nothing. {fix}."
+        )
+    log.warning(
+        "The learning rate has decayed, and stays at "
+        f"{stage.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}."
+    )

@@ -1,4 +1,6 @@
-"""Settling every `auto` of a recipe for a device: precision, engine, attention, compilation, micro-batch."""
+"""Settling every `auto` of a recipe for a device: precision, engine, attention, compilation,
+micro-batch.
+"""
 
 import importlib.util
 import logging
@@ -21,7 +23,13 @@ USABLE_MEMORY = {"cpu": 0.6, "cuda": 0.9}  # the share that batch.micro=auto fil
 
 
 def settle_runtime(
-    recipe: Recipe, model: ModelAdapter, device: Device, *, devices: int, tokens: int, trained_in: str | None = None
+    recipe: Recipe,
+    model: ModelAdapter,
+    device: Device,
+    *,
+    devices: int,
+    tokens: int,
+    trained_in: str | None = None,
 ) -> Runtime:
     """`tokens` is the length of the whole run, so that a resume chooses as the first launch did.
 
@@ -55,12 +63,16 @@ def settle_runtime(
     runtime = _with_compilation(Footprint(recipe, runtime, model), device, tokens)
     footprint = Footprint(recipe, runtime, model)
     runtime = replace(
-        runtime, micro_batch_sizes=[_micro_batch(stage, footprint, device) for stage in recipe.all_stages]
+        runtime,
+        micro_batch_sizes=[_micro_batch(stage, footprint, device) for stage in recipe.all_stages],
     )
 
     needed = Footprint(recipe, runtime, model).peak()
     if needed > device.memory:
-        log.warning(f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. {MEMORY_FIXES}")
+        log.warning(
+            f"This needs about {needed / GIB:.0f} GiB per device, more than {device}. "
+            f"{MEMORY_FIXES}"
+        )
     return runtime
 
 
@@ -84,13 +96,16 @@ def _check_every_part_trains(recipe: Recipe, model: ModelAdapter) -> None:
         return
     size = PipelineLayout(recipe.parallel, model.layers).layers_per_part
     for stage in recipe.all_stages:
-        trained = {layer for name in model.trained_names(stage.freeze) for layer in model.layers_of(name)}
+        trained = {
+            layer for name in model.trained_names(stage.freeze) for layer in model.layers_of(name)
+        }
         for first in range(0, model.layers, size):
             if trained.isdisjoint(range(first, first + size)):
                 raise InputError(
-                    f"freeze leaves nothing to train in the pipeline's part that begins with layer {first}. "
-                    "Set parallel.pipeline=1 parallel.layers_per_virtual_stage=null, "
-                    "with engine=fsdp2 if memory is short."
+                    "freeze leaves nothing to train in the pipeline's part that begins with "
+                    f"layer {first}. Set parallel.pipeline=1 "
+                    "parallel.layers_per_virtual_stage=null, with engine=fsdp2 if memory is "
+                    "short."
                 )
 
 
@@ -101,7 +116,9 @@ def _check_engine(runtime: Runtime) -> None:
     if runtime.offload == "all" and not kind.swaps_weights:
         raise InputError("offload=all needs engine=zero3.")
     if kind.on_deepspeed and runtime.precision == "fp16" and not runtime.on_gpu:
-        raise InputError("DeepSpeed has no fp16 on a CPU. Use precision=bf16 or fp32, or engine=ddp.")
+        raise InputError(
+            "DeepSpeed has no fp16 on a CPU. Use precision=bf16 or fp32, or engine=ddp."
+        )
 
 
 def _check_fp8(runtime: Runtime, device: Device) -> None:
@@ -111,22 +128,33 @@ def _check_fp8(runtime: Runtime, device: Device) -> None:
         if runtime.on_gpu and not device.has_fp8:
             raise InputError(f"{device.name} has no FP8 units. Set fp8=false.")
         if runtime.engine_kind.swaps_weights:
-            raise InputError("ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or fp8=false.")
+            raise InputError(
+                "ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or "
+                "fp8=false."
+            )
     if runtime.fp8_head and runtime.on_gpu and (device.is_amd or not device.has_fp8):
-        raise InputError(f"fp8_head needs NVIDIA's FP8 units, which {device.name} lacks. Set fp8_head=false.")
+        raise InputError(
+            f"fp8_head needs NVIDIA's FP8 units, which {device.name} lacks. Set fp8_head=false."
+        )
 
 
 def _note_idle_keys(recipe: Recipe, model: ModelAdapter) -> None:
     optimizers = [stage.optimizer for stage in recipe.all_stages]
     if model.tied_names and any(optimizer.lr_scale.head != 1 for optimizer in optimizers):
-        log.warning("optimizer.lr_scale.head does nothing, since a tied head goes with the embeddings.")
-    if recipe.schedule.momentum_warmup_steps and all(optimizer.name == "adamw" for optimizer in optimizers):
+        log.warning(
+            "optimizer.lr_scale.head does nothing, since a tied head goes with the embeddings."
+        )
+    if recipe.schedule.momentum_warmup_steps and all(
+        optimizer.name == "adamw" for optimizer in optimizers
+    ):
         log.warning("schedule.momentum_warmup_steps does nothing without optimizer.name=muon.")
 
 
 def _with_engine(footprint: Footprint, device: Device) -> Runtime:
     runtime = footprint.runtime
-    may_shard = footprint.recipe.engine == "auto" and runtime.parallel.is_used and runtime.replicas > 1
+    may_shard = (
+        footprint.recipe.engine == "auto" and runtime.parallel.is_used and runtime.replicas > 1
+    )
     if may_shard and footprint.peak() > device.memory:
         log.info(f"Plain replicas would not fit {device}, so engine=auto is fsdp2.")
         return replace(runtime, engine="fsdp2")
@@ -141,7 +169,9 @@ def _with_compilation(footprint: Footprint, device: Device, tokens: int) -> Runt
     is_long = selection.earns_back_compiling(flops / runtime.devices, recipe.budget.minutes, device)
     # Compiling also saves memory, which a micro-batch that the recipe insists on may need.
     fixed = [stage for stage in recipe.all_stages if stage.batch.micro != "auto"]
-    needs_the_room = any(footprint.total(stage, stage.batch.smallest_micro) > device.memory for stage in fixed)
+    needs_the_room = any(
+        footprint.total(stage, stage.batch.smallest_micro) > device.memory for stage in fixed
+    )
     pays = (is_long or needs_the_room) and model.gains_from_compiling(runtime)
 
     compiled = selection.should_compile(recipe, runtime, device, pays)

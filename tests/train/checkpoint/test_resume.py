@@ -72,7 +72,8 @@ def test_a_read_error_of_the_disk_costs_no_checkpoint(paused, shard, monkeypatch
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
     with pytest.raises(OSError, match="Stale"):
         run(toy(paused, shard))
-    assert saved_steps(paused) == [3, 6] and len(metrics(paused)) == 6
+    assert saved_steps(paused) == [3, 6]
+    assert len(metrics(paused)) == 6
 
 
 def test_a_run_resumes_after_its_starting_model_is_deleted(tmp_path, shard, unbroken, monkeypatch):
@@ -171,7 +172,8 @@ def test_a_damaged_checkpoint_is_set_aside(paused, shard, unbroken, capsys, file
     harm(checkpoint_at(paused, 6) / file)
     run(toy(paused, shard, checkpoint__every_steps=3))
     printed = capsys.readouterr().out
-    assert f"is damaged: {file}" in printed and "Resuming at step 3" in printed
+    assert f"is damaged: {file}" in printed
+    assert "Resuming at step 3" in printed
     assert (paused / "checkpoints" / "damaged-step-00000006" / "progress.json").exists()
     assert metrics(paused, "loss") == metrics(unbroken, "loss")
     assert saved_steps(paused) == [6, 9, 10]
@@ -192,7 +194,8 @@ def test_a_save_that_was_cut_off_does_not_count(paused, shard, unbroken, capsys)
     run(toy(paused, shard, checkpoint__every_steps=3))
     assert "ended while saving step-00000006" in capsys.readouterr().out
     assert metrics(paused, "step") == list(range(1, 11))
-    assert same_weights(paused, unbroken) and 6 in saved_steps(paused)
+    assert same_weights(paused, unbroken)
+    assert 6 in saved_steps(paused)
 
 
 def test_a_launch_that_ended_before_final_is_completed(tmp_path, shard, unbroken):
@@ -254,7 +257,8 @@ def test_a_dropped_model_field_is_a_change_too(paused, shard):
 def test_other_changes_are_reported(paused, shard, capsys):
     run(toy(paused, shard, optimizer__lr=0.02, batch__global=4))
     printed = capsys.readouterr().out
-    assert "optimizer.lr: 0.01 -> 0.02" in printed and "batch.global: 8 -> 4" in printed
+    assert "optimizer.lr: 0.01 -> 0.02" in printed
+    assert "batch.global: 8 -> 4" in printed
     assert progress(paused)["tokens"] == 6 * 128 + 4 * 64
 
 
@@ -283,7 +287,8 @@ def test_a_run_in_bf16_stays_so_until_another_precision_is_asked_for(tmp_path, s
     on_a_cpu(monkeypatch, has_bf16=False)
     said = launch(checkpoint__pause_at_step=2)
     assert "parameters, bf16" in said
-    assert "which is slow on" in said and "precision=fp32 would change it" in said
+    assert "which is slow on" in said
+    assert "precision=fp32 would change it" in said
     assert "It goes on in fp32, as asked" in launch(checkpoint__pause_at_step=3, precision="fp32")
     on_a_cpu(monkeypatch, has_bf16=True)
     launch()
@@ -307,17 +312,20 @@ def test_a_gpu_without_bf16_refuses_a_run_in_bf16_unless_it_is_finished(tmp_path
 def test_the_saved_recipe_resumes_the_run(paused, unbroken, command, monkeypatch):
     monkeypatch.chdir("/")
     status, printed, _ = command("train", paused / "recipe.yaml")
-    assert status == 0 and "Changed" not in printed
+    assert status == 0
+    assert "Changed" not in printed
     assert same_weights(paused, unbroken)
 
 
 def test_a_larger_budget_never_makes_the_rate_jump_unasked(paused, shard, capsys):
     rates = metrics(run(toy(paused, shard, budget__steps=20)), "lr")
-    assert rates[2:] == sorted(rates[2:], reverse=True) and rates[7] > 0.8 * rates[6]
+    assert rates[2:] == sorted(rates[2:], reverse=True)
+    assert rates[7] > 0.8 * rates[6]
     assert metrics(run(toy(paused, shard, budget__steps=24)), "lr")[20:] == pytest.approx([1e-3] * 4)
     assert "schedule.restart_after_step=20" in capsys.readouterr().out
     again = metrics(run(toy(paused, shard, budget__steps=44, schedule__restart_after_step=24)), "lr")[24:]
-    assert again[:3] == pytest.approx([0, 5e-3, 1e-2]) and again[-1] < 1.1e-3
+    assert again[:3] == pytest.approx([0, 5e-3, 1e-2])
+    assert again[-1] < 1.1e-3
     assert tensors(paused / "final")["lm_head.weight"].equal(tensors(checkpoint_at(paused, 44))["lm_head.weight"])
 
 
@@ -340,8 +348,10 @@ def test_a_staged_runs_own_recipe_takes_further_skips_and_notes_an_idle_change(t
     values = toy(tmp_path / "run", shard, budget={}, stages=stages, data__skip_batches={4: 1})
     folder = run(values | {"checkpoint": {"pause_at_step": 3}})
     status, printed, _ = command("train", folder / "recipe.yaml", "data.skip_batches.4=2", "batch.micro=4")
-    assert status == 0 and progress(folder)["status"] == "finished"
-    assert "batch.micro reaches no stage" in printed and "skip_batches.4 reaches" not in printed
+    assert status == 0
+    assert progress(folder)["status"] == "finished"
+    assert "batch.micro reaches no stage" in printed
+    assert "skip_batches.4 reaches" not in printed
 
 
 def test_a_branch_cools_down_early_and_leaves_its_parent_alone(tmp_path, shard):
@@ -459,7 +469,8 @@ def test_a_failed_copy_warns_and_the_run_goes_on(tmp_path, shard, capsys):
         progress(run(toy(tmp_path / "run", shard, checkpoint__mirror=tmp_path / "file" / "x")))["status"] == "finished"
     )
     printed = capsys.readouterr().out
-    assert "was not copied to the mirror" in printed and "final" in printed.splitlines()[-1]
+    assert "was not copied to the mirror" in printed
+    assert "final" in printed.splitlines()[-1]
 
 
 def test_the_mirror_of_another_run_is_refused(tmp_path, paused, shard):

@@ -73,7 +73,8 @@ def test_the_batch_that_a_refusal_offers_suits_every_stage():
 )
 def test_plan_refuses_with_the_nearest_layout(shard, tmp_path, command, changes, words):
     status, _, error = command("plan", recipe_file(toy(tmp_path / "run", shard, **changes)), "--devices", 4)
-    assert status == 2 and re.search(words, " ".join(error.split()))
+    assert status == 2
+    assert re.search(words, " ".join(error.split()))
 
 
 def test_too_few_processes_are_refused_before_step_1(shard, tmp_path):

@@ -150,7 +150,8 @@ def test_an_id_that_the_sample_missed_is_caught_in_its_batch(tmp_path, command):
     tokens[2100] = 61
     values = toy(tmp_path / "run", write_llmc(tmp_path / "a.bin", tokens), data__shuffle="none", budget__steps=30)
     status, _, error = command("train", recipe_file(values))
-    assert status == 2 and "a.bin has the token id 61 at position 2,100" in error
+    assert status == 2
+    assert "a.bin has the token id 61 at position 2,100" in error
     assert (saved_steps(tmp_path / "run"), progress(tmp_path / "run")["status"]) == ([16], "failed")
     assert command("train", recipe_file(values), re.search(r"data.skip_batches\S+", error)[0])[0] == 0
 
@@ -164,7 +165,9 @@ def test_a_gpu_that_torch_cannot_use_is_an_error(tmp_path, shard, command, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     status, _, error = command("train", recipe_file(toy(tmp_path / "run", shard)))
-    assert status == 2 and "470.57" in error and torch.__version__ in error
+    assert status == 2
+    assert "470.57" in error
+    assert torch.__version__ in error
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "demo", "modl=1"], ["plan", "demo", "model.head_dim=3"]])
@@ -179,10 +182,13 @@ def test_shipped_recipes_can_be_planned_without_their_data(command, name, tmp_pa
     monkeypatch.chdir(tmp_path)
     status, printed, _ = command("plan", name, "--json")
     planned = json.loads(printed)
-    assert status == 0 and planned["hours"] > 0 and command("plan", name)[0] == 0
+    assert status == 0
+    assert planned["hours"] > 0
+    assert command("plan", name)[0] == 0
     if name.startswith("nayara"):
         tokens = {"preview": 5e7, "today": 3e8}.get(name[7:], 2e9)
-        assert planned["steps"] == tokens // (64 * 1024) and 340e6 < planned["parameters"] < 360e6
+        assert planned["steps"] == tokens // (64 * 1024)
+        assert 340e6 < planned["parameters"] < 360e6
         assert planned["memory_bytes"] < 79 * 2**30
         tables_and_gains = 32000 * 1024 + 49 * 1024  # only these have a second moment
         assert planned["checkpoint_bytes"] == 8 * planned["parameters"] + 4 * tables_and_gains

@@ -113,7 +113,8 @@ def test_a_flash_attn_that_does_not_import_is_passed_over_and_reported_once(kern
     kernels("flash-attn", "flash_attn", MISMATCH)
     monkeypatch.setattr(toolchain.log, "warning", (warnings := []).append)
     assert flash_kernels(known_device("H100")) == flash_kernels(known_device("H100")) == []
-    assert len(warnings) == 1 and "undefined symbol" in warnings[0]
+    assert len(warnings) == 1
+    assert "undefined symbol" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +138,7 @@ def test_the_doctor_says_which_kernels_run_and_how_to_get_the_rest(kernels, monk
     assert findings["recurrent mixers"].startswith(path)
     for package, (_, code) in packages.items():
         start = {None: "missing", "": "7.7", MISMATCH: "7.7 is installed but does not import (ImportError: undefined"}
-        assert findings[package].startswith(start[code]) and ("install" in findings[package]) == (code != "")
+        assert findings[package].startswith(start[code])
+        assert ("install" in findings[package]) == (code != "")
     assert findings["flash-attn"].endswith("python -m tokenmill.scripts.install_kernels flash-attn")
     assert findings["faiss-cpu"] == "missing; for retro build: pip install 'tokenmill[retro]'"

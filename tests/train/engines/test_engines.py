@@ -151,6 +151,8 @@ def runs(tmp_path_factory, shard):
         (1, "ddp", None),
     ]:
         add(processes, "muon-moved", engine=engine, **any_micro_batch, checkpoint__pause_at_step=pause)
+    for name in ("again", "and-again"):
+        add(2, name, engine="fsdp2", budget__steps=1)
     add(4, "four")
     add(4, "four-resumed", checkpoint__pause_at_step=4)
     add(4, "four-resumed")
@@ -278,7 +280,13 @@ def test_a_resume_on_the_same_layout_is_exact_with_dropout_in_bf16(runs, engine)
         resumed, unbroken = (
             tensors(checkpoint_at(runs[f"{n}-{engine}"], 10), pattern) for n in ("resumed", "unbroken")
         )
-        assert resumed and all(t.dtype == torch.float32 and t.equal(unbroken[name]) for name, t in resumed.items())
+        assert resumed
+        assert all(t.dtype == torch.float32 and t.equal(unbroken[name]) for name, t in resumed.items())
+
+
+def test_further_runs_in_one_process_start_no_further_threads(runs):
+    before = notes(runs["again"])["threads"]
+    assert notes(runs["and-again"])["threads"] <= before
 
 
 def test_a_resume_on_four_processes_is_exact(runs):
@@ -370,12 +378,14 @@ def test_ranks_with_their_own_copies_and_caches_agree(runs):
 
 def test_a_rank_that_does_not_see_the_output_harms_nothing(runs):
     assert "Rank 1 does not see" in notes(runs["unshared"])["error"]
-    assert checkpoint_at(runs["unshared"], 3).exists() and progress(runs["unshared"])["step"] == 3
+    assert checkpoint_at(runs["unshared"], 3).exists()
+    assert progress(runs["unshared"])["step"] == 3
 
 
 def test_a_bad_batch_on_one_rank_is_met_with_a_save_by_all(runs):
     assert all("token id 99" in notes(runs["bad-id"], rank)["error"] for rank in range(2))
-    assert checkpoint_at(runs["bad-id"], 16).exists() and progress(runs["bad-id"])["status"] == "failed"
+    assert checkpoint_at(runs["bad-id"], 16).exists()
+    assert progress(runs["bad-id"])["status"] == "failed"
 
 
 def test_ranks_that_see_other_data_are_refused(runs):

@@ -90,4 +90,5 @@ def test_scoring_by_onednn_gives_the_same_logits_also_after_a_weight_changes(mon
             torch.testing.assert_close(fast(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
             for model in (fast, plain):
                 model.transformer.h[0].attn.c_attn.weight.mul_(3)
-    assert "packed" in vars(fast.transformer.h[0].attn.c_attn) and "packed" not in vars(fast.lm_head)
+    assert "packed" in vars(fast.transformer.h[0].attn.c_attn)
+    assert "packed" not in vars(fast.lm_head)

@@ -93,7 +93,8 @@ def test_a_layout_follows_one_process(runs, name):
     processes, model, engine, parallel = LAYOUTS[name]
     assert (progress(runs[name])["world_size"], progress(runs[name])["engine"]) == (processes, engine)
     assert parallel.items() <= progress(runs[name])["parallel"].items()
-    assert len(metrics(runs[name], "valid_loss")) == 3 and max(metrics(runs[name], "grad_norm")) > 0.5
+    assert len(metrics(runs[name], "valid_loss")) == 3
+    assert max(metrics(runs[name], "grad_norm")) > 0.5
     assert_follows(runs[name], runs[f"one-{model}"])
     torch.testing.assert_close(
         tensors(runs[name] / "final"), tensors(runs[f"one-{model}"] / "final"), atol=1e-3, rtol=0

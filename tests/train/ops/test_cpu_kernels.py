@@ -63,7 +63,8 @@ def test_attention_and_its_gradients(dtype, length, width, group, window, docume
     hidden = (columns > columns[:, None]) | (columns < first[:, None, :, None])
     expected = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ value.repeat_interleave(group, 1)
     actual.backward(weights), expected.backward(weights.double())
-    assert is_close(actual, expected, dtype) and is_close(joined.grad, exact.grad, dtype)
+    assert is_close(actual, expected, dtype)
+    assert is_close(joined.grad, exact.grad, dtype)
 
 
 def test_no_bit_crosses_a_border_or_comes_from_the_future_and_nan_is_not_hidden(dtype):
@@ -158,7 +159,8 @@ def test_without_a_compiler_a_run_says_so_and_follows_the_same_curve(tmp_path, s
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(library, "_library", library._library.__wrapped__)
     plain = run(toy(tmp_path / "plain", shard, **settings))
-    assert TILED in (fast / "train.log").read_text() and "could not be built" in (plain / "train.log").read_text()
+    assert TILED in (fast / "train.log").read_text()
+    assert "could not be built" in (plain / "train.log").read_text()
     for key in ("loss", "grad_norm"):
         assert metrics(plain, key) == pytest.approx(metrics(fast, key), rel=1e-5)
 
@@ -167,7 +169,8 @@ def test_the_compile_cache_is_private(tmp_path, monkeypatch):
     monkeypatch.delenv(compile_cache.CACHE_VARIABLE, raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     folder = compile_cache.compile_cache()
-    assert folder.parent == tmp_path and folder.stat().st_mode & 0o777 == 0o700
+    assert folder.parent == tmp_path
+    assert folder.stat().st_mode & 0o777 == 0o700
     folder.chmod(0o777)
     with pytest.raises(InputError, match="Others can write"):
         compile_cache.compile_cache()

@@ -102,10 +102,14 @@ def test_a_skipped_step_changes_nothing_and_a_resume_is_exact(tmp_path, shard, m
     for pause in (3, 4, None):
         folder = run(toy(tmp_path / "run", shard, **settings, checkpoint__pause_at_step=pause))
     before, after = (tensors(checkpoint_at(folder, step), "**/*.safetensors") for step in (3, 4))
-    assert before and all(before[name].equal(after[name]) for name in before)
+    assert before
+    assert all(before[name].equal(after[name]) for name in before)
     assert same_weights(folder, unbroken)
 
     second_moments = tensors(checkpoint_at(folder, 3), "state/exp_avg_sq*")
-    assert "lm_head.weight" in second_moments and not any("proj" in name for name in second_moments)
+    assert "lm_head.weight" in second_moments
+    assert not any("proj" in name for name in second_moments)
     held = next(line for line in (folder / "train.log").read_text().splitlines() if "Muon at" in line)
-    assert "self_attn.q_proj x2" in held and "mlp.down_proj x2" in held and "lm_head" not in held
+    assert "self_attn.q_proj x2" in held
+    assert "mlp.down_proj x2" in held
+    assert "lm_head" not in held

@@ -72,7 +72,8 @@ def test_a_deadline_is_met_with_the_rate_decayed(minutes, pace, slowdown, when, 
     found, now = rates(steps, {"name": name, "warmup_steps": 2000}, deadline, duration, start_up=6)
     end = now + deadline.validation_batches * FORWARD_COST * duration(now) + 0.5
     assert 0.9 <= end / (minutes * 60) <= 1
-    assert max(found) > 0.95 and found[-1] == pytest.approx(0.1)
+    assert max(found) > 0.95
+    assert found[-1] == pytest.approx(0.1)
     assert all(a >= b for a, b in itertools.pairwise(found[found.index(max(found)) :]))
 
 
