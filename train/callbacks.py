@@ -48,9 +48,7 @@ REGISTERED: list[tuple[Callback, str | None]] = []
 
 
 def callbacks_for(named_plugins: Sequence[str]) -> list[Callback]:
-    """So that in a process which trains several recipes, each gets only the callbacks of its own
-    plug-ins.
-    """
+    """Only those of these plug-ins, since one process may train several recipes."""
     owners = {None, *(plugins.imported.get(name) for name in named_plugins)}
     return [callback for callback, owner in REGISTERED if owner in owners]
 

@@ -92,7 +92,8 @@ class Loop:
         self.deadline = self._deadline()
         self.last_chosen_step = last_chosen_step(job.recipe, job.order)
         peak_tflops = job.recipe.log.peak_tflops or job.device.peak_tflops
-        self.throughput = Throughput(peak_tflops and peak_tflops * 1e12 * job.runtime.devices)
+        peak_flops = peak_tflops * 1e12 * job.runtime.devices if peak_tflops else None
+        self.throughput = Throughput(peak_flops)
 
         self.upcoming: list[MicroBatch] = []
         self.data_error: str | None = None
@@ -141,9 +142,8 @@ class Loop:
         loss_scale = self.guard.loss_scale
         self.seed_dropout()
 
-        loss = self.engine.forward_backward(
-            [micro._replace(window=window) for micro in micro_batches], loss_scale
-        )
+        windowed = [micro._replace(window=window) for micro in micro_batches]
+        loss = self.engine.forward_backward(windowed, loss_scale)
         grad_norm = self.engine.grad_norm().to(loss.device) / loss_scale
         metrics: Metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
         if self.every(self.recipe.log.every_steps):
@@ -162,10 +162,10 @@ class Loop:
         return metrics | {"applied": is_valid}
 
     def take_step(self, batches: Iterator[list[MicroBatch]]) -> StepResult:
-        """A GPU works through the step while the host fetches the next batch and looks for a
-        request to pause.
+        """Take one step, waiting for the device only once, at its end.
 
-        Only then does the host wait, once, for all that it needs to know.
+        A GPU works through the step while the host fetches the next batch and looks for a request
+        to pause.
         """
         started = time.perf_counter()
         micro_batches = self.upcoming
@@ -193,7 +193,7 @@ class Loop:
     # The parts of a step.
 
     def fetch(self, batches: Iterator[list[MicroBatch]]) -> float:
-        """Gives the seconds taken.
+        """Fetch the next step's micro-batches, and return the seconds taken.
 
         A bad batch is noted before its step begins, so that all ranks can still save.
         """
@@ -215,14 +215,11 @@ class Loop:
             raise InputError(self.data_error)
 
     def seed_dropout(self) -> None:
-        """Dropout is a function of seed, step and rank, so a checkpoint needs no
-        generator state.
-        """
+        """Seed from the step and the rank, so that a checkpoint needs no generator state."""
         # Tensor-parallel neighbours hold the same hidden states, and must drop the same.
         rank = self.world.rank // self.recipe.parallel.tensor
         seed = hash((self.recipe.seed, self.state.step, rank)) % 2**63
-        # torch.manual_seed would also format a traceback for each kind of device that is not in
-        # use.
+        # torch.manual_seed would also format a traceback for each unused kind of device.
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -272,7 +269,7 @@ class Loop:
         return metrics | self.guard.metrics()
 
     def with_callbacks(self, method: str, metrics: Metrics) -> Metrics:
-        """They add to the metrics, but change none: the other ranks would not know of it."""
+        """Callbacks may add metrics but change none: the other ranks would not know of it."""
         event = Event(self.launch.folder.path, self.state.step, self.state.tokens, dict(metrics))
         added = notify(self.launch.callbacks, method, event)
         return metrics | {name: value for name, value in added.items() if name not in metrics}
@@ -280,7 +277,7 @@ class Loop:
     def fit_schedule(self) -> bool:
         """Move the schedule on, towards the end that the budget or the deadline now sets.
 
-        True at that end.
+        Returns whether the run has reached that end.
         """
         state = self.state
         order = self.job.order
@@ -289,8 +286,8 @@ class Loop:
         self.schedule.advance(state.step, last_step)
         if order.segment_of(last_step).stage < order.segments[-1].stage:
             log.warning(
-                "At this pace budget.minutes ends the run before its last stage. Raise it, or "
-                "shorten a stage."
+                "At this pace budget.minutes ends the run before its last stage. "
+                "Raise it, or shorten a stage."
             )
         ends_at_deadline = state.step == last_step < order.steps
         state.ended_at_minutes = self.recipe.budget.minutes if ends_at_deadline else None
@@ -308,9 +305,7 @@ class Loop:
 
     @property
     def may_save_at_will(self) -> bool:
-        """After a skipped step the weights may have diverged, and must not push good checkpoints
-        out.
-        """
+        """Not after a skipped step: diverged weights must not push good checkpoints out."""
         return not self.guard.has_skipped(self.state.step) and not self.deadline.is_near
 
     def every(self, steps: int | None) -> bool:
@@ -337,12 +332,8 @@ class Loop:
         return is_an_end or is_notable or self.every(self.recipe.log.every_steps)
 
     def checkpoint_is_due(self, result: StepResult) -> bool:
-        if (
-            result.is_last
-            or result.pause_reason
-            or self.is_at_boundary
-            or self.evaluation_is_due(result)
-        ):
+        is_an_end = result.is_last or result.pause_reason or self.is_at_boundary
+        if is_an_end or self.evaluation_is_due(result):
             return True
         settings = self.recipe.checkpoint
         intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
@@ -354,7 +345,7 @@ class Loop:
         ends_in_nan = result.is_last and not math.isfinite(result.metrics.get("valid_loss", 0))
         return self.guard.has_given_up or ends_in_nan
 
-    # Doing it.
+    # Validating, recording, saving and evaluating.
 
     def _deadline(self) -> Deadline:
         job = self.job
@@ -371,9 +362,9 @@ class Loop:
     def compile_validation_early(self) -> None:
         """A deadline has no time for that at its end."""
         if self.recipe.budget.minutes and self.validator.is_compiled:
-            self.validator.validate(
-                len(self.job.stages) - 1, tokens=1, window=self.schedule.window(self.state.step + 1)
-            )
+            last_stage = len(self.job.stages) - 1
+            window = self.schedule.window(self.state.step + 1)
+            self.validator.validate(last_stage, tokens=1, window=window)
 
     def validate(self, result: StepResult) -> None:
         try:
@@ -405,9 +396,8 @@ class Loop:
         self.launch.recorder.record(record, self.deadline.last_step)
         if self.world.is_main:
             with forgiving("progress.json"):
-                self.launch.folder.write_progress(
-                    self.job.description.progress(state, Status.RUNNING)
-                )
+                progress = self.job.description.progress(state, Status.RUNNING)
+                self.launch.folder.write_progress(progress)
 
     def save(self, status: Status) -> None:
         self.saver.save(self.state, status)
@@ -415,7 +405,7 @@ class Loop:
         self.saved_at = self.state.seconds
 
     def evaluate(self) -> None:
-        """The checkpoint that was just saved."""
+        """Evaluate the checkpoint that was just saved."""
         save_failed = self.saver.wait()
         if save_failed:
             return

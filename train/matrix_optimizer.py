@@ -17,9 +17,7 @@ from tokenmill.train.distributed.world import World
 
 @dataclass(frozen=True)
 class Piece:
-    """The elements of a flattened matrix that this rank updates, and where they begin in a tensor
-    of the optimizer.
-    """
+    """The elements of a flattened matrix that this rank updates, and their offset in `master`."""
 
     elements: range
     master: Tensor
@@ -158,12 +156,8 @@ class MatrixOptimizer(MatrixHook):
             gradient.div_(factors.grad_scale).masked_fill_(factors.discard, 0)
         directions = self.directions(gradients, dict(self.moments), momentum, factors.applies)
         for name, weight in self.weights.items():
-            descend(
-                [weight],
-                [directions[name].to(weight.device)],
-                factors.lr * self.scales[name],
-                factors.decay,
-            )
+            lr = factors.lr * self.scales[name]
+            descend([weight], [directions[name].to(weight.device)], lr, factors.decay)
 
 
 def descend(

@@ -44,9 +44,7 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Spares the garbage collector the libraries' million objects, as they are imported and from
-    then on.
-    """
+    """Keep the garbage collector off the libraries' million objects, during import and after."""
     was_enabled = gc.isenabled()
     is_first_import = "torch" not in sys.modules
     gc.disable()
@@ -60,9 +58,7 @@ def _without_collections() -> Iterator[None]:
 
 
 def check(arguments: Sequence[str]) -> None:
-    """Raise what can be seen at once, before a launcher is started that would rewrite the exit
-    status.
-    """
+    """Raise the obvious errors now, before a launcher can rewrite the exit status."""
     RunFolder.of(load_recipe(arguments[0], arguments[1:]))
 
 
@@ -78,9 +74,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    # Run as a script, this folder comes first on the path, where its files could stand in for other
-    # packages.
-    sys.path[:] = [
-        entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
-    ]
+    # A script's folder comes first on the path, where its files could shadow other packages.
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     main(sys.argv[1:])

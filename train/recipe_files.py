@@ -104,9 +104,7 @@ def _where_it_lies(path: Path, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _moved(value: Any, old_run: str, run: Path) -> Any:
-    """With its paths into the run's folder, such as that of data which lies there,
-    brought along.
-    """
+    """The value with its paths into the old run's folder pointing into the new one."""
     if isinstance(value, dict):
         return {key: _moved(item, old_run, run) for key, item in value.items()}
     if isinstance(value, list):

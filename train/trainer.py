@@ -1,5 +1,4 @@
-"""The one owner of a launch: it checks, builds an engine, runs the loop, and writes final/ or says
-how to go on.
+"""The owner of a launch: it checks, builds an engine, runs the loop and writes final/.
 
 A stage with another optimizer or other frozen tensors gets a new engine, filled from the checkpoint
 at its boundary. So crossing a boundary and resuming at one are the same code.
@@ -80,8 +79,8 @@ class Trainer:
 
         device = hardware.find_device()
         log.info(
-            f"tokenmill {__version__}, torch {torch.__version__}, transformers "
-            f"{transformers.__version__}, on {device}"
+            f"tokenmill {__version__}, torch {torch.__version__}, "
+            f"transformers {transformers.__version__}, on {device}"
         )
         hardware.check_requirements(recipe.requires, device)
         check_trackers(recipe.log.trackers)
@@ -105,9 +104,8 @@ class Trainer:
             for line in describe_job(self.job, self.state):
                 log.info(line)
 
-            heartbeat = Heartbeat(
-                self.world, stall_seconds=self.recipe.guard.timeout_minutes * 60 / 2
-            )
+            stall_seconds = self.recipe.guard.timeout_minutes * 60 / 2
+            heartbeat = Heartbeat(self.world, stall_seconds=stall_seconds)
             stack.enter_context(closing(heartbeat))
             try:
                 stack.enter_context(kernel_settings(self.job.runtime))
@@ -142,8 +140,8 @@ class Trainer:
         self.recipe = self.job.recipe
         if own is None and self.folder.final.exists():
             raise InputError(
-                f"{self.folder.path} has a final model but no checkpoint. Choose a new output, "
-                "with init_from."
+                f"{self.folder.path} has a final model but no checkpoint. "
+                "Choose a new output, with init_from."
             )
         self.require_same_data()
 
@@ -152,15 +150,15 @@ class Trainer:
         self.state.seconds = max(self.state.seconds, progress.get("seconds", 0.0))
 
     def require_same_data(self) -> None:
-        """Ranks may read copies of it."""
+        """Ranks may read their own copies of the data, which must agree."""
         order = self.job.order
         digests = {key: source.content.digest for key, source in order.seen.items()}
         views = self.world.gather((order.request, digests))
         for rank, view in enumerate(views):
             if view != views[0]:
                 raise InputError(
-                    f"Rank {rank} sees other data or another recipe than rank 0. Copy them to its "
-                    "node again."
+                    f"Rank {rank} sees other data or another recipe than rank 0. "
+                    "Copy them to its node again."
                 )
 
     def status_if_idle(self) -> Status | None:
@@ -175,8 +173,8 @@ class Trainer:
             return Status.FINISHED
         if self.state.step >= last_chosen_step(self.recipe, self.job.order):
             log.info(
-                f"Stage {self.recipe.only_stage} is done. Choose the next with only_stage, or all "
-                "with only_stage=null."
+                f"Stage {self.recipe.only_stage} is done. "
+                "Choose the next with only_stage, or all with only_stage=null."
             )
             return Status.PAUSED
         return None
@@ -192,14 +190,12 @@ class Trainer:
             readers[WEIGHT] = origin.tensors(WEIGHT).read
             if self.state.step not in boundaries(job.recipe, job.order, restarts_optimizer):
                 with_moments = set(origin.tensors(MOMENTS[0]).files)
-                readers |= {
-                    kind: _only(with_moments, origin.tensors(kind).read) for kind in MOMENTS
-                }
+                for kind in MOMENTS:
+                    readers[kind] = _only(with_moments, origin.tensors(kind).read)
 
         updates = self.state.begin_training(job.model.trained_names(stage.freeze), with_moments)
-        engine = engine_for(job.runtime)(
-            job.model, job.runtime, stage.optimizer, self.world, updates
-        )
+        engine_class = engine_for(job.runtime)
+        engine = engine_class(job.model, job.runtime, stage.optimizer, self.world, updates)
         engine.load(readers)
         return engine
 
@@ -210,18 +206,13 @@ class Trainer:
         self.messages.file = self.folder.path / LOG
         self.messages.share(self.world.gather)
 
-        trackers = [
-            start_tracker(name, self.recipe, self.state)
-            for name in self.recipe.log.trackers
-            if is_main
-        ]
-        recorder = stack.enter_context(
-            closing(Recorder(self.folder.path, self.state.step, is_main, trackers))
-        )
+        tracker_names = self.recipe.log.trackers if is_main else []
+        trackers = [start_tracker(name, self.recipe, self.state) for name in tracker_names]
+        recorder = Recorder(self.folder.path, self.state.step, is_main, trackers)
+        stack.enter_context(closing(recorder))
         if self.mirror and is_main:
-            self.uploader = stack.enter_context(
-                closing(Uploader(self.mirror, self.state.run_id, self.retention))
-            )
+            self.uploader = Uploader(self.mirror, self.state.run_id, self.retention)
+            stack.enter_context(closing(self.uploader))
         self.launch = Launch(
             folder=self.folder,
             recorder=recorder,
@@ -238,8 +229,8 @@ class Trainer:
         reached = (folder.progress() or {}).get("step")
         if reached and job.origin is None:
             log.warning(
-                f"The last launch reached step {reached} but left no valid checkpoint; starting "
-                "afresh."
+                f"The last launch reached step {reached} but left no valid checkpoint; "
+                "starting afresh."
             )
         folder.clear_leftovers()  # first, since on a full disk that may make room
         folder.write_progress(job.description.progress(self.state, Status.RUNNING))
@@ -294,8 +285,7 @@ class Trainer:
             self.after_save,
         )
         loop = Loop(self.job, self.state, self.engine, saver, self.launch)
-        # Spares each later collection the libraries' million objects, a pause that ranks would wait
-        # out.
+        # Later collections skip the libraries' million objects, a pause that all ranks would share.
         gc.freeze()
         try:
             with progress_bar("Training", stdout, show=self.world.is_main) as update:
@@ -307,10 +297,10 @@ class Trainer:
         if outcome is Outcome.DIVERGED:
             raise RunFailed(self.advice_after_divergence())
         if save_problem:
-            way_on = "Fix that, then run the same command."
+            advice = "Fix that, then run the same command."
             if outcome is Outcome.FINISHED and self.rescue_final():
-                way_on = f"The model is whole in {self.folder.final}."
-            raise RunFailed(f"The last checkpoint was not saved: {save_problem}. {way_on}")
+                advice = f"The model is whole in {self.folder.final}."
+            raise RunFailed(f"The last checkpoint was not saved: {save_problem}. {advice}")
         return outcome
 
     def after_save(self, state: RunState, checkpoint: Path) -> None:
@@ -328,7 +318,7 @@ class Trainer:
     # The end.
 
     def release(self) -> None:
-        """On the main rank."""
+        """Write final/ and evaluate it. Runs on the main rank only."""
         self.write_final(self.last_checkpoint.tensors(WEIGHT).read)
         if self.recipe.evaluation:  # after final/ is whole, so that it only adds to the card
             scores = evaluations.evaluate(
@@ -355,14 +345,11 @@ class Trainer:
             self.uploader.send(self.folder.final)
 
     def training_record(self) -> Training:
-        return self.job.description.training(
-            self.state, self.launch.recorder.latest.get("valid_loss")
-        )
+        valid_loss = self.launch.recorder.latest.get("valid_loss")
+        return self.job.description.training(self.state, valid_loss)
 
     def rescue_final(self) -> bool:
-        """final/ is a fraction of a checkpoint, so it may fit on a disk that had no
-        room for that.
-        """
+        """Write final/ from the engine: it may fit on a disk with no room for a checkpoint."""
         weights = {}
         for name in self.engine.shapes:
             tensor = self.engine.read(name, WEIGHT)
@@ -378,18 +365,18 @@ class Trainer:
         step = self.state.step
         if status is Status.FINISHED:
             log.info(
-                f"Finished {step:,} steps in {duration(self.state.seconds)}. The model: "
-                f"{self.folder.final}"
+                f"Finished {step:,} steps in {duration(self.state.seconds)}. "
+                f"The model: {self.folder.final}"
             )
         elif step == last_chosen_step(self.recipe, self.job.order):
             log.info(
-                f"Stage {self.recipe.only_stage} ended at step {step}. The later ones will write "
-                f"{self.folder.final}"
+                f"Stage {self.recipe.only_stage} ended at step {step}. "
+                f"The later ones will write {self.folder.final}"
             )
         else:
             log.info(
-                f"Paused at step {step}. The same command goes on from there, and will write "
-                f"{self.folder.final}"
+                f"Paused at step {step}. "
+                f"The same command goes on from there, and will write {self.folder.final}"
             )
 
     def fail(self, error: BaseException, heartbeat: Heartbeat) -> None:
@@ -397,31 +384,31 @@ class Trainer:
         explanation = _explain(error, heartbeat)
         if self.has_opened_folder:
             progress = self.job.description.progress(self.state, Status.FAILED)
-            self.folder.write_failure(
-                progress, explanation or str(error) or repr(error), self.world.rank
-            )
+            message = explanation or str(error) or repr(error)
+            self.folder.write_failure(progress, message, self.world.rank)
         if explanation:
             raise RunFailed(explanation) from error
 
     def advice_after_divergence(self) -> str:
         saved = checkpoints_of(self.folder.path)
         good = Checkpoint(saved[max(saved)]) if saved else self.job.origin
-        kept = (
-            f"The last good checkpoint is {good.path}." if good else "There is no checkpoint yet."
-        )
+        kept = "There is no checkpoint yet."
+        if good:
+            kept = f"The last good checkpoint is {good.path}."
         skips = self.state.guard.recent_skips
         if not skips:
             return (
-                f"The model has diverged: its validation loss is not finite. {kept} Lower "
-                "optimizer.lr."
+                "The model has diverged: its validation loss is not finite. "
+                f"{kept} Lower optimizer.lr."
             )
         first_retaken = good.state().step + 1 if good else 1
         first = max(skips[0], first_retaken)
         batches = self.recipe.data.skip_batches.get(first, 0) + self.state.step - first + 1
         return (
-            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. {kept} If "
-            "the model has diverged, lower optimizer.lr. If the data is at fault (`tokenmill "
-            f"data inspect RUN --step {first}` shows it), go on past those batches with:\n"
+            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. "
+            f"{kept} If the model has diverged, lower optimizer.lr. "
+            f"If the data is at fault (`tokenmill data inspect RUN --step {first}` shows it), "
+            "go on past those batches with:\n"
             f"  tokenmill train {shlex.quote(str(self.folder.path / RECIPE))} "
             f"data.skip_batches.{first}={batches}"
         )
@@ -432,9 +419,8 @@ def _only(names: set[str], read: Reader) -> OptionalReader:
 
 
 def _explain(error: BaseException, heartbeat: Heartbeat) -> str | None:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
-        error
-    ):
+    is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if is_out_of_memory or "DefaultCPUAllocator" in str(error):
         return f"Out of memory. {MEMORY_FIXES}"
     is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
     if is_from_gloo or isinstance(error, torch.distributed.DistError):

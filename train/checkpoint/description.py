@@ -1,6 +1,4 @@
-"""What a run writes about itself: its progress, the facts for its model card, and the files around
-its tensors.
-"""
+"""What a run writes about itself: progress, model card facts, and the files around its tensors."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -65,14 +63,13 @@ class RunDescription:
         if recipe.init_from:
             facts["Started from"] = Path(recipe.init_from).name
         if valid_loss is not None:
-            facts["Validation loss"] = f"{valid_loss:.4f}" + (
-                ", with retrieval" if recipe.retrieval else ""
-            )
+            suffix = ", with retrieval" if recipe.retrieval else ""
+            facts["Validation loss"] = f"{valid_loss:.4f}{suffix}"
         if recipe.retrieval:
             facts["Retrieval"] = (
                 f"{recipe.retrieval.neighbors} neighbours for each "
-                f"{recipe.retrieval.chunk_length} tokens. The store is not included, and without "
-                "it this is a plain model with a higher loss"
+                f"{recipe.retrieval.chunk_length} tokens. "
+                "The store is not included, and without it this is a plain model with a higher loss"
             )
         tokens_by_name = Counter[str]()
         for key, tokens in self.order.tokens_by_source(state.step).items():
@@ -84,9 +81,8 @@ class RunDescription:
         for segment in self.order.up_to(step).segments:
             # A branch may have fewer stages.
             stage = min(segment.stage, len(self.flops_per_token) - 1)
-            total += (
-                segment.steps * segment.batch_size * segment.seq_len * self.flops_per_token[stage]
-            )
+            tokens = segment.steps * segment.batch_size * segment.seq_len
+            total += tokens * self.flops_per_token[stage]
         return total
 
     def write_around_tensors(self, checkpoint: Path, state: RunState, status: Status) -> None:

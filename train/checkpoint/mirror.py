@@ -1,6 +1,4 @@
-"""A second copy of a run's checkpoints, in a folder or at an fsspec URL, for when the machine takes
-its disk along.
-"""
+"""A second copy of a run's checkpoints, in a folder or at an fsspec URL, in case a disk is lost."""
 
 import json
 import logging
@@ -83,9 +81,8 @@ class Mirror:
         if self.owner() != run_id:
             self._require_own(run_id)
             self.files.makedirs(self.root, exist_ok=True)
-            self.files.pipe_file(
-                f"{self.root}/{OWNER}", json.dumps({"version": VERSION, "run_id": run_id}).encode()
-            )
+            owner = json.dumps({"version": VERSION, "run_id": run_id})
+            self.files.pipe_file(f"{self.root}/{OWNER}", owner.encode())
 
     def _require_own(self, run_id: str | None) -> None:
         """It must be vacant, or a mirror with no other run's checkpoints.
@@ -94,13 +91,11 @@ class Mirror:
         """
         owner = self.owner()
         if owner is None:
-            if any(
-                not name.startswith(".") and name != "lost+found"
-                for name in self._names_in(self.root)
-            ):
+            names = self._names_in(self.root)
+            if any(not name.startswith(".") and name != "lost+found" for name in names):
                 raise InputError(
-                    f"{self.url} already holds something else. Choose a new or empty "
-                    "checkpoint.mirror."
+                    f"{self.url} already holds something else. "
+                    "Choose a new or empty checkpoint.mirror."
                 )
         elif run_id and owner != run_id and self.steps():
             raise InputError(f"{self.url} is the mirror of another run. {ONE_EACH}")
@@ -126,9 +121,7 @@ class Mirror:
     # Fetching.
 
     def fetch_newer(self, local: Checkpoint | None, below: float) -> int | None:
-        """Bring the newest checkpoint between `local` and a step into the run's folder, and return
-        its step.
-        """
+        """Fetch the newest checkpoint after `local` and before step `below`; return its step."""
         local_step = 0
         run_id = None
         if local:
@@ -149,8 +142,8 @@ class Mirror:
                     f"{self.url} cannot be read ({error!r}). Fix it, or set checkpoint.mirror=null."
                 ) from error
             log.warning(
-                f"The mirror {self.url} cannot be read ({error!r}); going on from the local "
-                "checkpoint."
+                f"The mirror {self.url} cannot be read ({error!r}); "
+                "going on from the local checkpoint."
             )
             return None
 
@@ -162,9 +155,8 @@ class Mirror:
         files = self.files.find(source)
 
         # The small files first, since they say whose checkpoint it is.
-        self._download(
-            [file for file in files if not file.endswith(".safetensors")], source, partial
-        )
+        small_files = [file for file in files if not file.endswith(".safetensors")]
+        self._download(small_files, source, partial)
         other_run = self._why_another_run(Checkpoint(partial))
         if other_run:
             shutil.rmtree(partial)
@@ -201,9 +193,8 @@ class Mirror:
             self.files.put_file(str(folder / name), target)
 
     def delete(self, step: int) -> None:
-        ownership.clear(
-            self.files, f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}", incoming={}
-        )
+        place = f"{self.root}/{CHECKPOINTS}/{checkpoint_name(step)}"
+        ownership.clear(self.files, place, incoming={})
 
     def _place_of(self, folder: Path) -> str:
         return f"{self.root}/{folder.relative_to(self.run)}"
@@ -243,8 +234,8 @@ class Uploader:
                 mirror.delete(step)
         except Exception as error:
             log.warning(
-                f"{folder.name} was not copied to the mirror {mirror.url}: {error!r}. The run "
-                "goes on."
+                f"{folder.name} was not copied to the mirror {mirror.url}: {error!r}. "
+                "The run goes on."
             )
         finally:
             self.sending = None

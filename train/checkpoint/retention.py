@@ -35,6 +35,5 @@ class Retention:
             (multiple for last_step, multiple in self.kept_by_launch if step <= last_step), 0
         )
         multiples = filter(None, (when_saved, kept_multiple(self.settings)))
-        return step in self.boundaries or any(
-            step // multiple > earlier // multiple for multiple in multiples
-        )
+        passes_a_multiple = any(step // multiple > earlier // multiple for multiple in multiples)
+        return step in self.boundaries or passes_a_multiple

@@ -60,9 +60,7 @@ class RunFolder:
         write_json(self.path / PROGRESS, {"version": PROGRESS_VERSION, **progress})
 
     def write_failure(self, progress: dict[str, Any], error: str, rank: int) -> None:
-        """Any rank may: on GPUs, the main one can be killed while it waits for the one
-        that failed.
-        """
+        """Any rank may: on GPUs, the main one can be killed while it waits for the failed one."""
         error = inert(without_secrets(error))
         with suppress(OSError, InputError):
             if self.status() != Status.FAILED:  # the first to fail knows the cause
@@ -95,8 +93,8 @@ class RunFolder:
         if self.progress() is not None or has_checkpoints:
             if (self.path / "config.json").exists():
                 raise InputError(
-                    f"{self.path} is a checkpoint. Set `output` to its run, or branch off with "
-                    "resume_from."
+                    f"{self.path} is a checkpoint. "
+                    "Set `output` to its run, or branch off with resume_from."
                 )
             return
         # A job's logs come first too, and its script may have made empty folders.
@@ -108,10 +106,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         self.check_usable()
         is_new = not self.path.exists()
-        with locked(
-            self.path,
-            f"Another trainer is running in {self.path}. Stop it, or choose another output.",
-        ):
+        refusal = f"Another trainer is running in {self.path}. Stop it, or choose another output."
+        with locked(self.path, refusal):
             try:
                 yield
             finally:
@@ -140,8 +136,8 @@ class RunFolder:
             elif path.suffix in (".partial", ".fetching"):
                 if path.suffix == ".partial":
                     log.warning(
-                        f"The last launch ended while saving {path.stem[1:]}; that part is "
-                        "discarded."
+                        f"The last launch ended while saving {path.stem[1:]}; "
+                        "that part is discarded."
                     )
                 shutil.rmtree(path)
         (self.path / STOP).unlink(missing_ok=True)

@@ -79,9 +79,7 @@ class Saver:
         return self.pending.result() if self.pending else None
 
     def _copy_own_files(self) -> dict[str, dict[str, Tensor]]:
-        """Tensors are gathered one at a time and the files are dealt out, so no rank of several
-        holds the whole.
-        """
+        """Gather one tensor at a time and deal the files out, so that no rank holds them all."""
         own: dict[str, dict[str, Tensor]] = {}
         every_file = [
             (kind, file, names)
@@ -113,8 +111,8 @@ class Saver:
             if problem:
                 shutil.rmtree(partial, ignore_errors=True)
                 log.warning(
-                    f"Step {snapshot.state.step} was not saved: {problem}. The earlier "
-                    "checkpoints are untouched."
+                    f"Step {snapshot.state.step} was not saved: {problem}. "
+                    "The earlier checkpoints are untouched."
                 )
             else:
                 self._follow_up(path, snapshot, time.perf_counter() - started)
@@ -161,9 +159,7 @@ class Saver:
 
 
 def _attempt(work: Callable[[], None]) -> str | None:
-    """A failure on one rank must reach the others, which are waiting for it, and must not cost the
-    run.
-    """
+    """Return a failure as text: it must reach the waiting ranks, and must not cost the run."""
     try:
         work()
     except Exception as error:

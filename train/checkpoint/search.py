@@ -41,12 +41,11 @@ def _newest_valid(run: Path, world: World) -> Checkpoint | None:
 
 
 def _set_aside(path: Path, damage: str) -> None:
-    aside = path.rename(
-        ownership.free_name(str(path.with_name(f"damaged-{path.name}")), os.path.exists)
-    )
+    wanted = path.with_name(f"damaged-{path.name}")
+    aside = path.rename(ownership.free_name(str(wanted), os.path.exists))
     log.warning(
-        f"{path} is damaged: {damage}. It is set aside as {aside.name}, and the run goes back "
-        "before it."
+        f"{path} is damaged: {damage}. "
+        f"It is set aside as {aside.name}, and the run goes back before it."
     )
 
 

@@ -60,9 +60,8 @@ class RunState:
         del values["version"]
 
         def take(part: Any) -> Any:
-            return part(
-                **{each.name: values.pop(each.name) for each in fields(part) if each.name in values}
-            )
+            names = [each.name for each in fields(part) if each.name in values]
+            return part(**{name: values.pop(name) for name in names})
 
         schedule = take(ScheduleState)
         guard = take(GuardState)

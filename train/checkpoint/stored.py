@@ -1,5 +1,4 @@
-"""A checkpoint on disk: a model folder, with the training state under state/ and a checksum for
-every file.
+"""A checkpoint on disk: a model folder, the training state under state/, and checksums.
 
 Nothing in it tells which engine or how many processes wrote it, apart from the number of files.
 """
@@ -56,9 +55,7 @@ class Checkpoint:
         return RunState.load(self.path / STATE)
 
     def has_original_elsewhere(self, run: Path) -> bool:
-        """Whether the run that saved it still stands in another folder, so that `run` is a copy of
-        that.
-        """
+        """Whether `run` is a copy: the run that saved this still stands in another folder."""
         original = Path(str(self.recipe.output))
         if original.resolve() == run.resolve():
             return False
@@ -77,8 +74,7 @@ class Checkpoint:
         return next(filter(None, world.gather(own)), None)
 
     def _damage(self, share: slice) -> str | None:
-        # Any other failure to read is the disk's, and may pass: it must not cost a valid
-        # checkpoint.
+        # Any other read error is the disk's, and may pass: it must not cost a valid checkpoint.
         try:
             digests = json.loads((self.path / CHECKSUMS).read_bytes())
             int(digests["version"])

@@ -1,3 +1,1 @@
-"""A recipe as typed values, the rules between its keys, and the settings that its `auto`s settle
-into.
-"""
+"""A recipe as typed values, the rules between its keys, and what its `auto`s settle into."""

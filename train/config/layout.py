@@ -64,8 +64,8 @@ def check_layout(recipe: Recipe, model: LayoutLimits | None, processes: int) -> 
     per_replica = parallel.tensor * parallel.pipeline
     if processes % per_replica:
         raise InputError(
-            f"parallel.tensor x parallel.pipeline is {per_replica}. Use a multiple of that many "
-            "processes."
+            f"parallel.tensor x parallel.pipeline is {per_replica}. "
+            "Use a multiple of that many processes."
         )
     for stage in recipe.all_stages:
         stage.batch.per_process(parallel.replicas(processes))
@@ -135,9 +135,9 @@ def _batch_problem(recipe: Recipe, model: LayoutLimits, processes: int) -> str |
                 )
             if not pipeline.takes(count):
                 return (
-                    f"A batch of {size} gives each pipeline {count} micro-batches, but its "
-                    f"{pipeline.stages} stages need at least {pipeline.stages}, and when "
-                    "interleaved a multiple of it (lower batch.micro for more)"
+                    f"A batch of {size} gives each pipeline {count} micro-batches, "
+                    f"but its {pipeline.stages} stages need at least {pipeline.stages}, "
+                    "and when interleaved a multiple of it (lower batch.micro for more)"
                 )
     return None
 

@@ -32,9 +32,7 @@ class PipelineLayout:
 
     @property
     def layers_under_way(self) -> int:
-        """On the first stage, the most forward passes of a layer that wait for their
-        backward pass.
-        """
+        """On the first stage, the most layer forward passes that await their backward pass."""
         if self.parts_per_stage == 1:
             return self.layers_per_part * self.stages
         warm_up = (self.parts_per_stage - 1) * self.stages + 2 * (self.stages - 1)
@@ -56,17 +54,13 @@ class PipelineLayout:
         return self.parts_per_stage == 1 or micro_batches % (micro_batches // self.stages) == 0
 
     def buffer_bytes(self, hidden_bytes: int) -> int:
-        """What a stage receives for one micro-batch: a hidden state and a gradient for each of its
-        parts.
-        """
+        """What a stage receives for one micro-batch: a hidden state and a gradient per part."""
         if self.stages == 1:
             return 0
         return 2 * self.parts_per_stage * hidden_bytes
 
     def round_size(self, micro_batches: int, hidden_bytes: int) -> int:
-        """A schedule holds a buffer for each micro-batch, so a long step is run in rounds that
-        still fill it.
-        """
+        """A schedule buffers each micro-batch, so a long step runs in rounds that still fill it."""
         if self.stages == 1:
             return micro_batches
         sizes = [size for size in divisors(micro_batches) if self.takes(size)]

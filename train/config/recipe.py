@@ -101,7 +101,8 @@ class DataConfig:
             )
         if self.split is not None and not self.shares[0]:
             raise InputError(
-                f'data.split is {self.split!r}. Give shares of train, valid and test, as in "98,2,0".'
+                f"data.split is {self.split!r}. "
+                'Give shares of train, valid and test, as in "98,2,0".'
             )
 
     @property
@@ -131,13 +132,14 @@ class BatchConfig:
     ramp: RampConfig | None = None  #: Grow the batch to `batch.global`.
 
     def __post_init__(self) -> None:
-        if self.ramp and (
-            self.ramp.start >= self.global_ or (self.global_ - self.ramp.start) % self.ramp.step
-        ):
+        if self.ramp is None:
+            return
+        growth = self.global_ - self.ramp.start
+        if growth <= 0 or growth % self.ramp.step:
             raise InputError(
                 f"batch.ramp must reach batch.global ({self.global_}) from below, but starts at "
-                f"{self.ramp.start} and grows by {self.ramp.step}. Change its start or increment, "
-                "or set batch.ramp=null."
+                f"{self.ramp.start} and grows by {self.ramp.step}. "
+                "Change its start or increment, or set batch.ramp=null."
             )
 
     def per_process(self, processes: int) -> int:
@@ -152,8 +154,8 @@ class BatchConfig:
             other_fix = ", or batch.micro=auto" if size % processes == 0 else ""
             raise InputError(
                 f"batch.{key} ({size}) does not divide into batch.micro ({self.micro}) on "
-                f"{counted(processes, 'process')}. Set "
-                f"batch.{key}={math.ceil(size / unit) * unit}{other_fix}."
+                f"{counted(processes, 'process')}. "
+                f"Set batch.{key}={math.ceil(size / unit) * unit}{other_fix}."
             )
         return math.gcd(*sizes.values()) // processes
 
@@ -287,8 +289,8 @@ class RetrievalConfig:
         if self.neighbors > self.stored_neighbors:
             raise InputError(
                 f"retrieval.neighbors ({self.neighbors}) is more than the store keeps "
-                f"({self.stored_neighbors}). Lower it, or raise retrieval.stored_neighbors and "
-                "build a new store."
+                f"({self.stored_neighbors}). "
+                "Lower it, or raise retrieval.stored_neighbors and build a new store."
             )
 
 
@@ -345,8 +347,8 @@ class EvaluationConfig(Request):
         super().__post_init__()
         if not self.all_tasks:
             raise InputError(
-                "evaluation names nothing to score. Set its tasks, suite or text, or set it to "
-                "null."
+                "evaluation names nothing to score. "
+                "Set its tasks, suite or text, or set it to null."
             )
 
 

@@ -20,8 +20,8 @@ FROM_A_PLUGIN = "If a plug-in adds it, name that in `plugins`."
 def check_rules(recipe: Recipe) -> None:
     if recipe.stages and (recipe.budget.steps or recipe.budget.tokens):
         raise InputError(
-            "With stages, steps and tokens are set in each stage's budget. Keep only "
-            "budget.minutes."
+            "With stages, steps and tokens are set in each stage's budget. "
+            "Keep only budget.minutes."
         )
     for number, stage in enumerate(recipe.all_stages):
         where = f"stages.{number}." if recipe.stages else ""
@@ -36,8 +36,8 @@ def check_rules(recipe: Recipe) -> None:
     for number, (before, after) in enumerate(pairwise(recipe.all_stages), 1):
         if after.fresh_optimizer is False and after.optimizer.name != before.optimizer.name:
             raise InputError(
-                f"stages.{number} has another optimizer, so no state fits. Set fresh_optimizer: "
-                "true."
+                f"stages.{number} has another optimizer, so no state fits. "
+                "Set fresh_optimizer: true."
             )
         if after.fresh_schedule is False and after.schedule != before.schedule:
             raise InputError(
@@ -60,8 +60,8 @@ def _check_extent(recipe: Recipe, stage: Stage, where: str, is_last: bool) -> No
     step_tokens = stage.batch.global_ * stage.data.seq_len
     if stage.budget.tokens and stage.budget.tokens < step_tokens:
         raise InputError(
-            f"{where}budget.tokens is less than one step of {step_tokens:,}. Raise it, or lower "
-            "the batch."
+            f"{where}budget.tokens is less than one step of {step_tokens:,}. "
+            "Raise it, or lower the batch."
         )
     if recipe.longest_seq_len % stage.data.seq_len:
         raise InputError(

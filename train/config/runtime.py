@@ -1,6 +1,4 @@
-"""How a run is carried out, once every `auto` of its recipe is settled. setup/settle.py decides the
-values.
-"""
+"""How a run is carried out, once setup/settle.py has settled every `auto` of its recipe."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,4 @@
-"""The other ways in which a recipe may write a value, each turned into the one that its field
-takes.
-"""
+"""The other ways to write a recipe's value, each turned into the one that its field takes."""
 
 import functools
 import os
@@ -37,9 +35,7 @@ def _model_fields(given: Any) -> dict[str, Any]:
 
 
 def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
-    """Transformers 4's fields, which most published configurations still use, go into
-    `rope_parameters`.
-    """
+    """Move Transformers 4's fields, still in most published configs, into `rope_parameters`."""
     rope = dict(fields.pop("rope_parameters", None) or {})
     rope |= fields.pop("rope_scaling", {})
     for name in ("rope_theta", "partial_rotary_factor"):
@@ -53,9 +49,7 @@ def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sources(given: Any) -> list[Any]:
-    """One path, a list of paths or of mappings, or Megatron's "0.7 a 0.3 b", as a list
-    of mappings.
-    """
+    """Turn a path, a list of paths or mappings, or Megatron's "0.7 a 0.3 b" into mappings."""
     if given is None:
         return []
     items = given if isinstance(given, list) else [given]

@@ -52,8 +52,8 @@ def require_chosen_stage_reached(recipe: Recipe, order: Order, step: int) -> Non
     if step < start:
         raise InputError(
             f"only_stage={recipe.only_stage} begins after step {start:,}, and this run is at step "
-            f"{step:,}. Train the earlier stages first, or name their last checkpoint as "
-            "resume_from."
+            f"{step:,}. Train the earlier stages first, "
+            "or name their last checkpoint as resume_from."
         )
 
 

@@ -92,8 +92,8 @@ def known_device(name: str) -> Device:
     """A GPU to plan for that need not be present."""
     if name.upper() not in KNOWN_DEVICES:
         raise InputError(
-            f"There are no figures for a device named {name!r}. Choose from "
-            f"{', '.join(KNOWN_DEVICES)}."
+            f"There are no figures for a device named {name!r}. "
+            f"Choose from {', '.join(KNOWN_DEVICES)}."
         )
     return KNOWN_DEVICES[name.upper()]
 
@@ -186,31 +186,29 @@ def _refuse_unusable_gpu() -> None:
         name, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
         raise InputError(
             f"This machine has a GPU, {name} with driver {driver}, that {build} cannot use. "
-            "Install a torch build for the CUDA version that nvidia-smi shows, or update the "
-            f"driver. {cpu_instead}"
+            "Install a torch build for the CUDA version that nvidia-smi shows, "
+            f"or update the driver. {cpu_instead}"
         )
 
 
 def check_requirements(requires: RequiresConfig, device: Device) -> None:
+    memory_gib = requires.memory_gib or 0
     lacking = {
         "a CUDA GPU": requires.cuda and device.kind != "cuda",
         "bf16": requires.bf16 and not device.has_bf16,
-        f"{requires.memory_gib or 0:g} GiB of device memory": device.memory
-        < (requires.memory_gib or 0) * GIB,
+        f"{memory_gib:g} GiB of device memory": device.memory < memory_gib * GIB,
     }
     missing = [need for need, lacks in lacking.items() if lacks]
     if missing:
         raise InputError(
             f"The recipe requires {' and '.join(missing)}, but this is {device}, with torch "
-            f"{torch.__version__}. Move to such a machine, or add requires=null to run here "
-            "anyway."
+            f"{torch.__version__}. "
+            "Move to such a machine, or add requires=null to run here anyway."
         )
 
 
 def matmul_flops(device: torch.device, seconds: float, dtype: torch.dtype | None = None) -> float:
-    """The best FLOP/s of square matmuls within `seconds`, by default in the device's faster number
-    format.
-    """
+    """The best FLOP/s of square matmuls within `seconds`, by default in the faster dtype."""
     on_gpu = device.type == "cuda"
     size, repeats = (8192, 10) if on_gpu else (2048, 1)
     if dtype is None:

@@ -21,17 +21,17 @@ from tokenmill.train.distributed.world import World
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS, BEATS_TO_MISS = 1.5, 3
-FIRST_PROBE_SECONDS, PROBE_EVERY_SECONDS = 120, 600
+BEAT_SECONDS = 1.5
+BEATS_TO_MISS = 3
+FIRST_PROBE_SECONDS = 120
+PROBE_EVERY_SECONDS = 600
 SLOW_BELOW = 0.7  # of the median rank's speed
 UNUSUAL_WAIT = 0.1  # of the time, beyond the median rank's
 
 
 class Heartbeat:
     def __init__(self, world: World, stall_seconds: float) -> None:
-        """After `stall_seconds` without a step, the ranks that are missing get named, before a
-        timeout ends all.
-        """
+        """After `stall_seconds` without a step, name the missing ranks before the timeout."""
         self.world = world
         self.stall_seconds = stall_seconds
         self.hosts = world.gather(socket.gethostname())
@@ -65,9 +65,8 @@ class Heartbeat:
 
     def _beat(self) -> None:
         collectives = compat.collectives_begun(self.group)  # tells the ranks apart within a step
-        self.store.set(
-            str(self.world.rank), json.dumps([time.monotonic(), self.passed, collectives])
-        )
+        beat = json.dumps([time.monotonic(), self.passed, collectives])
+        self.store.set(str(self.world.rank), beat)
 
     def _keep_beating(self) -> None:
         reported = 0
@@ -103,17 +102,15 @@ class Heartbeat:
         return self._name(behind, "is alive, but has not reached the others") if behind else None
 
     def _read(self) -> list[list[float]]:
-        return [
-            json.loads(beat)
-            for beat in self.store.multi_get([str(rank) for rank in range(self.world.size)])
-        ]
+        keys = [str(rank) for rank in range(self.world.size)]
+        return [json.loads(beat) for beat in self.store.multi_get(keys)]
 
     def _name(self, ranks: list[int], state: str) -> str:
         hosts = ",".join(dict.fromkeys(self.hosts[rank] for rank in ranks))
         others = f" (nor do ranks {', '.join(map(str, ranks[1:]))})" if ranks[1:] else ""
         return (
-            f"Rank {ranks[0]} on {self.hosts[ranks[0]]} {state}{others}. If that recurs, exclude "
-            f"{hosts}."
+            f"Rank {ranks[0]} on {self.hosts[ranks[0]]} {state}{others}. "
+            f"If that recurs, exclude {hosts}."
         )
 
     def look_for_stragglers(self, seconds: float, data_seconds: float) -> None:

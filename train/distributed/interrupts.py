@@ -32,10 +32,8 @@ class Interrupts:
         return signal.SIGUSR1 if os.path.exists(self._pause_file) else 0
 
     def handle(self, number: int, frame: FrameType | None) -> None:
-        if (
-            number == self._signal == signal.SIGINT
-            and time.monotonic() - self._first_at > ECHO_SECONDS
-        ):
+        is_second_ctrl_c = number == self._signal == signal.SIGINT
+        if is_second_ctrl_c and time.monotonic() - self._first_at > ECHO_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
         if not self._signal:
             self._signal = number

@@ -87,16 +87,13 @@ def choose_allocator() -> None:
 
     Segments that can grow keep its memory from fragmenting. ROCm may lack them.
     """
-    if not ROCM_DRIVER.exists() and not any(
-        variable in os.environ for variable in ALLOCATOR_VARIABLES
-    ):
+    is_chosen = any(variable in os.environ for variable in ALLOCATOR_VARIABLES)
+    if not is_chosen and not ROCM_DRIVER.exists():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def withheld_threads() -> int | None:
-    """This rank's share of the cores, if it was the launcher and not the user that set
-    OMP_NUM_THREADS=1.
-    """
+    """This rank's share of the cores, if the launcher and not the user set OMP_NUM_THREADS=1."""
     launcher = _launcher()
     if launcher is None or os.environ.get("OMP_NUM_THREADS") != "1":
         return None
@@ -125,9 +122,7 @@ def spread_over_gpus(arguments: list[str]) -> None:
 
 
 def join(arguments: list[str]) -> None:
-    """For commands that share work out but train nothing: become one of the ranks that run
-    `tokenmill ARGUMENTS`.
-    """
+    """Become one of the ranks that run `tokenmill ARGUMENTS`, for commands that do not train."""
     spread_over_gpus(["-m", "tokenmill.cli", *arguments])
     adopt_slurm_ranks()
     take_accelerate_settings()
@@ -188,8 +183,8 @@ def with_launcher_choices(recipe: Recipe) -> Recipe:
         return recipe
     if recipe.engine not in ("auto", engine):
         raise InputError(
-            f"The launcher asks for {engine}, the recipe for {recipe.engine}. Set engine=auto, or "
-            "match it."
+            f"The launcher asks for {engine}, the recipe for {recipe.engine}. "
+            "Set engine=auto, or match it."
         )
     return replace(recipe, engine=engine)
 
@@ -230,9 +225,7 @@ def _launcher() -> psutil.Process | None:
 
 
 def _check_process_count() -> None:
-    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` starts one process whatever it was
-    asked.
-    """
+    """With --cpu, or MULTI_CPU without MPI, `accelerate launch` only ever starts one process."""
     under_mpi = {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys()
     if is_launched() or under_mpi:
         return

@@ -1,5 +1,4 @@
-"""The ranks as a grid with an axis for each kind of parallelism, and the groups that follow from
-it.
+"""The ranks as a grid with an axis for each kind of parallelism, and its process groups.
 
 Ranks are numbered as in Megatron: tensor neighbours first, so that they share a node, and pipeline
 stages last.

@@ -49,8 +49,8 @@ class World:
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
         if self.size != started:
             raise InputError(
-                f"{started} processes were started, but {self.size} connected. Use "
-                "accelerate_configs/."
+                f"{started} processes were started, but {self.size} connected. "
+                "Use accelerate_configs/."
             )
 
         self.group: dist.ProcessGroup | None = None  # for tensors; None is all ranks
@@ -100,9 +100,7 @@ class World:
         return tensor
 
     def queue_max(self, *numbers: float) -> Tensor:
-        """The largest of each number over the ranks, on the device, without making the host wait
-        for a GPU.
-        """
+        """The largest of each number over the ranks, on the device, without waiting for a GPU."""
         tensor = torch.tensor(numbers, dtype=torch.float64)
         # A copy from pageable memory may wait for all that is queued.
         if self.device.type == "cuda":
@@ -169,9 +167,7 @@ def _raise_any(own: Exception | None, of_all_ranks: list[Exception | None]) -> N
 
 
 def _allow_many_sockets() -> None:
-    """Each gloo group takes one for every rank, so 512 ranks pass the usual limit of 1,024 open
-    files.
-    """
+    """Each gloo group takes a socket per rank, so 512 ranks pass the usual 1,024 open files."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

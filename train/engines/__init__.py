@@ -11,8 +11,6 @@ __all__ = ["Engine", "engine_for"]
 
 
 def engine_for(runtime: Runtime) -> type[Engine]:
-    """Tensor and pipeline parallelism are axes of the mesh engine, which can also keep its replicas
-    whole.
-    """
+    """Tensor and pipeline parallelism need the mesh engine, even with unsharded replicas."""
     kind = ENGINES["fsdp2"] if runtime.parallel.is_used else runtime.engine_kind
     return class_of(kind.code)

@@ -67,8 +67,7 @@ class Engine(ABC):
 
         self.build()
         if runtime.recompute and not runtime.compiled:
-            # Last, so that the recomputation repeats whatever the engine has wrapped around a
-            # block's forward pass.
+            # Last, so that recomputation repeats whatever the engine has wrapped around a block.
             for part in self.prepared:
                 part.recompute_blocks()
         self.exact_decay = self._keep_decays_exact()
@@ -95,9 +94,8 @@ class Engine(ABC):
             names = [name for name, role in self.adapter.roles.items() if role is Role.DECAY]
             decays = {name: self.shapes[name] for name in names if self.holds(name)}
         pieces = {name: self.piece(name) for name in decays if name in self.groups}
-        return ExactDecay(
-            self.prepared, decays, pieces, self.runtime.dtype, self.shards or self.replicas
-        )
+        sharers = self.shards or self.replicas
+        return ExactDecay(self.prepared, decays, pieces, self.runtime.dtype, sharers)
 
     def _attach_matrix_optimizer(self) -> None:
         code = OPTIMIZERS[self.settings.name].code
@@ -167,9 +165,8 @@ class Engine(ABC):
 
         Returns that loss.
         """
-        own_targets = torch.stack(
-            [(micro.targets != IGNORE).sum() for micro in micro_batches]
-        ).sum()
+        counts = [(micro.targets != IGNORE).sum() for micro in micro_batches]
+        own_targets = torch.stack(counts).sum()
         targets = self.replicas.sum(own_targets).clamp(min=1)
         # Every engine averages the gradients over the replicas, and their sum is wanted.
         scale = loss_scale * self.replicas.size / targets
@@ -221,9 +218,8 @@ class Engine(ABC):
         if self.settings.clip:
             excess = ((grad_norm + 1e-6) / self.settings.clip).clamp(min=1.0)
         device = self.optimizer_device
-        compat.set_step_conditions(
-            self.optimizer, (excess * loss_scale).float().to(device), discard.float().to(device)
-        )
+        grad_scale = (excess * loss_scale).float().to(device)
+        compat.set_step_conditions(self.optimizer, grad_scale, discard.float().to(device))
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
             group["momentum"] = momentum
@@ -244,9 +240,8 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
 
     Chunked on a CPU, where sequential fp32 summation loses 0.2% at 32M elements.
     """
-    return torch.nn.utils.get_total_norm(
-        [part for tensor in tensors for part in _with_short_sums(tensor)]
-    )
+    parts = [part for tensor in tensors for part in _with_short_sums(tensor)]
+    return torch.nn.utils.get_total_norm(parts)
 
 
 def _with_short_sums(tensor: Tensor) -> list[Tensor]:

@@ -23,9 +23,8 @@ class DDP(Engine):
         self.model = self.new_part()
         self.model.allocate(self.world.device)
         self.masters = dict(self.model.named_parameters())
-        decays = [
-            self.masters[name] for name, role in self.adapter.roles.items() if role is Role.DECAY
-        ]
+        roles = self.adapter.roles
+        decays = [self.masters[name] for name, role in roles.items() if role is Role.DECAY]
         self.working = WorkingWeights(self.model, self.runtime.dtype, kept_in_fp32=decays)
 
         self.wrapped = self.distribute()
@@ -82,7 +81,7 @@ class DDP(Engine):
 
 
 def _average(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Future[Tensor]:
-    """Within the all-reduce.
+    """Average a bucket of gradients within the all-reduce.
 
     Left to itself, DDP would first divide every gradient in a pass of its own.
 

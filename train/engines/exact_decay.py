@@ -1,5 +1,4 @@
-"""The recurrent mixers' decay in fp32, under the engines that round every parameter to half
-precision.
+"""The recurrent mixers' decay in fp32, under engines that round all parameters to half precision.
 
 A decay's rounding error compounds over a sequence. But FSDP2 casts a block as a whole, and ZeRO
 keeps flat buffers of one type. Taking a `Decay` out of those would need hooks within the compiled

@@ -1,6 +1,4 @@
-"""Running micro-batches through a model's parts, on the schedules of
-torch.distributed.pipelining.
-"""
+"""Running micro-batches through a model's parts, on torch.distributed.pipelining's schedules."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -30,9 +28,10 @@ class RoundShape:
 
 
 class Pipeline:
-    """A schedule would split the tensors itself.
+    """Runs this rank's parts on a pipeline schedule.
 
-    So it gets numbers, by which each part looks its micro-batch up.
+    A schedule would split the tensors itself. So it gets numbers, by which each part looks its
+    micro-batch up.
     """
 
     def __init__(
@@ -68,8 +67,8 @@ class Pipeline:
             )
             if part.is_last:  # a stage's output needs a dimension
                 part.register_forward_hook(lambda _part, _inputs, loss: loss[None])
-        # NCCL sets a group up at its first use, which all must reach together. In 1F1B they would
-        # not.
+        # NCCL sets a group up at its first use, which all ranks must reach together.
+        # In 1F1B they would not.
         stages.sum(torch.zeros(1, device=stages.device))
 
     def train(self, micro_batches: list[MicroBatch], scale: Tensor) -> Tensor:

@@ -1,5 +1,4 @@
-"""The mesh engine: FSDP2, tensor and pipeline parallelism, with one forward, backward, norm and I/O
-for all.
+"""The mesh engine: FSDP2, tensor and pipeline parallelism.
 
 Replicas are always FSDP2's. Under engine=fsdp2 they lie along the mesh's shard axis, and under ddp
 along its replicate axis. `fully_shard` is called directly, because on a CPU Accelerate's FSDP
@@ -65,9 +64,8 @@ class MeshEngine(Engine):
             self.pipeline = Pipeline(
                 self.parts, layout, self.mesh.stages, self.adapter.hidden_size, self.runtime.dtype
             )
-            self.at_both_ends = [
-                name for name in self.adapter.tied_names.values() if name in self.groups
-            ]
+            tied = self.adapter.tied_names.values()
+            self.at_both_ends = [name for name in tied if name in self.groups]
         if self.at_both_ends:
             self.ends = self.mesh.pipeline_ends()
 
@@ -163,20 +161,17 @@ class MeshEngine(Engine):
                 dist.all_reduce(master.grad, group=self.ends)
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Tensor:
-        loss = (
-            self.pipeline.evaluate(micro_batches)
-            if self.pipeline
-            else super().evaluate(micro_batches)
-        )
+        if self.pipeline:
+            loss = self.pipeline.evaluate(micro_batches)
+        else:
+            loss = super().evaluate(micro_batches)
         for module in self.model.modules():
             if isinstance(module, FSDPModule):  # a forward pass alone leaves weights gathered
                 module.reshard()
         return loss
 
     def grad_norm(self) -> Tensor:
-        """Each rank adds the squares of what it holds, divided by the number of ranks that hold the
-        same.
-        """
+        """Each rank adds its gradients' squares, divided by the number of ranks with a copy."""
         by_copies = defaultdict(list)
         for name in self.masters:
             by_copies[self._copies_of(name)].append(self._local(name, GRADIENT))

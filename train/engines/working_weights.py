@@ -83,9 +83,8 @@ class WorkingWeights:
         for module in modules:  # a module comes before its children
             if module in self.fused:
                 masters = self.fused[module]
-                copy = masters[0].new_empty(
-                    sum(map(len, masters)), masters[0].shape[1], dtype=self.dtype
-                )
+                rows = sum(map(len, masters))
+                copy = masters[0].new_empty(rows, masters[0].shape[1], dtype=self.dtype)
                 slot = Slot(vars(module), "joined_weight", masters, copy, usual=None)
                 self.copies.update(zip(masters, slot.by_master(copy), strict=True))
                 without_own_slot.update(masters)
@@ -95,13 +94,8 @@ class WorkingWeights:
                     continue
                 if master not in self.copies:  # a tied weight has two slots and one copy
                     self.copies[master] = torch.empty_like(master, dtype=self.dtype)
-                yield Slot(
-                    compat.parameter_slots(module),
-                    name,
-                    [master],
-                    self.copies[master],
-                    usual=master,
-                )
+                holder = compat.parameter_slots(module)
+                yield Slot(holder, name, [master], self.copies[master], usual=master)
 
     def _swap_during_forward(self, unit: nn.Module, slots: list[Slot]) -> None:
         """Not by hooks, which a recomputation would pass by."""

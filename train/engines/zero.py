@@ -1,5 +1,6 @@
-"""DeepSpeed's ZeRO, driven directly: through Accelerate, `backward` would also step, and no step
-could be discarded.
+"""DeepSpeed's ZeRO, driven directly.
+
+Through Accelerate, `backward` would also step, and no step could be discarded.
 
 DeepSpeed shards and communicates. Clipping and the loss scale are left off in it, since
 `Engine.step` does both the same way for every engine. The gradient norm and the state come from its
@@ -33,7 +34,7 @@ def import_deepspeed(device: str) -> ModuleType:
     with needs_extra("deepspeed", "ZeRO"):
         import deepspeed
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # Its calls, at every step.
+    # DeepSpeed makes such calls at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     # A minute of C++ that gloo does not need.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -56,15 +57,13 @@ class Zero(Engine):
         self.model = self.build_model()
         # DeepSpeed keeps only their working copy, which bf16 would round.
         self.frozen: dict[str, Tensor] = {}
-        self.optimizer = build_optimizer(
-            dict(self.model.named_parameters()), self.groups, self.settings
-        )
+        parameters = dict(self.model.named_parameters())
+        self.optimizer = build_optimizer(parameters, self.groups, self.settings)
         self.wrapped, self.zero, _, _ = self.deepspeed.initialize(
             model=self.model, optimizer=self.optimizer, config=self.deepspeed_config()
         )
-        allocate_state(
-            self.optimizer, [(master, self.group_of(n)) for n, master in enumerate(self.masters())]
-        )
+        masters = [(master, self.group_of(n)) for n, master in enumerate(self.masters())]
+        allocate_state(self.optimizer, masters)
 
     def close(self) -> None:
         self.wrapped.destroy()
@@ -105,8 +104,7 @@ class Zero(Engine):
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
             "train_micro_batch_size_per_gpu": 1,
-            # Any count above 1 makes offload accumulate; `accumulating` says where a step really
-            # ends.
+            # Any count above 1 makes offload accumulate; `accumulating` says where a step ends.
             "gradient_accumulation_steps": 2,
             "gradient_clipping": 0.0,
             "bf16": {"enabled": runtime.precision == "bf16"},
@@ -160,8 +158,7 @@ class Zero12(Zero):
 
     def build(self) -> None:
         super().build()
-        # Left to its first step, DeepSpeed would link only the first parameter group to its
-        # moments.
+        # In its first step, DeepSpeed would link only the first parameter group to its moments.
         self.zero._lazy_init_hp_params_optimizer_state()
         # With offload it is the host that reads the gradients next, so there it has to wait.
         if self.overlaps and self.runtime.offload == "none" and not self.has_bf16_optimizer:
@@ -194,9 +191,7 @@ class Zero12(Zero):
 
     @property
     def has_bf16_optimizer(self) -> bool:
-        """For stage 1 in bf16 with fp32 gradients, DeepSpeed picks an optimizer class that has
-        other internals.
-        """
+        """For stage 1 in bf16 with fp32 gradients, DeepSpeed picks a class with other internals."""
         return hasattr(self.zero, "fp32_groups_flat_partition")
 
     def masters(self) -> list[Tensor]:
@@ -242,16 +237,14 @@ class Zero3(Zero):
     def build_model(self) -> ModelPart:
         from transformers.initialization import no_init_weights
 
-        with (
-            self.deepspeed.zero.Init(
-                config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False
-            ),
-            no_init_weights(),
-        ):
+        sharded_init = self.deepspeed.zero.Init(
+            config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False
+        )
+        with sharded_init, no_init_weights():
             model = self.adapter.build(self.runtime.attention, self.groups)
-        self.deepspeed.utils.set_z3_leaf_modules(
-            model, list({type(block) for block in model.blocks})
-        )  # one gather each
+        # As a leaf, each block is gathered in one collective.
+        block_types = list({type(block) for block in model.blocks})
+        self.deepspeed.utils.set_z3_leaf_modules(model, block_types)
         # Without a gradient for a block's inputs, as behind frozen embeddings, it loses its weights
         # too early.
         model.embedding.register_forward_hook(
@@ -268,12 +261,10 @@ class Zero3(Zero):
         return self.zero.sub_group_to_group_id[partition]
 
     def piece(self, name: str) -> Piece:
-        partition, offset, share = self.zero.grad_position[
-            self.zero.get_param_id(self.model.get_parameter(name))
-        ]
-        elements = range(self.shapes[name].numel())[
-            share * self.world.rank : share * (self.world.rank + 1)
-        ]
+        parameter_id = self.zero.get_param_id(self.model.get_parameter(name))
+        partition, offset, share = self.zero.grad_position[parameter_id]
+        start = share * self.world.rank
+        elements = range(self.shapes[name].numel())[start : start + share]
         return Piece(elements, self.masters()[partition], offset)
 
     def write(self, name: str, kind: str, value: Tensor) -> None:

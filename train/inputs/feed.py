@@ -29,9 +29,7 @@ class Feed:
 
     @property
     def keeps_shape(self) -> bool:
-        """A smaller micro-batch would be compiled anew by FlexAttention, and not fit a pipeline's
-        buffers.
-        """
+        """A smaller micro-batch would recompile FlexAttention, and not fit a pipeline's buffers."""
         return self.runtime.attention == FLEX or self.runtime.parallel.pipeline > 1
 
     def steps(self, first: int) -> Generator[list[MicroBatch], None, None]:

@@ -1,6 +1,4 @@
-"""What a run remembers of its data: each source's content, its validation set, and what earlier
-runs have read.
-"""
+"""What a run remembers of its data: contents, the validation set, and what earlier runs read."""
 
 import logging
 import math
@@ -33,9 +31,7 @@ def seen_in(stages: list[StageData]) -> dict[str, SeenSource]:
 
 
 def with_contents(order: Order, step: int, stages: list[StageData], branching: bool) -> Order:
-    """The order with the content of each source, which must be what the run has read or validated
-    on.
-    """
+    """The order with each source's content, which must be what the run has read or validated on."""
     now = seen_in(stages)
     for key in _read_so_far(order, step):
         name = f"{TRAINING}/{key}"
@@ -66,9 +62,11 @@ def _require_same_validation(now: dict[str, SeenSource], before: dict[str, SeenS
 
 def _require_same(source: SeenSource, earlier: SeenSource, role: str) -> None:
     if role == TRAINING:
-        use, fix = "has read", "Restore it, or start a new run with init_from."
+        use = "has read"
+        fix = "Restore it, or start a new run with init_from."
     else:
-        use, fix = "validates on", "Restore it, or name other data.valid under another path."
+        use = "validates on"
+        fix = "Restore it, or name other data.valid under another path."
     if source.content.digest != earlier.content.digest:
         raise InputError(f"{source.path} has changed: it is not the data that the run {use}. {fix}")
     if source.content.was_written_since(earlier.content):
@@ -106,8 +104,8 @@ def check_sources(order: Order, step: int, stages: list[StageData], branching: b
             raise InputError(
                 f"{path} ({len(source.stream):,} tokens) is not the data that the run has read "
                 f"from {suspects[0].path} ({suspects[0].tokens:,} tokens), so tokens could come "
-                "twice. Restore those files. To add data, list it as a further source; to drop a "
-                "source, give it the weight 0."
+                "twice. Restore those files. "
+                "To add data, list it as a further source; to drop a source, give it the weight 0."
             )
         log.info(f"{source.name} is a new source, and is read from its start.")
 
@@ -115,9 +113,7 @@ def check_sources(order: Order, step: int, stages: list[StageData], branching: b
 def with_one_validation(
     recipe: Recipe, stages: list[StageData], order: Order
 ) -> tuple[list[StageData], Order]:
-    """Whatever stages and resumes do to the blend and the batch, the validation loss stays that of
-    the same tokens.
-    """
+    """Keep the validation tokens the same, whatever stages and resumes do to blend and batch."""
     if order.begun_as == 1:
         return stages, order
     earlier = order.validation
@@ -134,8 +130,8 @@ def with_one_validation(
             ]
         else:
             log.warning(
-                "The run's held-out data has left the recipe, so valid_loss is now that of other "
-                "tokens."
+                "The run's held-out data has left the recipe, "
+                "so valid_loss is now that of other tokens."
             )
 
     stages = [data if data.stage.data.valid else replace(data, valid=sources) for data in stages]
@@ -189,8 +185,8 @@ def first_order(recipe: Recipe, stages: list[StageData]) -> Order:
             share = min(1.0, reading.tokens / len(sources[key].stream))
             log.warning(
                 f"{recipe.init_from} has read {share:.0%} of {sources[key].name}. With another "
-                "data.seq_len or data.shuffle that part cannot be left for last, so it repeats "
-                "at random."
+                "data.seq_len or data.shuffle that part cannot be left for last, "
+                "so it repeats at random."
             )
         return order
 

@@ -75,7 +75,7 @@ def store_digest(stages: list[StageData], earlier: str | None) -> str | None:
         return earlier
     if earlier not in (None, store.manifest.digest):
         log.warning(
-            f"{store.folder} is not the store that this run has read so far. Its neighbours will "
-            "differ."
+            f"{store.folder} is not the store that this run has read so far. "
+            "Its neighbours will differ."
         )
     return store.manifest.digest

@@ -58,9 +58,8 @@ def open_stages(
     opened = [
         (stage, *_train_and_valid(stage.data, catalog, separator)) for stage in recipe.all_stages
     ]
-    first_held_out = next(
-        (valid for stage, _, valid in opened if valid and not stage.data.valid), []
-    )
+    held_out = (valid for stage, _, valid in opened if valid and not stage.data.valid)
+    first_held_out = next(held_out, [])
     stages: list[StageData] = []
     for stage, train, valid in opened:
         # One validation set for the whole run.
@@ -88,8 +87,8 @@ def _sequence_format(
             without_first_id.add(source.stream.fingerprint)
         if needs_boundaries and not source.stream.indexed and separator is None:
             raise InputError(
-                f"{source.spec.path} stores no document boundaries. Set data.separator, or "
-                "`tokenizer`."
+                f"{source.spec.path} stores no document boundaries. "
+                "Set data.separator, or `tokenizer`."
             )
     return SequenceFormat(
         seq_len=data.seq_len,
@@ -137,8 +136,8 @@ def _warn_of_shared_files(train: list[Source], valid: list[Source]) -> None:
     for source in valid:
         if trained & file_identities(source).keys():
             log.warning(
-                f"{source.spec.path} is both trained and validated on, so the validation loss "
-                "will flatter."
+                f"{source.spec.path} is both trained and validated on, "
+                "so the validation loss will flatter."
             )
 
 

@@ -33,9 +33,8 @@ def resolve_tokenizer(
 
     for path, scan in packed.items():
         if not _is_made_with(scan, tokenizer):
-            origin = recipe.tokenizer or (
-                base if of_base else next(iter(packed.values())).tokenizer
-            )
+            default_origin = base if of_base else next(iter(packed.values())).tokenizer
+            origin = recipe.tokenizer or default_origin
             raise InputError(
                 f"{path} was packed with another tokenizer than {origin}. "
                 f"Pack the text again with that one, or train with {scan.tokenizer}."
@@ -61,8 +60,8 @@ def _on_top_of(
 ) -> Tokenizer:
     if not of_base.vocabulary.items() <= named.vocabulary.items():
         raise InputError(
-            f"The tokenizer {recipe.tokenizer} is not the one of {base}. Leave `tokenizer` out of "
-            "the recipe."
+            f"The tokenizer {recipe.tokenizer} is not the one of {base}. "
+            "Leave `tokenizer` out of the recipe."
         )
     # Such as a chat template that only the model's folder has.
     named.settings = of_base.settings | named.settings
@@ -76,6 +75,5 @@ def _is_made_with(scan: Scan, tokenizer: Tokenizer) -> bool:
         return True
     packed = load_tokenizer(scan.tokenizer).vocabulary
     added = tokenizer.vocabulary.keys() - packed.keys()
-    return (
-        packed.items() <= tokenizer.vocabulary.items() and added <= tokenizer.special_tokens.keys()
-    )
+    has_same_ids = packed.items() <= tokenizer.vocabulary.items()
+    return has_same_ids and added <= tokenizer.special_tokens.keys()

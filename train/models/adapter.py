@@ -75,9 +75,7 @@ class ModelPart(nn.Module, ABC):
         """Tensor parallelism."""
 
     def fused_projections(self) -> dict[nn.Module, list[Tensor]]:
-        """The modules that run several weights as one matmul, and read them from `joined_weight` if
-        that is set.
-        """
+        """The modules that run several weights as one matmul, read from `joined_weight` if set."""
         return {}
 
     def recompute_blocks(self) -> None:
@@ -135,16 +133,14 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def check(self, recipe: Recipe) -> None:
-        """Refuse what the model cannot do for this recipe, and warn of keys that mean nothing to
-        it.
-        """
+        """Refuse what the model cannot do for this recipe, and warn of keys that it ignores."""
 
     @abstractmethod
     def trained_names(self, freeze: Sequence[str]) -> list[str]: ...
 
     @abstractmethod
     def layers_of(self, name: str) -> set[int]:
-        """Those that a pipeline keeps a parameter with."""
+        """The layers that a pipeline keeps a parameter with."""
 
     @abstractmethod
     def choose_attention(self, recipe: Recipe, device: Device, precision: str) -> str: ...
@@ -157,9 +153,7 @@ class ModelAdapter(ABC):
         """Of the forward and backward passes."""
 
     def flops_spared(self, micro: MicroBatch) -> int:
-        """Of those, by a sampled softmax, so that MFU counts only the part of the head that was
-        used.
-        """
+        """The FLOPs that a sampled softmax skips, so that MFU counts only the work done."""
         if micro.sampled_ids is None:
             return 0
         unused_weights = (self.config.vocab_size - len(micro.sampled_ids)) * self.hidden_size
@@ -169,9 +163,7 @@ class ModelAdapter(ABC):
     def activation_bytes(
         self, runtime: Runtime, batch_size: int, seq_len: int, layers: int
     ) -> float:
-        """An estimate for one micro-batch, of which `layers` forward passes wait for their backward
-        pass.
-        """
+        """An estimate for one micro-batch, with `layers` layers awaiting their backward pass."""
 
     @abstractmethod
     def describe(self, runtime: Runtime) -> list[str]:
@@ -193,9 +185,7 @@ class ModelAdapter(ABC):
         """Drawn from the seed and the name, or read from `init_from`."""
 
     def sums_gradient_over_heads(self, name: str) -> bool:
-        """Whether each tensor-parallel rank holds this whole, but has the gradient of its own heads
-        only.
-        """
+        """Whether each tensor-parallel rank holds it whole, with only its own heads' gradient."""
         return False
 
     # Saving.

@@ -11,8 +11,10 @@ from tokenmill import InputError
 def trained_names(
     names: Sequence[str], kinds: Mapping[str, set[str]], freeze: Sequence[str]
 ) -> list[str]:
-    """An entry is one of the model's `kinds`, which stand for sets of names, or a pattern for some
-    dotted parts.
+    """The names that are not frozen.
+
+    An entry of `freeze` is one of the model's `kinds`, which stand for sets of names, or a pattern
+    for some dotted parts.
     """
     frozen = set()
     for entry in freeze:

@@ -133,9 +133,8 @@ class NativeAdapter(ModelAdapter):
     def activation_bytes(
         self, runtime: Runtime, batch_size: int, seq_len: int, layers: int
     ) -> float:
-        return NativeActivations(self.config, runtime, seq_len, self.neighbors).total_bytes(
-            batch_size, layers
-        )
+        activations = NativeActivations(self.config, runtime, seq_len, self.neighbors)
+        return activations.total_bytes(batch_size, layers)
 
     def describe(self, runtime: Runtime) -> list[str]:
         config = self.config
@@ -181,8 +180,8 @@ class NativeAdapter(ModelAdapter):
             tensor = stock.weight_from(source.model_type, stored.files, stored.read, name)
             if tensor.shape != self.shapes[name]:
                 raise InputError(
-                    f"{name} in {recipe.init_from} has a shape that its config denies. Download "
-                    "it again."
+                    f"{name} in {recipe.init_from} has a shape that its config denies. "
+                    "Download it again."
                 )
             return tensor
 

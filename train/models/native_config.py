@@ -23,11 +23,10 @@ def resolve_config(
     recipe: Recipe, tokenizer: Tokenizer | None, base: str | Path | None
 ) -> TokenmillConfig:
     """`base` is the model that supplies the fields which the recipe leaves out."""
-    fields = (
-        _on_top_of(base, recipe)
-        if base
-        else {"max_position_embeddings": recipe.longest_seq_len} | recipe.model
-    )
+    if base:
+        fields = _on_top_of(base, recipe)
+    else:
+        fields = {"max_position_embeddings": recipe.longest_seq_len} | recipe.model
     fields |= _retrieval_fields(recipe, fields)
     fields |= _vocabulary_fields(recipe, fields, tokenizer)
     try:
@@ -39,13 +38,11 @@ def resolve_config(
         if cause == fields.get("hidden_act"):
             cause = f"hidden_act {error} is not one of Transformers' activations. Try silu or gelu."
         raise InputError(f"In the recipe's model: {cause}") from error
-    if (
-        config.position_embedding_type == "learned"
-        and recipe.longest_seq_len > config.max_position_embeddings
-    ):
+    has_learned_positions = config.position_embedding_type == "learned"
+    if has_learned_positions and recipe.longest_seq_len > config.max_position_embeddings:
         raise InputError(
-            f"The model has learned positions for {config.max_position_embeddings} tokens, and "
-            f"data.seq_len is {recipe.longest_seq_len}. Lower data.seq_len."
+            f"The model has learned positions for {config.max_position_embeddings} tokens, "
+            f"and data.seq_len is {recipe.longest_seq_len}. Lower data.seq_len."
         )
     return config
 
@@ -64,8 +61,8 @@ def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | No
     if tokenizer is None:
         if "vocab_size" not in fields:
             raise InputError(
-                "The size of the vocabulary is unknown. Name the data's `tokenizer`, or set "
-                "model.vocab_size."
+                "The size of the vocabulary is unknown. "
+                "Name the data's `tokenizer`, or set model.vocab_size."
             )
         if recipe.data.separator is None or fields.get("eos_token_id") is not None:
             return {}
@@ -77,9 +74,8 @@ def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | No
             f"model.vocab_size is {size:,}, but the tokenizer has {tokenizer.size:,} entries. "
             "Leave model.vocab_size out, or use the tokenizer that belongs to the model."
         )
-    found = {
-        f"{role}_id": tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")
-    }
+    roles = ("bos_token", "eos_token", "pad_token")
+    found = {f"{role}_id": tokenizer.id_of(role) for role in roles}
     if size > tokenizer.size and not fields.get("unpadded_vocab_size"):
         found["unpadded_vocab_size"] = tokenizer.size
     return found | {"vocab_size": size}
@@ -90,8 +86,8 @@ def _retrieval_fields(recipe: Recipe, fields: Fields) -> Fields:
     if retrieval is None:
         if fields.get("retrieval_layers"):
             raise InputError(
-                "The model has retrieval layers, but the recipe has no `retrieval`. Set "
-                "retrieval.store."
+                "The model has retrieval layers, but the recipe has no `retrieval`. "
+                "Set retrieval.store."
             )
         return {}
     count = fields.get("num_hidden_layers", Architecture.num_hidden_layers)
@@ -130,8 +126,8 @@ def _on_top_of(base: str | Path, recipe: Recipe) -> Fields:
     for name, value in given.items():
         if value != original[name] and not _is_adjustable(name, original):
             raise InputError(
-                f"model.{name} is {value}, but the weights of {base} have {original[name]}. Leave "
-                "it out."
+                f"model.{name} is {value}, but the weights of {base} have {original[name]}. "
+                "Leave it out."
             )
     fields |= original
     if _is_adjustable("max_position_embeddings", original):
@@ -156,14 +152,13 @@ def changed_rope(original: Fields, changes: Fields, base: str | Path) -> Fields:
     share = rope.get("partial_rotary_factor", 1.0)
     if changes.get("partial_rotary_factor", share) != share:
         raise InputError(
-            f"The weights of {base} were trained with a partial_rotary_factor of {share}. Leave "
-            "it out."
+            f"The weights of {base} were trained with a partial_rotary_factor of {share}. "
+            "Leave it out."
         )
     # The old type's settings no longer apply.
     if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:
-        rope = {
-            name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope
-        }
+        kept = ("rope_theta", "partial_rotary_factor")
+        rope = {name: rope[name] for name in kept if name in rope}
         if changes["rope_type"] in SCALED_FROM_TRAINED_LENGTH:
             rope["original_max_position_embeddings"] = original["max_position_embeddings"]
     return rope | changes

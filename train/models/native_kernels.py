@@ -1,6 +1,4 @@
-"""Faster forms of the native model's layers, put in place from outside: fused matmuls, FP8, and the
-CPU's kernels.
-"""
+"""Faster forms of the native model's layers: fused matmuls, FP8, and the CPU's kernels."""
 
 from types import MethodType
 
@@ -45,8 +43,8 @@ def check_fp8_sizes(layers: nn.Module) -> None:
     for name, module in layers.named_modules():
         if _takes_fp8(module, name) and any(size % FP8_MULTIPLE for size in module.weight.shape):
             raise InputError(
-                f"FP8 needs sizes in multiples of 16, but layer {name} is "
-                f"{list(module.weight.shape)}. Round them."
+                "FP8 needs sizes in multiples of 16, "
+                f"but layer {name} is {list(module.weight.shape)}. Round them."
             )
 
 

@@ -36,8 +36,7 @@ class NativeActivations:
         else:
             body = layers * self.block
         kept = tokens * (body + self.retrieval + 4 * self.hidden)
-        # The loss and the backward pass of an MLP each need room for a moment, but not the same
-        # moment.
+        # The loss and an MLP's backward pass each need room briefly, but not at the same time.
         head = HeadLoss.peak_bytes(self.runtime, tokens, config.vocab_size, config.hidden_size)
         return kept + max(head, tokens * self.mlp)
 
@@ -90,9 +89,8 @@ class NativeActivations:
         if self.runtime.attention == TILED:
             numbers = 3 * (queries + keys)
         elif self.runtime.attention == banded_attention.NAME:
-            numbers = (
-                4 * queries + before_norms + heads * (self.seq_len + banded_attention.BAND) // 2
-            )
+            scores = heads * (self.seq_len + banded_attention.BAND) // 2
+            numbers = 4 * queries + before_norms + scores
         else:
             numbers = 2 * (queries + keys) + before_norms
             # SDPA then falls back to plain matmuls.

@@ -43,9 +43,7 @@ class NativePart(ModelPart):
         super().__init__()
         self.config = whole.config
         self.attention = attention
-        self.head_loss = HeadLoss(
-            whole.config.real_vocab_size, whole.config.final_logit_softcapping
-        )
+        self.head_loss = HeadLoss(self.config.real_vocab_size, self.config.final_logit_softcapping)
         self.model: Any = whole.model
         self.lm_head: Any = whole.lm_head
         self.blocks = [self.model.layers[index] for index in layers]
@@ -66,9 +64,11 @@ class NativePart(ModelPart):
             self.lm_head = None
 
     def forward(self, micro: MicroBatch, hidden: Tensor | None = None) -> Tensor:
-        inputs: dict[str, Any] = (
-            {"input_ids": micro.input_ids} if self.is_first else {"inputs_embeds": hidden}
-        )
+        inputs: dict[str, Any]
+        if self.is_first:
+            inputs = {"input_ids": micro.input_ids}
+        else:
+            inputs = {"inputs_embeds": hidden}
         if micro.positions is not None:
             inputs |= document_arguments(self.attention, micro.positions, micro.document_offsets)
         output = self.model(
@@ -126,9 +126,7 @@ class NativePart(ModelPart):
         return {module: [layer.weight for layer in module.projections] for module in fused}
 
     def split_over(self, mesh: DeviceMesh) -> None:
-        """Megatron's cut: two all-reduces in each block's forward pass, and two in its backward
-        pass.
-        """
+        """Megatron's split: two all-reduces per block in each of the two passes."""
         block: Any
         for block in self.blocks:
             if block.self_attn is not None:
@@ -153,8 +151,6 @@ def _split_projections(module: nn.Module, output: str, mesh: DeviceMesh) -> None
 def _replicate_input(
     mesh: DeviceMesh, module: nn.Module, inputs: tuple[Tensor, ...]
 ) -> tuple[Any, ...]:
-    """Once for all the projections that read it, so that their gradients are summed over the ranks
-    once too.
-    """
+    """Once for all the projections that read it, so that its gradient is all-reduced once."""
     x, *others = inputs
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False), *others

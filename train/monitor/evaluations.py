@@ -1,6 +1,4 @@
-"""Evaluating a run's saved models in a process of their own, whose failure, hang or memory cannot
-cost the run.
-"""
+"""Evaluating saved models in a subprocess, whose failure, hang or memory cannot cost the run."""
 
 import importlib.util
 import json
@@ -33,9 +31,8 @@ OF_THE_LAUNCHER = "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCH
 def warn_if_it_will_fail(settings: EvaluationConfig) -> None:
     """No refusal: the data may be fetched while the run goes on."""
     problems = []
-    if (settings.harness_tasks or settings.ruler_tasks) and importlib.util.find_spec(
-        "lm_eval"
-    ) is None:
+    needs_harness = settings.harness_tasks or settings.ruler_tasks
+    if needs_harness and importlib.util.find_spec("lm_eval") is None:
         problems.append("It needs the eval extra: pip install 'tokenmill[eval]'")
     try:
         run.check(settings)
@@ -48,8 +45,8 @@ def warn_if_it_will_fail(settings: EvaluationConfig) -> None:
     unchecked = [task for task in settings.harness_tasks if task not in KNOWN_TASKS]
     if unchecked:
         log.warning(
-            f"{', '.join(unchecked)} will be looked up only at the first evaluation; `tokenmill "
-            "eval` tries it now."
+            f"{', '.join(unchecked)} will be looked up only at the first evaluation; "
+            "`tokenmill eval` tries it now."
         )
 
 
@@ -60,9 +57,8 @@ def evaluate(
     log.info(f"Evaluating {model.name}: {', '.join(settings.all_tasks)}")
     seconds = min(settings.timeout_minutes * 60, seconds_left)
     try:
-        rows = own_rows(
-            json.loads(_output_of(settings, model, interrupts, time.monotonic() + seconds))
-        )
+        output = _output_of(settings, model, interrupts, time.monotonic() + seconds)
+        rows = own_rows(json.loads(output))
     except (OSError, ValueError, RuntimeError) as error:
         log.warning(f"The evaluation of {model.name} failed, and the run goes on: {error}")
         return {}
@@ -87,9 +83,8 @@ def _output_of(settings: EvaluationConfig, model: Path, interrupts: Interrupts, 
                 with suppress(subprocess.TimeoutExpired):
                     output, errors = process.communicate(timeout=0.5)
                     if process.returncode:
-                        raise RuntimeError(
-                            (errors.strip().splitlines() or [f"status {process.returncode}"])[-1]
-                        )
+                        lines = errors.strip().splitlines() or [f"status {process.returncode}"]
+                        raise RuntimeError(lines[-1])
                     return output
         finally:
             with suppress(ProcessLookupError):

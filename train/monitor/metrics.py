@@ -102,8 +102,8 @@ def describe(record: Metrics, last_step: int) -> str:
     if waited > NOTABLE_WAIT:
         line += (
             "\n"
-            f"  waited for data {waited:.0%} of the time; a local disk or data.shuffle=block "
-            "reads faster"
+            f"  waited for data {waited:.0%} of the time; "
+            "a local disk or data.shuffle=block reads faster"
         )
     if "valid_loss" in record:
         line += f"\n  {describe_validation(record)}"

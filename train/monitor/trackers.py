@@ -1,6 +1,4 @@
-"""Accelerate's trackers, each started so that a run is one run in one project, however often it
-resumes.
-"""
+"""Accelerate's trackers, started so that a run stays one run there, however often it resumes."""
 
 import os
 from pathlib import Path
@@ -40,8 +38,8 @@ def check_trackers(names: list[str]) -> None:
     for name in names:
         if name not in available:
             raise InputError(
-                f"log.trackers names {name}. Install it, or use what is here: "
-                f"{', '.join(available)}."
+                f"log.trackers names {name}. "
+                f"Install it, or use what is here: {', '.join(available)}."
             )
 
 

@@ -1,6 +1,4 @@
-"""Validation: summed loss over summed tokens, on windows that depend on neither the ranks nor the
-micro-batch.
-"""
+"""Validation: summed loss over summed tokens, independent of the ranks and the micro-batch."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -34,8 +32,9 @@ class Selection:
 
 
 def choose_windows(data: StageData, count: int, length: int) -> list[list[int]]:
-    """Each source's windows: all if they fit in `count`, else its share, evenly spaced or,
-    unshuffled, the first.
+    """The starts of each source's windows.
+
+    All if they fit in `count`. Otherwise its share: evenly spaced or, if unshuffled, the first.
     """
     available = [math.ceil((len(source.stream) - 1) / length) for source in data.valid]
     shares = available
@@ -50,9 +49,7 @@ def choose_windows(data: StageData, count: int, length: int) -> list[list[int]]:
 
 
 def select(data: StageData, tokens: int, block: int) -> list[Selection]:
-    """Sequences are chosen in blocks of the run's longest length, so that every stage scores the
-    same tokens.
-    """
+    """Choose in blocks of the run's longest length, so that every stage scores the same tokens."""
     seq_len = data.sequences.seq_len
     blocks = choose_windows(data, math.ceil(tokens / block), block)
     too_many = max(0, sum(map(len, blocks)) * block - tokens) % block
@@ -79,15 +76,11 @@ class Validator:
 
     @property
     def is_compiled(self) -> bool:
-        """Compiling each block a second time costs more than it gains, but FlexAttention is fused
-        only then.
-        """
+        """Only for FlexAttention, which is unfused otherwise: a second compilation rarely pays."""
         return self.feed.runtime.attention == FLEX
 
     def check_data(self, stage: int) -> None:
-        """Raises SourceChanged before any rank has begun to validate, which would leave the others
-        waiting.
-        """
+        """Raise SourceChanged now: during validation it would leave the other ranks waiting."""
         for source in self.feed.stages[stage].valid:
             for shard in source.stream.shards:
                 shard.tokens.require_unchanged()
@@ -98,15 +91,12 @@ class Validator:
             return {}
         order = self.feed.order
         block = order.block if order.validation else data.sequences.seq_len  # as format 1 did
-        tallies = torch.zeros(
-            len(data.valid), 3, dtype=torch.float64, device=self.engine.world.device
-        )
+        device = self.engine.world.device
+        tallies = torch.zeros(len(data.valid), 3, dtype=torch.float64, device=device)
 
         self.engine.model.eval()
-        with (
-            torch.no_grad(),
-            torch.compiler.set_stance("default" if self.is_compiled else "force_eager"),
-        ):
+        stance = "default" if self.is_compiled else "force_eager"
+        with torch.no_grad(), torch.compiler.set_stance(stance):
             for tally, selection in zip(tallies, select(data, tokens, block), strict=True):
                 micro_batches = self._counting(self._micro_batches(stage, selection, window), tally)
                 tally[LOSS] += self.engine.evaluate(micro_batches)

@@ -1,5 +1,4 @@
-"""Causal attention for a CPU without a C++ compiler, as an entry of Transformers' attention
-interface.
+"""Causal attention for a CPU without a C++ compiler, for Transformers' attention interface.
 
 SDPA's CPU kernel computes much of the masked half, and all the scores again in the backward pass.
 For sequences up to LONGEST tokens it is faster to go through the queries in bands, skip what is

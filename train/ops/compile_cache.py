@@ -35,9 +35,7 @@ def compile_cache() -> Path:
 
 
 def using_compile_cache() -> AbstractContextManager[None]:
-    """Points Inductor at it, and Triton too: left alone, fla-core's kernels would go to the home
-    folder.
-    """
+    """Point Inductor at it, and Triton too, or fla-core's kernels would go to the home folder."""
     folder = compile_cache()
     for_triton = os.environ.get(TRITON_VARIABLE, str(folder / "triton"))
     return environment(**{CACHE_VARIABLE: str(folder), TRITON_VARIABLE: for_triton})

@@ -30,10 +30,8 @@ def score_logits(
     )
     assert offsets is None or len(offsets) >= real_vocab_size
     losses = torch.empty(len(logits), dtype=torch.float32)
-    pointers = (
-        None if tensor is None else tensor.data_ptr()
-        for tensor in (logits, offsets, targets, losses)
-    )
+    tensors = (logits, offsets, targets, losses)
+    pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
     call = _CrossEntropyCall(*logits.shape, logits.stride(0), real_vocab_size, *pointers)
     run_kernel("cross_entropy", logits.dtype, call)
     return losses.sum(), logits

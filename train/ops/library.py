@@ -68,8 +68,8 @@ def _library(dtype: torch.dtype, units: str) -> ctypes.CDLL | None:
         problem = str(error)
     log.warning(
         "Attention and the loss run in plain PyTorch, since their faster kernels could not be "
-        f"built: {problem}. They need g++ 11 or later, or another compiler with OpenMP named in "
-        "CXX."
+        f"built: {problem}. They need g++ 11 or later, "
+        "or another compiler with OpenMP named in CXX."
     )
     return None
 

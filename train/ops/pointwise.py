@@ -1,6 +1,4 @@
-"""RMSNorm, RoPE and SwiGLU on a CPU, by csrc/pointwise.h: what compiling would fuse, without the
-wait for it.
-"""
+"""RMSNorm, RoPE and SwiGLU on a CPU, by csrc/pointwise.h: fused without waiting to compile."""
 
 import ctypes
 from typing import Any
@@ -33,7 +31,7 @@ class _PointwiseCall(ctypes.Structure):
 
 
 def _by_token(tensor: Tensor) -> Tensor:
-    """[tokens, heads, width]. A slice of a fused product's output is taken as it lies."""
+    """[tokens, heads, width]. A slice of a fused matmul's output is taken as it lies."""
     rows = tensor.reshape(-1, tensor.shape[2] if tensor.dim() == 4 else 1, tensor.shape[-1])
     return rows if rows.stride(2) == 1 else rows.contiguous()
 

@@ -1,6 +1,4 @@
-"""The one place that chooses among kernels: which attention runs, what it is told, and whether
-blocks are compiled.
-"""
+"""The one place that chooses kernels: the attention, its arguments, and whether to compile."""
 
 import logging
 from collections.abc import Iterator
@@ -83,8 +81,8 @@ def choose_attention(asked: str, needs: AttentionNeeds, device: Device, precisio
         return FLEX
     if not usable:
         log.warning(
-            "Documents and windows get a dense mask, which is slow on long sequences. Install "
-            "flash-attn."
+            "Documents and windows get a dense mask, which is slow on long sequences. "
+            "Install flash-attn."
         )
         return "sdpa"
     return usable[0]
@@ -172,8 +170,8 @@ def describe_recurrent_kernels(
     without_kernel = sorted(mixers - fla_kernels.KERNELS.keys())
     if without_kernel:
         return (
-            f"chunkwise PyTorch for {', '.join(without_kernel)}, {slow}. No kernel of fla-core is "
-            "named."
+            f"chunkwise PyTorch for {', '.join(without_kernel)}, {slow}. "
+            "No kernel of fla-core is named."
         )
     if key_width > fla_kernels.LONGEST_KEY:
         return f"chunkwise PyTorch, {slow}. fla-core takes keys of up to {fla_kernels.LONGEST_KEY}."

@@ -42,14 +42,15 @@ def _run(
     """`tensors` follow the order of `_AttentionCall`."""
     tensors = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
     query, key = tensors[:2]
-    rows, length, heads, width = query.shape
+    sequences, length, heads, width = query.shape
     # The kernel trusts its pointers.
-    assert all(each.dtype == query.dtype and each.shape[:2] == (rows, length) for each in tensors)
+    assert all(each.dtype == query.dtype for each in tensors)
+    assert all(each.shape[:2] == (sequences, length) for each in tensors)
     assert all(each.shape[3] == width for each in tensors) and width % WIDTH_MULTIPLE == 0
-    first = first.expand(rows, length).int().contiguous()
+    first = first.expand(sequences, length).int().contiguous()
     call = _AttentionCall(
         *(
-            rows,
+            sequences,
             length,
             heads,
             key.shape[2],
@@ -88,8 +89,10 @@ def _backward(
 
 
 def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows, length, heads, _width = query.shape
-    return query.new_empty(query.shape), query.new_empty(rows, heads, length, dtype=torch.float32)
+    sequences, length, heads, _width = query.shape
+    output = query.new_empty(query.shape)
+    normalizers = query.new_empty(sequences, heads, length, dtype=torch.float32)
+    return output, normalizers
 
 
 def _empty_gradients(tensors: list[Tensor], *_: Any) -> list[Tensor]:

@@ -53,9 +53,8 @@ def describe_groups(
     roles: Mapping[str, Role], settings: OptimizerConfig, trained: Sequence[str]
 ) -> list[str]:
     lines = []
-    for group, names in _members(
-        {name: group_of(roles[name], settings) for name in trained}
-    ).items():
+    groups = {name: group_of(roles[name], settings) for name in trained}
+    for group, names in _members(groups).items():
         kinds = Counter(UNSAID.sub("", name) for name in names)
         tensors = ", ".join(
             kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items()
@@ -71,9 +70,7 @@ def describe_groups(
 def build_optimizer(
     tensors: Mapping[str, Tensor], groups: Mapping[str, Group], settings: OptimizerConfig
 ) -> torch.optim.Optimizer:
-    """Fused AdamW, whose kernel also unscales the gradients and can discard a step, both on the
-    device.
-    """
+    """Fused AdamW, whose kernel can also unscale gradients and discard a step on the device."""
     members = _members({name: group for name, group in groups.items() if name in tensors})
     listed = [
         vars(group) | {"params": [tensors[name] for name in names]}
@@ -99,7 +96,6 @@ def allocate_state(
         ]
     for master, number in masters:
         step = torch.full((), groups[number]["updates"], dtype=torch.float32, device=master.device)
-        moments = {
-            moment: torch.zeros_like(master) for moment in moments_of(groups[number]["method"])
-        }
+        kinds = moments_of(groups[number]["method"])
+        moments = {kind: torch.zeros_like(master) for kind in kinds}
         optimizer.state[master] = {"step": step} | moments

@@ -1,5 +1,4 @@
-"""Muon: momentum, orthogonalised per matrix, for weights that any engine has cut into ranges over
-the ranks.
+"""Muon: momentum, orthogonalised per matrix, for weights that any engine may have sharded.
 
 Matrices of one shape go through a step together, in rounds that bound the extra memory.
 Orthogonalising a shard is another optimizer, so each matrix of a round is dealt to one rank, which
@@ -57,9 +56,7 @@ def look_ahead(
     momentum: Tensor,
     factors: Factors,
 ) -> None:
-    """Take the gradients into their averages, and write Nesterov's blend of the two to
-    `results`.
-    """
+    """Update the gradients' averages, and write Nesterov's blend of the two to `results`."""
     intake = (1 - momentum) * factors.applies
     # With torch's foreach operations, the compiler would write each intermediate result to memory.
     for gradient, average, result in zip(gradients, averages, results, strict=True):
@@ -157,9 +154,7 @@ class Muon(MatrixHook):
         return self.world.concatenate(own)[: len(matrices)]
 
     def _solve_sharded(self, round_: Round, pieces: Tensor) -> Tensor:
-        """The same for this rank's pieces, which travel to the rank that their matrix is dealt to,
-        and back.
-        """
+        """Send this rank's pieces to the ranks that orthogonalise their matrices, and back."""
         world = self.world
         own = round_.dealt_to(world.rank)
         sent = [

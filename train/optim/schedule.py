@@ -100,9 +100,8 @@ class Schedule:
 
     def _phases(self, step: int, settings: ScheduleConfig) -> Phases:
         begun = max(restart for restart in self.restarts if restart < step)
-        end = min(
-            (boundary for boundary in self.boundaries if boundary >= step), default=self.order.steps
-        )
+        later = (boundary for boundary in self.boundaries if boundary >= step)
+        end = min(later, default=self.order.steps)
         origin = self.order.tokens_after(begun)
         step_tokens = self._step_tokens(begun + 1)
 
@@ -122,7 +121,9 @@ class Schedule:
         return Phases(origin=origin, warmup=warmup, horizon=horizon)
 
     def _behind(self, step: int) -> ScheduleState:
-        """The state itself is reset only by the next step: at a boundary, its own stage may yet be
+        """The shares done before `step`.
+
+        The state itself is reset only by the next step: at a boundary, its own stage may yet be
         extended.
         """
         if step - 1 not in self.restarts:
@@ -133,9 +134,8 @@ class Schedule:
     def _share_behind(self, step: int, steps: float, begun: int) -> float:
         """Of the `steps` after step `begun`, or of the rest of the run if that is shorter."""
         origin = self.order.tokens_after(begun)
-        span = min(
-            steps * self._step_tokens(begun + 1), self.order.tokens_after(self.last_step) - origin
-        )
+        remaining = self.order.tokens_after(self.last_step) - origin
+        span = min(steps * self._step_tokens(begun + 1), remaining)
         if not span:
             return 1.0
         return min(1.0, (self.order.tokens_after(step - 1) - origin) / span)
@@ -159,9 +159,7 @@ def _height(settings: ScheduleConfig, decayed: float) -> float:
 
 
 def _covered(done: float, before: float, after: float, start: float, end: float) -> float:
-    """The share of a phase from `start` to `end` that is done, once the tokens have gone from
-    `before` to `after`.
-    """
+    """The share done of a phase from `start` to `end`, once tokens go from `before` to `after`."""
     start = max(before, start)
     if after >= max(start, end):
         return 1.0
@@ -181,19 +179,17 @@ def note_odd_schedules(recipe: Recipe, order: Order) -> None:
     if last.name != "constant" and (last.decay_steps or 0) >= order.steps + 1:
         log.warning(
             f"The run ends by step {order.steps:,}, before its learning rate has decayed: "
-            f"schedule.decay_steps is {last.decay_steps:,.0f}. Set that to null to anneal within "
-            "the budget."
+            f"schedule.decay_steps is {last.decay_steps:,.0f}. "
+            "Set that to null to anneal within the budget."
         )
 
     restart = recipe.schedule.restart_after_step or 0
-    starts = sorted(
-        {0, min(restart, order.steps), *boundaries(recipe, order, restarts_schedule), order.steps}
-    )
+    stage_restarts = boundaries(recipe, order, restarts_schedule)
+    starts = sorted({0, min(restart, order.steps), *stage_restarts, order.steps})
     for start, end in pairwise(starts):
         stage = stage_at(recipe, order, start + 1)
-        steps = (order.tokens_after(end) - order.tokens_after(start)) / (
-            stage.batch.global_ * stage.data.seq_len
-        )
+        tokens = order.tokens_after(end) - order.tokens_after(start)
+        steps = tokens / (stage.batch.global_ * stage.data.seq_len)
         warmup = stage.schedule.warmup_steps or 0
         if warmup <= steps or end == restart:
             continue

@@ -53,6 +53,6 @@ def warn_if_disk_is_short(
     if needed > free:
         log.warning(
             f"The disk of {run} has {free / GIB:.1f} GiB free, but checkpoints of "
-            f"{checkpoint_bytes / GIB:.1f} GiB and final/ will need {needed / GIB:.1f} GiB. Free "
-            "space, or lower checkpoint.keep."
+            f"{checkpoint_bytes / GIB:.1f} GiB and final/ will need {needed / GIB:.1f} GiB. "
+            "Free space, or lower checkpoint.keep."
         )

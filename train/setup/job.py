@@ -1,6 +1,4 @@
-"""A recipe with everything looked up and checked: all that is known before the first
-tensor exists.
-"""
+"""A recipe with everything looked up and checked, before the first tensor exists."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -173,15 +171,13 @@ def _resolve_model(
 ) -> tuple[Assets, ModelAdapter]:
     source = origin.path if origin else recipe.init_from
     tokenizer = resolve_tokenizer(recipe, catalog, source)
-    assets = (
-        Assets.of(model_folder(source, weights=False), tokenizer) if source else Assets(tokenizer)
-    )
-    # A run from scratch takes its fields from the recipe alone, so that one which was dropped shows
-    # as a change.
-    from_scratch = not (
-        recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from)
-    )
-    return assets, adapter_for(recipe, tokenizer, None if from_scratch else source)
+    if source:
+        assets = Assets.of(model_folder(source, weights=False), tokenizer)
+    else:
+        assets = Assets(tokenizer)
+    # A run from scratch takes its fields from the recipe alone, so a dropped one shows as a change.
+    has_base = recipe.init_from or recipe.resume_from or (origin and origin.recipe.init_from)
+    return assets, adapter_for(recipe, tokenizer, source if has_base else None)
 
 
 def _check_going_on(job: Job, origin: Checkpoint, state: RunState, branching: bool) -> None:
@@ -190,8 +186,8 @@ def _check_going_on(job: Job, origin: Checkpoint, state: RunState, branching: bo
         if branching:
             raise InputError(
                 f"{recipe.resume_from} is at step {state.step:,} and {state.tokens:,} tokens, "
-                "which leaves nothing of the budget or the data. A budget counts from the first "
-                "run's start: raise it."
+                "which leaves nothing of the budget or the data. "
+                "A budget counts from the first run's start: raise it."
             )
         return
     if origin.precision:
@@ -205,12 +201,10 @@ def _note_the_nearer_budget(recipe: Recipe) -> None:
     for number, stage in enumerate(recipe.all_stages):
         if not (stage.budget.steps and stage.budget.tokens):
             continue
-        by_tokens = demand_of(
-            replace(stage, budget=BudgetConfig(tokens=stage.budget.tokens))
-        ).steps_left([])
-        (sooner, ending), (later, other) = sorted(
-            [(stage.budget.steps, "steps"), (by_tokens, "tokens")]
-        )
+        with_tokens_only = replace(stage, budget=BudgetConfig(tokens=stage.budget.tokens))
+        by_tokens = demand_of(with_tokens_only).steps_left([])
+        limits = [(stage.budget.steps, "steps"), (by_tokens, "tokens")]
+        (sooner, ending), (later, other) = sorted(limits)
         key = f"stages.{number}.budget" if recipe.stages else "budget"
         if sooner != later:
             log.warning(

@@ -23,9 +23,7 @@ MEMORY_FIXES = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes, for one device: in a pipeline the first and fullest, and on a CPU the whole
-    process.
-    """
+    """In bytes, for one device: a pipeline's first and fullest, or on a CPU the whole process."""
 
     recipe: Recipe
     runtime: Runtime
@@ -39,9 +37,8 @@ class Footprint:
         """With micro-batches of `micro` sequences."""
         device = self.runtime.device_type
         total = BASE[device] + self.state() + SLACK[device] * self.activations(stage, micro)
-        total += self.round_size(stage, micro) * self.pipeline.buffer_bytes(
-            self._hidden_bytes(stage, micro)
-        )
+        buffer_bytes = self.pipeline.buffer_bytes(self._hidden_bytes(stage, micro))
+        total += self.round_size(stage, micro) * buffer_bytes
         # The copy that a checkpoint is written from lies in the same memory, partly in freed pages.
         if device == "cpu":
             total += self.checkpoint / self.runtime.devices / 2
@@ -102,9 +99,8 @@ class Footprint:
         """The parameters of one rank's part, before the replicas share them out."""
         parameters: float = self.model.parameter_count
         if self.pipeline.stages > 1:
-            parameters = (parameters - self._tables) / self.pipeline.stages + self._count(
-                Role.EMBEDDING
-            )
+            in_blocks = (parameters - self._tables) / self.pipeline.stages
+            parameters = in_blocks + self._count(Role.EMBEDDING)
         return parameters / self.runtime.parallel.tensor
 
     @cached_property
@@ -158,10 +154,9 @@ class Footprint:
         hidden = self._hidden_bytes(stage, stage.batch.global_ // runtime.replicas)
         # Four in each block, and a ring all-reduce sends its tensor twice.
         tensor_all_reduces = 4 * 2 * self.model.layers // self.pipeline.stages
+        per_parameter = self._sent_per_parameter(stage, micro)
         return {
-            "data": int(
-                _ring_share(runtime.replicas) * self._sent_per_parameter(stage, micro) * self.held
-            ),
+            "data": int(_ring_share(runtime.replicas) * per_parameter * self.held),
             "pipeline": self.pipeline.buffer_bytes(hidden),
             "tensor": int(_ring_share(runtime.parallel.tensor) * tensor_all_reduces * hidden),
         }

@@ -32,9 +32,8 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
 
     for number, stage in enumerate(recipe.all_stages):
         before = recipe.all_stages[number - 1] if number else None
-        lines = _describe_stage(
-            stage, before, runtime.micro_batch_sizes[number], runtime, job.model
-        )
+        micro = runtime.micro_batch_sizes[number]
+        lines = _describe_stage(stage, before, micro, runtime, job.model)
         if recipe.stages:
             steps = sum(segment.steps for segment in job.order.segments if segment.stage == number)
             yield _stage_title(recipe.stage_names[number], steps, stage, before)
@@ -44,8 +43,8 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     if recipe.sampled_softmax:
         others = recipe.sampled_softmax
         yield (
-            f"Loss: estimated from each micro-batch's ids and {others:,} others; validation "
-            "scores all ids"
+            f"Loss: estimated from each micro-batch's ids and {others:,} others; "
+            "validation scores all ids"
         )
     if recipe.retrieval:
         retrieval = recipe.retrieval
@@ -55,8 +54,8 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     yield from describe_sources(sources_of(job.stages, job.order))
     if any(source.stream.is_masked for stage in job.stages for source in stage.train):
         yield (
-            "The budget, the weights and the epochs count all tokens. The loss is the mean over "
-            "the targets."
+            "The budget, the weights and the epochs count all tokens. "
+            "The loss is the mean over the targets."
         )
     if not any(stage.valid for stage in job.stages):
         yield "There is no validation data; data.valid or data.split would give a validation loss."
@@ -65,8 +64,8 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     if recipe.budget.minutes and state.seconds:
         used = state.seconds / 60
         yield (
-            f"Earlier launches have used {used:.1f} of the minutes; a larger budget.minutes gives "
-            "them back."
+            f"Earlier launches have used {used:.1f} of the minutes; "
+            "a larger budget.minutes gives them back."
         )
     if job.origin:
         yield f"Resuming at step {state.step:,} from {job.origin.path}"
@@ -79,12 +78,9 @@ def _describe_layout(runtime: Runtime, layers: int) -> Iterator[str]:
     )
     if parallel.pipeline == 1:
         return
+    layout = PipelineLayout(parallel, layers)
     for stage in range(parallel.pipeline):
-        held = [
-            str(layer)
-            for part in PipelineLayout(parallel, layers).parts_of(stage).values()
-            for layer in part
-        ]
+        held = [str(layer) for part in layout.parts_of(stage).values() for layer in part]
         yield f"  pipeline stage {stage} holds {len(held)} layers: {', '.join(held)}"
 
 
@@ -131,9 +127,7 @@ def _describe_stage(
 
 
 def sources_of(stages: list[StageData], order: Order) -> dict[str, dict[str, Any]]:
-    """Each source's tokens, its weight in the last stage that has it, and its epochs by the end of
-    the budget.
-    """
+    """Each source's tokens, its weight in the last stage that has it, and its epochs by the end."""
     read = order.tokens_by_source(order.steps)
     sources = {}
     for source in (source for stage in stages for source in stage.train):

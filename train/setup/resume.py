@@ -54,11 +54,10 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
 
     if changed:
         lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
-        listed = (
-            " " + "; ".join(lines)
-            if len(lines) <= LISTED_ON_ONE_LINE
-            else "\n  ".join(["", *lines])
-        )
+        if len(lines) <= LISTED_ON_ONE_LINE:
+            listed = " " + "; ".join(lines)
+        else:
+            listed = "\n  ".join(["", *lines])
         log.info(f"Changed in the recipe:{listed}")
     if after.stages:
         _note_keys_that_reach_no_stage(changed)
@@ -76,13 +75,12 @@ def _check_optimizer(before: Recipe, after: Recipe, order: Order, step: int) -> 
 
 def _check_freeze(before: Recipe, after: Recipe, order: Order, step: int) -> None:
     upcoming = order.segment_of(min(step + 1, order.steps)).stage
-    for number, (done, asked) in enumerate(
-        zip(before.all_stages[:upcoming], after.all_stages, strict=False)
-    ):
+    past_stages = zip(before.all_stages[:upcoming], after.all_stages, strict=False)
+    for number, (done, asked) in enumerate(past_stages):
         if done.freeze != asked.freeze:
             raise InputError(
-                f"stages.{number}.freeze was {done.freeze} and is now {asked.freeze}, but that "
-                f"stage is over. {SET_IT_BACK}"
+                f"stages.{number}.freeze was {done.freeze} and is now {asked.freeze}, "
+                f"but that stage is over. {SET_IT_BACK}"
             )
     was = stage_at(before, order, step + 1).freeze
     now = stage_at(after, order, step + 1).freeze
@@ -114,16 +112,15 @@ def _check_steps_lie_ahead(before: Recipe, after: Recipe, changed: Changes, step
     for at, batches in after.data.skip_batches.items():
         if at <= step and before.data.skip_batches.get(at) != batches:
             raise InputError(
-                f"data.skip_batches names step {at}, but the run is past it, at {step}. Use "
-                f"{step + 1}."
+                f"data.skip_batches names step {at}, but the run is past it, at {step}. "
+                f"Use {step + 1}."
             )
 
 
 def _note_keys_that_reach_no_stage(changed: Changes) -> None:
     for key in changed:
-        is_per_stage = (
-            key.startswith(("data.", "batch.")) and policy_of(Recipe, key, WholeRun) is None
-        )
+        is_data_or_batch = key.startswith(("data.", "batch."))
+        is_per_stage = is_data_or_batch and policy_of(Recipe, key, WholeRun) is None
         if is_per_stage and not any(other.endswith(f".{key}") for other in changed):
             log.warning(f"{key} reaches no stage, since each has its own. Set stages.N.{key}.")
 
@@ -133,8 +130,8 @@ def check_precision(trained_in: str, asked: str, device: Device) -> None:
     if asked != "auto":
         if asked != trained_in:
             log.warning(
-                f"The run was trained in {trained_in}. It goes on in {asked}, as asked, and will "
-                "keep that."
+                f"The run was trained in {trained_in}. "
+                f"It goes on in {asked}, as asked, and will keep that."
             )
         return
     fastest = fastest_precision(device)
@@ -155,9 +152,7 @@ def check_precision(trained_in: str, asked: str, device: Device) -> None:
 
 
 def check_learning_rate(recipe: Recipe, order: Order, state: RunState) -> None:
-    """A run that goes on after its decay stays at the lowest learning rate, unless a new schedule
-    is asked for.
-    """
+    """Past its decay, a run stays at the lowest learning rate unless its schedule restarts."""
     stage = stage_at(recipe, order, state.step + 1)
     schedule = stage.schedule
     restarts = [schedule.restart_after_step, *boundaries(recipe, order, restarts_schedule)]
@@ -170,6 +165,6 @@ def check_learning_rate(recipe: Recipe, order: Order, state: RunState) -> None:
             f"The learning rate has decayed to 0, so further steps would learn nothing. {fix}."
         )
     log.warning(
-        "The learning rate has decayed, and stays at "
-        f"{stage.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}."
+        "The learning rate has decayed, "
+        f"and stays at {stage.optimizer.lr * schedule.min_lr_ratio:.3g}. {fix}."
     )

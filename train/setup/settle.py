@@ -1,6 +1,4 @@
-"""Settling every `auto` of a recipe for a device: precision, engine, attention, compilation,
-micro-batch.
-"""
+"""Settling a recipe's every `auto`: precision, engine, attention, compilation, micro-batch."""
 
 import importlib.util
 import logging
@@ -62,10 +60,8 @@ def settle_runtime(
     runtime = _with_engine(Footprint(recipe, runtime, model), device)
     runtime = _with_compilation(Footprint(recipe, runtime, model), device, tokens)
     footprint = Footprint(recipe, runtime, model)
-    runtime = replace(
-        runtime,
-        micro_batch_sizes=[_micro_batch(stage, footprint, device) for stage in recipe.all_stages],
-    )
+    sizes = [_micro_batch(stage, footprint, device) for stage in recipe.all_stages]
+    runtime = replace(runtime, micro_batch_sizes=sizes)
 
     needed = Footprint(recipe, runtime, model).peak()
     if needed > device.memory:
@@ -96,16 +92,15 @@ def _check_every_part_trains(recipe: Recipe, model: ModelAdapter) -> None:
         return
     size = PipelineLayout(recipe.parallel, model.layers).layers_per_part
     for stage in recipe.all_stages:
-        trained = {
-            layer for name in model.trained_names(stage.freeze) for layer in model.layers_of(name)
-        }
+        names = model.trained_names(stage.freeze)
+        trained = {layer for name in names for layer in model.layers_of(name)}
         for first in range(0, model.layers, size):
             if trained.isdisjoint(range(first, first + size)):
                 raise InputError(
                     "freeze leaves nothing to train in the pipeline's part that begins with "
-                    f"layer {first}. Set parallel.pipeline=1 "
-                    "parallel.layers_per_virtual_stage=null, with engine=fsdp2 if memory is "
-                    "short."
+                    f"layer {first}. "
+                    "Set parallel.pipeline=1 parallel.layers_per_virtual_stage=null, "
+                    "with engine=fsdp2 if memory is short."
                 )
 
 
@@ -129,8 +124,8 @@ def _check_fp8(runtime: Runtime, device: Device) -> None:
             raise InputError(f"{device.name} has no FP8 units. Set fp8=false.")
         if runtime.engine_kind.swaps_weights:
             raise InputError(
-                "ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or "
-                "fp8=false."
+                "ZeRO-3 cannot compile, and FP8 is slow without that. "
+                "Use engine=fsdp2, or fp8=false."
             )
     if runtime.fp8_head and runtime.on_gpu and (device.is_amd or not device.has_fp8):
         raise InputError(
@@ -144,17 +139,15 @@ def _note_idle_keys(recipe: Recipe, model: ModelAdapter) -> None:
         log.warning(
             "optimizer.lr_scale.head does nothing, since a tied head goes with the embeddings."
         )
-    if recipe.schedule.momentum_warmup_steps and all(
-        optimizer.name == "adamw" for optimizer in optimizers
-    ):
+    is_all_adamw = all(optimizer.name == "adamw" for optimizer in optimizers)
+    if recipe.schedule.momentum_warmup_steps and is_all_adamw:
         log.warning("schedule.momentum_warmup_steps does nothing without optimizer.name=muon.")
 
 
 def _with_engine(footprint: Footprint, device: Device) -> Runtime:
     runtime = footprint.runtime
-    may_shard = (
-        footprint.recipe.engine == "auto" and runtime.parallel.is_used and runtime.replicas > 1
-    )
+    is_auto = footprint.recipe.engine == "auto"
+    may_shard = is_auto and runtime.parallel.is_used and runtime.replicas > 1
     if may_shard and footprint.peak() > device.memory:
         log.info(f"Plain replicas would not fit {device}, so engine=auto is fsdp2.")
         return replace(runtime, engine="fsdp2")

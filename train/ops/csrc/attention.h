@@ -13,7 +13,7 @@ constexpr int QUERIES = 64;  // of a tile
 constexpr int FORWARD_KEYS = 128;
 constexpr int BACKWARD_KEYS = 64;  // fewer, since that pass holds five tiles at once
 
-// A tensor of [rows, tokens, heads, width]. Its last dimension is contiguous.
+// A tensor of [sequences, tokens, heads, width]. Its last dimension is contiguous.
 struct Heads {
   void* data;
   int64_t row_stride, token_stride, head_stride;
@@ -23,13 +23,13 @@ struct Heads {
 struct AttentionCall {
   int64_t rows, length, heads, key_heads, width;
   double scale;
-  const int32_t* first;  // [rows, length]
-  float* normalizers;    // [rows, heads, length]: log2 of each softmax's denominator
+  const int32_t* first;  // [sequences, length]
+  float* normalizers;    // [sequences, heads, length]: log2 of each softmax's denominator
   Heads query, key, value, output;
   Heads output_grad, query_grad, key_grad, value_grad;  // each has a head for every query head
 };
 
-// One head of one row of the batch, and the ways to bring its tokens into tiles and back.
+// One head of one sequence, and the ways to bring its tokens into tiles and back.
 template <class Stored>
 class Head {
  public:
@@ -46,7 +46,7 @@ class Head {
     return token < length ? load_floats(data + token * stride + feature) : Floats{};
   }
 
-  // [tokens, width], for a product that sums over features.
+  // [tokens, width], for a matmul that sums over features.
   void pack_along(Matrix to, int64_t start, int64_t count) const {
     for (int64_t token = 0; token < count; token++) {
       prefetch(start + token);
@@ -56,7 +56,7 @@ class Head {
     }
   }
 
-  // [tokens, width], for a product that sums over tokens.
+  // [tokens, width], for a matmul that sums over tokens.
   void pack_across(Matrix to, int64_t start, int64_t count) const {
     for (int64_t token = 0; token < count; token += 2) {
       prefetch(start + token);
@@ -99,7 +99,7 @@ class Sight {
   Sight(const AttentionCall& call, int64_t row, int64_t start) : start(start) {
     const int32_t* of_row = call.first + row * call.length;
     for (int64_t query = start; query < start + QUERIES; query++) {
-      // Whatever it is given, a query sees itself, and nothing outside the row.
+      // Whatever it is given, a query sees itself, and nothing outside the sequence.
       first[query - start] = std::clamp<int64_t>(of_row[std::min(query, call.length - 1)], 0, query);
     }
     begin = *std::min_element(first, first + QUERIES) / TILE * TILE;

@@ -1,4 +1,4 @@
-// The steps between a block's products, each in one pass over memory and in fp32: RMSNorm, RoPE and SwiGLU.
+// The steps between a block's matmuls, each in one pass over memory and in fp32: RMSNorm, RoPE and SwiGLU.
 #pragma once
 
 #include <algorithm>

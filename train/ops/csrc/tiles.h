@@ -1,4 +1,4 @@
-// Products of small matrices that lie in the cache, summed in fp32: on AMX, AVX-512's bf16 units, or plain vectors.
+// Matmuls of small matrices that lie in the cache, summed in fp32: on AMX, AVX-512's bf16 units, or plain vectors.
 //
 // The bf16 units multiply pairs of numbers along the summed dimension. So an operand is a matrix of 32-bit words, each
 // holding one float or two bf16 numbers, and all else is the same for both formats.
@@ -15,7 +15,7 @@
 #define HAS_AMX
 #endif
 
-// What the products take, for tensors of `Stored` numbers.
+// What the matmuls take, for tensors of `Stored` numbers.
 #if defined(__AVX512BF16__)
 template <class Stored>
 using OperandFor = Stored;
@@ -27,7 +27,7 @@ using OperandFor = float;
 template <class Operand>
 constexpr int PER_WORD = sizeof(Word) / sizeof(Operand);
 
-// Every size of a product, counted in numbers, is a multiple of this.
+// Every size of a matmul, counted in numbers, is a multiple of this.
 constexpr int TILE = 32;
 
 // A view of rows of words. Floats are words too.
@@ -63,13 +63,13 @@ inline void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
   }
 }
 
-// Stores LANES numbers of a row, for a product that sums along the row.
+// Stores LANES numbers of a row, for a matmul that sums along the row.
 template <class Operand>
 INLINE void store_along(Matrix to, int64_t row, int64_t column, Floats values) {
   store_floats(reinterpret_cast<Operand*>(to.at(row)) + column, values);
 }
 
-// Stores LANES numbers of an even row and of the next, for a product that sums down the columns.
+// Stores LANES numbers of an even row and of the next, for a matmul that sums down the columns.
 template <class Operand>
 INLINE void store_across(Matrix to, int64_t row, int64_t column, Floats upper, Floats lower) {
   if constexpr (std::is_same_v<Operand, float>) {
