@@ -13,7 +13,7 @@ model:
   rope_theta: 1024
   key_shift: true
   value_embedding_pattern: [0]
-  sliding_window: 128 # so that longer text looks like the rows that it was trained on
+  sliding_window: 128 # so that longer text looks like the sequences that it was trained on
   max_position_embeddings: 2048
   zero_init: true
   initializer_range: 0.06

@@ -1,5 +1,5 @@
 # modded-nanogpt's 1,770-step record: FineWeb to a validation loss of 3.28. docs/guides/speedrun.md lists the departures.
-# Eight GPUs take one row each; fewer accumulate.
+# Eight GPUs take one sequence each; fewer accumulate.
 output: runs/speedrun
 tokenizer: openai-community/gpt2
 model:

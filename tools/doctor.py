@@ -39,40 +39,48 @@ KERNELS = {
 
 def examine() -> dict[str, str]:
     device = hardware.find_device()
-    findings = {
-        "device": f"{torch.cuda.device_count()} x {device}"
-        if device.kind == "cuda"
-        else str(device)
-    }
+    findings = {"device": str(device)}
+    if device.kind == "cuda":
+        findings["device"] = f"{torch.cuda.device_count()} x {device}"
     findings["python"] = platform.python_version()
     findings |= {package: version_of(package) or "missing" for package in PACKAGES}
     if device.kind == "cuda":
-        findings["runtime"] = str(hardware.gpu_runtime())
-        findings["peak"] = (
-            f"{device.peak_tflops} TFLOP/s"
-            if device.peak_tflops
-            else "unknown; set log.peak_tflops"
-        )
-        findings["precision"] = "bf16" if device.has_bf16 else "fp16 with loss scaling"
-        findings["attention"] = ", ".join(
-            [*toolchain.flash_kernels(device), "sdpa", "flex_attention"]
-        )
+        findings |= _gpu_findings(device)
     else:
-        findings["precision"] = "bf16" if device.has_bf16 else "fp32"
-        findings["large matmuls"] = "oneDNN" if matmul.ONEDNN_IS_FASTER else "torch's default"
-        builds = has_kernels(torch.bfloat16 if device.has_bf16 else torch.float32)
-        findings["attention and loss"] = (
-            "compiled kernels" if builds else "plain PyTorch; install g++ to train faster"
-        )
+        findings |= _cpu_findings(device)
     findings["recurrent mixers"] = _mixer_path(device)
     obstacle = toolchain.missing_compiler(device)
-    findings["torch.compile"] = (
-        f"off: {obstacle}; install it to train faster" if obstacle else "available"
-    )
+    if obstacle:
+        findings["torch.compile"] = f"off: {obstacle}; install it to train faster"
+    else:
+        findings["torch.compile"] = "available"
     findings |= {package: _kernel_state(package, device) for package in KERNELS}
     for package, (purpose, command) in EXTRAS.items():
         findings[package] = version_of(package) or f"missing; for {purpose}: {command}"
     return findings
+
+
+def _gpu_findings(device: Device) -> dict[str, str]:
+    peak = f"{device.peak_tflops} TFLOP/s" if device.peak_tflops else "unknown; set log.peak_tflops"
+    return {
+        "runtime": str(hardware.gpu_runtime()),
+        "peak": peak,
+        "precision": "bf16" if device.has_bf16 else "fp16 with loss scaling",
+        "attention": ", ".join([*toolchain.flash_kernels(device), "sdpa", "flex_attention"]),
+    }
+
+
+def _cpu_findings(device: Device) -> dict[str, str]:
+    dtype = torch.bfloat16 if device.has_bf16 else torch.float32
+    if has_kernels(dtype):
+        kernels = "compiled kernels"
+    else:
+        kernels = "plain PyTorch; install g++ to train faster"
+    return {
+        "precision": "bf16" if device.has_bf16 else "fp32",
+        "large matmuls": "oneDNN" if matmul.ONEDNN_IS_FASTER else "torch's default",
+        "attention and loss": kernels,
+    }
 
 
 def _mixer_path(device: Device) -> str:

@@ -6,6 +6,7 @@ import socket
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,13 @@ def bench(folders: list[Path]) -> list[dict[str, Any]] | None:
     """
     world = World(hardware.find_device())
     own: dict[str, Any] = {"host": socket.gethostname(), "rank": world.rank}
-    world.gather(None)
+    world.gather(None)  # a barrier, so that all ranks start together
     own["matmul_tflops"] = hardware.matmul_flops(world.device, seconds=4) / 1e12
     own["all_reduce_gb_s"] = _all_reduce_bandwidth(world) if world.size > 1 else None
-    rows = [own | world.together(lambda: _disk_speeds(folder, world.size)) for folder in folders]  # noqa: B023
+    rows = []
+    for folder in folders:
+        disk = world.together(partial(_disk_speeds, folder, ranks=world.size))
+        rows.append(own | disk)
     everyone = [row for rank_rows in world.gather(rows) for row in rank_rows]
     return everyone if world.is_main else None
 
@@ -42,44 +46,41 @@ def bench(folders: list[Path]) -> list[dict[str, Any]] | None:
 def outliers(rows: list[dict[str, Any]]) -> list[str]:
     found = []
     for row in rows:
+        peers = [other for other in rows if other["folder"] == row["folder"]]
         for key, activity in SPEEDS.items():
-            peers = [
-                other[key]
-                for other in rows
-                if other["folder"] == row["folder"] and other[key] is not None
-            ]
-            if row[key] is not None and row[key] < OUTLIER_BELOW * (
-                usual := statistics.median_high(peers)
-            ):
-                found.append(
-                    f"{row['host']}, rank {row['rank']}: {activity} at {row[key] / usual:.0%} of "
-                    "the median"
-                )
+            speed = row[key]
+            if speed is None:
+                continue
+            usual = statistics.median_high(peer[key] for peer in peers if peer[key] is not None)
+            if speed < OUTLIER_BELOW * usual:
+                where = f"{row['host']}, rank {row['rank']}"
+                found.append(f"{where}: {activity} at {speed / usual:.0%} of the median")
     return list(dict.fromkeys(found))
 
 
 def _all_reduce_bandwidth(world: World) -> float:
     """Bus bandwidth, as nccl-tests report it."""
-    tensor, best = (
-        torch.zeros(2**26 if world.device.type == "cuda" else 2**23, device=world.device),
-        0.0,
-    )
+    elements = 2**26 if world.device.type == "cuda" else 2**23
+    tensor = torch.zeros(elements, device=world.device)
+    best = 0.0
     for _ in range(8):
         start = time.perf_counter()
-        world.sum(tensor)[0].item()
+        world.sum(tensor)[0].item()  # reading a value waits for the device
         best = max(best, tensor.nbytes / (time.perf_counter() - start))
     return best * 2 * (world.size - 1) / world.size / 1e9
 
 
 def _disk_speeds(folder: Path, ranks: int) -> dict[str, Any]:
-    block, free = os.urandom(2**24), shutil.disk_usage(folder).free
+    block = os.urandom(2**24)
+    free = shutil.disk_usage(folder).free
     limit = min(GIB, free // (4 * ranks))
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         start = time.perf_counter()
         while file.tell() < limit and time.perf_counter() - start < 5:
             file.write(block)
             os.fsync(file.fileno())
-        size, written = file.tell(), time.perf_counter()
+        size = file.tell()
+        written = time.perf_counter()
         if hasattr(os, "posix_fadvise"):  # or the read would come from memory
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         file.seek(0)

@@ -57,10 +57,8 @@ def plan(
 
     steps = [sum(count for _, count in stage) for stage in outline.batches]
     tokens = _tokens_by_stage(recipe, outline.batches)
-    flops = sum(
-        count * each
-        for count, each in zip(tokens, flops_by_stage(recipe, footprint.model), strict=True)
-    )
+    flops_per_token = flops_by_stage(recipe, footprint.model)
+    flops = sum(count * cost for count, cost in zip(tokens, flops_per_token, strict=True))
     mfu = mfu or USUAL_MFU[device.kind]
     hours = flops / (_peak_flops(recipe, device, devices) * mfu) / 3600
     hours = min(hours, (recipe.budget.minutes or math.inf) / 60)
@@ -169,9 +167,8 @@ def _outline_without_data(recipe: Recipe, device: Device, devices: int) -> Outli
         recipe = replace(recipe, model=recipe.model | {"vocab_size": Architecture.vocab_size})
     model = adapter_for(recipe, tokenizer, recipe.init_from)
     batches = [demand_of(stage).batches_left() for stage in recipe.all_stages]
-    runtime = settle_runtime(
-        recipe, model, device, devices=devices, tokens=sum(_tokens_by_stage(recipe, batches))
-    )
+    tokens = sum(_tokens_by_stage(recipe, batches))
+    runtime = settle_runtime(recipe, model, device, devices=devices, tokens=tokens)
 
     unknown = dict.fromkeys(("tokens", "epochs", "target_share"))
     sources = {}
@@ -189,10 +186,7 @@ def _tokenizer_if_at_hand(recipe: Recipe) -> Tokenizer | None:
     try:
         return load_tokenizer(recipe.tokenizer)
     except InputError:
-        where = (
-            recipe.tokenizer.get("vocab")
-            if isinstance(recipe.tokenizer, dict)
-            else recipe.tokenizer
-        )
+        named = recipe.tokenizer
+        where = named.get("vocab") if isinstance(named, dict) else named
         log.warning(f"The tokenizer {where} is not at hand.")
         return None

@@ -28,7 +28,7 @@ def replay(run: Path, step: int) -> dict[str, Any]:
     with_contents(order, step, stages, branching=True)
     streams = {source.key: source.stream for stage in stages for source in stage.train}
     sources: dict[str, list[dict[str, Any]]] = {}
-    for row, (key, start) in enumerate(order.windows(step)):
+    for index, (key, start) in enumerate(order.windows(step)):
         if key not in streams:
             raise InputError(
                 f"{order.sources[key].path} has changed or left the recipe since step {step}. "
@@ -37,7 +37,7 @@ def replay(run: Path, step: int) -> dict[str, Any]:
         shard, offset, _ = next(streams[key].pieces(start, 1))
         tokens = streams[key].read(start, order.segment_of(step).seq_len + 1)
         sample = {
-            "row": row,
+            "row": index,
             "file": str(shard.tokens.path),
             "offset": offset,
             "tokens": tokens.tolist(),

@@ -47,7 +47,7 @@ def _open_data(recipe: Recipe, catalog: Catalog) -> tuple[Tokenizer, list[StageD
         for source in data.train + data.valid:
             if not source.stream.indexed and data.sequences.separator is None:
                 raise InputError(
-                    f"{source.spec.path} stores no document borders. Set data.separator."
+                    f"{source.spec.path} stores no document boundaries. Set data.separator."
                 )
     return tokenizer, stages
 
@@ -71,12 +71,13 @@ def build(recipe: Recipe) -> dict[str, float]:
     is_old = _catalog(recipe).as_in_format_1
     scans = world.on_main(lambda: scan_all(recipe, is_old))
     tokenizer, stages = world.together(lambda: _open_data(recipe, Catalog(scans, is_old)))
+    embedder = world.on_main(lambda: identity_of(retrieval.embedder))
     settings = Settings(
         tokenizer.fingerprint,
         stages[0].sequences.separator,
         bool(recipe.data.separator_first),
         retrieval.chunk_length,
-        world.on_main(lambda: identity_of(retrieval.embedder)),
+        embedder,
         retrieval.index,
         retrieval.search,
         retrieval.stored_neighbors,
@@ -116,9 +117,8 @@ def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
     stream = source.stream
     start = window * seq_len
     database = store.database
-    positions = database.offsets[stream.fingerprint] + np.arange(
-        start, min(start + seq_len + 1, len(stream))
-    )
+    end = min(start + seq_len + 1, len(stream))
+    positions = database.offsets[stream.fingerprint] + np.arange(start, end)
     found = store.neighbor_chunks(stream, seq_len, start, retrieval.neighbors)
 
     def describe(chunk: int) -> dict[str, Any]:
@@ -130,18 +130,15 @@ def inspect(recipe: Recipe, sample: int) -> dict[str, Any]:
             "continuation": continuation,
         }
 
+    chunk_tokens = window_chunks(stream, seq_len, start, store.chunk_length)
+    overlaps = store.overlap(stream, seq_len, start).tolist()
     chunks = [
         {
             "text": tokenizer.decode(tokens),
             "overlap": overlap,
-            "neighbors": [describe(n) for n in row[row != NONE]],
+            "neighbors": [describe(chunk) for chunk in neighbors[neighbors != NONE]],
         }
-        for tokens, row, overlap in zip(
-            window_chunks(stream, seq_len, start, store.chunk_length),
-            found,
-            store.overlap(stream, seq_len, start).tolist(),
-            strict=True,
-        )
+        for tokens, neighbors, overlap in zip(chunk_tokens, found, overlaps, strict=True)
     ]
     return {
         "sample": sample,
@@ -174,33 +171,33 @@ def score(
             "These scores include each document's first token, which data.mask_borders leaves "
             "out in training."
         )
-    assert data.sequences.store is not None
+    store = data.sequences.store
+    assert store is not None
+    seq_len = data.sequences.seq_len
+    neighbors = data.sequences.neighbors
     subject = Subject.of(model)
     other = Subject.of(baseline) if baseline else None
     for each in filter(None, (subject, other)):
-        scoring.require_fit(each, data.sequences.store, retrieves=each is subject)
-        each.require_length(data.sequences.seq_len, "A sample")
-    chosen = zip(
-        data.valid, choose_windows(data, limit or 2**62, data.sequences.seq_len), strict=True
-    )
+        scoring.require_fit(each, store, retrieves=each is subject)
+        each.require_length(seq_len, "A sample")
+
+    starts_by_source = choose_windows(data, limit or 2**62, seq_len)
     windows = [
-        (source.stream, data.sequences.seq_len, start)
-        for source, starts in chosen
+        (source.stream, seq_len, start)
+        for source, starts in zip(data.valid, starts_by_source, strict=True)
         for start in starts
     ]
-    tokens = scoring.token_losses(
-        subject, data.sequences.store, windows, data.sequences.neighbors, other
-    )
-    return tokens, scoring.summarize(tokens, tokenizer.byte_lengths()) | {
-        "neighbors": data.sequences.neighbors
-    }
+    tokens = scoring.token_losses(subject, store, windows, neighbors, other)
+    summary = scoring.summarize(tokens, tokenizer.byte_lengths())
+    return tokens, summary | {"neighbors": neighbors}
 
 
 def searcher_for(
     subject: Subject, folder: Path | None, is_wanted: bool
 ) -> tuple[Searcher | None, int]:
-    """Live search in a store, by default that of the model's run, and the number of neighbours that
-    it trained with.
+    """Live search in a store, and the number of neighbours that the model trained with.
+
+    The store is by default that of the model's run.
     """
     run = run_of(subject.folder)
     recipe = RunFolder(run).recipe() if run else None
@@ -220,4 +217,5 @@ def searcher_for(
         return None, 0
     store = Store.open(folder)
     scoring.require_fit(subject, store)
-    return Searcher(store, str(best_device())), (retrieval or RetrievalConfig).neighbors
+    neighbors = retrieval.neighbors if retrieval else RetrievalConfig.neighbors
+    return Searcher(store, str(best_device())), neighbors

@@ -1,6 +1,4 @@
-"""Finding Megatron's command line in a file: alone, continued over lines, or among the lines of a
-job log.
-"""
+"""Finding Megatron's command line in a file: alone, continued over lines, or in a job log."""
 
 import logging
 import re
@@ -16,6 +14,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_FILE = 2**26
 FLAG = re.compile(r"(?<!\S)--[A-Za-z]")
+FLAG_NAME = re.compile(r"--[A-Za-z][\w-]*")
 MODEL_FLAG = re.compile(r"(?<!\S)--(num.layers|hidden.size|seq.length)[\s=]")
 SCRIPT = re.compile(r"""\.py["']?\s|\s--\s""")  # the flags before it are a launcher's
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -26,6 +25,39 @@ SHELL_OPERATOR = re.compile(r"\d?[<>]|[|&;]")
 
 def read_command(path: Path) -> list[str]:
     """The words that follow the script's name."""
+    lines = dict(_joined_lines(_read_text(path)))
+    scripted, bare = _candidates(lines)
+    if scripted:
+        number = max(scripted)
+        command = scripted[number]
+    elif bare:
+        # The line with the most flags, and the last one in a tie.
+        number = max(reversed(bare), key=lambda at: len(FLAG.findall(bare[at])))
+        command = bare[number]
+    else:
+        raise InputError(
+            f"{path} has no line with Megatron's flags, such as --num-layers. Give the command "
+            "line as UTF-8 text; the table of arguments that Megatron prints is not read."
+        )
+    words = _words(command, where=f"{path}, line {number}")
+
+    later = {at: line for at, line in lines.items() if at > number}
+    # Flags ahead of a script's command were either expanded into it or belong to another.
+    others = later if scripted else {at: line for at, line in lines.items() if at != number}
+    stray = _stray_line(others, words, following=min(later, default=0))
+    if stray:
+        raise InputError(
+            f"{path}: line {stray} holds arguments, but is no part of the command on line "
+            f"{number}. Join them into one command, with a backslash at the end of each line."
+        )
+    if any(line.split() != command.split() for line in scripted.values()):
+        log.warning(
+            f"{path} holds {len(scripted)} commands. The last one is read, on line {number}."
+        )
+    return words
+
+
+def _read_text(path: Path) -> str:
     if not path.exists():
         raise InputError(
             f"{path} does not exist. Name a file with Megatron's command line, or give the flags "
@@ -38,64 +70,52 @@ def read_command(path: Path) -> list[str]:
             f"{path} is over {LARGEST_FILE >> 20} MB. Cut the command out: grep -e --num-layers "
             "FILE"
         )
-    scripted, bare = dict[int, str](), dict[int, str]()
-    lines = dict(_joined_lines(text))
+    return text
+
+
+def _candidates(lines: dict[int, str]) -> tuple[dict[int, str], dict[int, str]]:
+    """Megatron's flags by line number: those after a script's name, and those without one."""
+    scripted: dict[int, str] = {}
+    bare: dict[int, str] = {}
     for number, line in lines.items():
-        if known := MODEL_FLAG.search(line):
-            if ends := [script.end() for script in SCRIPT.finditer(line, 0, known.start())]:
-                scripted[number] = line[ends[-1] :]
-            else:
-                bare[number] = line[next(FLAG.finditer(line)).start() :]
-    if not (scripted or bare):
-        raise InputError(
-            f"{path} has no line with Megatron's flags, such as --num-layers. Give the command "
-            "line as UTF-8 text; the table of arguments that Megatron prints is not read."
-        )
-    number = (
-        max(scripted) if scripted else max(reversed(bare), key=lambda n: len(FLAG.findall(bare[n])))
-    )
-    words = _words((scripted | bare)[number], f"{path}, line {number}")
-    others = {n: line for n, line in lines.items() if n != number and (n > number or not scripted)}
-    if stray := _stray_line(
-        others, words, following=min((n for n in others if n > number), default=0)
-    ):
-        raise InputError(
-            f"{path}: line {stray} holds arguments, but is no part of the command on line "
-            f"{number}. Join them into one command, with a backslash at the end of each line."
-        )
-    if any(line.split() != scripted[number].split() for line in scripted.values()):
-        log.warning(
-            f"{path} holds {len(scripted)} commands. The last one is read, on line {number}."
-        )
-    return words
+        model_flag = MODEL_FLAG.search(line)
+        if not model_flag:
+            continue
+        scripts = list(SCRIPT.finditer(line, 0, model_flag.start()))
+        if scripts:
+            scripted[number] = line[scripts[-1].end() :]
+        else:
+            first_flag = next(FLAG.finditer(line))
+            bare[number] = line[first_flag.start() :]
+    return scripted, bare
 
 
 def _stray_line(lines: dict[int, str], words: list[str], following: int) -> int | None:
-    """One that would be left out in silence: with flags that the command lacks, or with the rest of
-    its blend.
-    """
+    """A line that would be silently lost: flags that the command lacks, or more of its blend."""
     flags = {word.partition("=")[0] for word in words}
     for number, line in lines.items():
-        has_new_flags = LEADING_FLAG.match(line) and not flags.issuperset(
-            re.findall(r"--[A-Za-z][\w-]*", line)
-        )
-        if has_new_flags or (number == following and BLEND.fullmatch(line)):
+        if LEADING_FLAG.match(line) and not flags.issuperset(FLAG_NAME.findall(line)):
+            return number
+        if number == following and BLEND.fullmatch(line):
             return number
     return None
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """A line goes on after a backslash, and a line with flags where the next one starts with a
-    flag.
-    """
-    first, parts, is_open = 1, list[str](), False
+    """Numbered lines, joined after a backslash and where one line of flags follows another."""
+    first = 1
+    parts: list[str] = []
+    is_open = False
     for number, line in enumerate(COLOUR.sub("", text).split("\n"), 1):
-        line = _without_comment(re.sub(r"^\d+: ", "", line.strip())).strip()  # after srun's label
+        line = re.sub(r"^\d+: ", "", line.strip())  # srun's rank label
+        line = _without_comment(line).strip()
         if not line:
             continue
-        if not (is_open or (FLAG.match(line) and parts and FLAG.search(parts[-1]))):
+        continues_flags = FLAG.match(line) and parts and FLAG.search(parts[-1])
+        if not (is_open or continues_flags):
             yield first, " ".join(parts)
-            first, parts = number, []
+            first = number
+            parts = []
         is_open = line.endswith("\\")
         parts.append(line.removesuffix("\\"))
     yield first, " ".join(parts)
@@ -109,19 +129,24 @@ def _without_comment(line: str) -> str:
     return line
 
 
+def _before_operator(words: list[str]) -> list[str]:
+    return list(takewhile(lambda word: not SHELL_OPERATOR.match(word), words))
+
+
 def _words(line: str, where: str) -> list[str]:
-    # The quote that closes sh -c "..." opened earlier.
+    # The second try drops the last quote, which may close a sh -c "..." that opened earlier.
     for text in (line, re.sub(r"""["'][^"']*$""", "", line)):
         with suppress(ValueError):
             quoted = shlex.split(text, posix=False)
-            words = list(takewhile(lambda word: not SHELL_OPERATOR.match(word), shlex.split(text)))
+            words = _before_operator(shlex.split(text))
             break
     else:
         raise InputError(f"{where}: a quote is not closed. Close it, or give the flags after --.")
-    for word in takewhile(lambda word: not SHELL_OPERATOR.match(word), quoted):
+    for word in _before_operator(quoted):
         if word.startswith(("\N{EN DASH}", "\N{EM DASH}")):
             raise InputError(f"{where}: {word} begins with a typographic dash. Type two hyphens.")
-        if variable := re.search(r"\$[{(]?\w+[)}]?", word.partition("'")[0]):
+        variable = re.search(r"\$[{(]?\w+[)}]?", word.partition("'")[0])
+        if variable:
             raise InputError(
                 f"{where}: {variable[0]} has no value here, since no script is run. Give the line "
                 "that the job printed, or call this command from the script, with the flags "

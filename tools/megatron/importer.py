@@ -39,43 +39,46 @@ class Imported:
 
 
 def import_flags(words: Sequence[str], overrides: Sequence[str] = ()) -> Imported:
-    t = Translation(list(words))
-    t.require("num-layers", "hidden-size", "num-attention-heads", "seq-length", "lr")
-    t.put("output", t.text("save"), "save")
-    t.put("seed", t.number("seed", 1234), "seed")
-    model.map_model(t)
-    model.map_tokenizer(t)
-    model.map_retrieval(t)
-    training.map_data(t)
-    training.map_batch(t, replicas=engine.map_parallel(t))
-    training.map_optimizer(t)
-    training.map_schedule(t)
-    training.map_logs(t)
-    engine.map_engine(t)
-    checkpoints.map_saving(t)
+    translation = Translation(list(words))
+    translation.require("num-layers", "hidden-size", "num-attention-heads", "seq-length", "lr")
+    translation.put_text("output", "save")
+    translation.put_number("seed", "seed", default=1234)
+    model.map_model(translation)
+    model.map_tokenizer(translation)
+    model.map_retrieval(translation)
+    training.map_data(translation)
+    replicas = engine.map_parallel(translation)
+    training.map_batch(translation, replicas)
+    training.map_optimizer(translation)
+    training.map_schedule(translation)
+    training.map_logs(translation)
+    engine.map_engine(translation)
+    checkpoints.map_saving(translation)
 
-    tensor = t.get("parallel.tensor")
+    # Megatron pads the vocabulary by its own tensor parallel size, whatever --set makes of it.
+    tensor = translation.get("parallel.tensor")
     for override in overrides:
-        apply_override(t.values, override)
-    checkpoints.map_loading(t)
-    _refuse_unsupported(t)
-    if not t.get("data.train"):
+        apply_override(translation.values, override)
+    checkpoints.map_loading(translation)
+    _refuse_unsupported(translation)
+    if not translation.get("data.train"):
         raise InputError(
             "The flags name no token files. Add --data-path, or --set data.train=PATH."
         )
-    t.values["model"] = t.get("model") or {}
-    model.map_vocabulary(t, tensor)
+    translation.values["model"] = translation.get("model") or {}
+    model.map_vocabulary(translation, tensor)
 
-    values = {
-        key: t.values[key] for key in [*schema.fields_of(Recipe), *t.values] if key in t.values
-    }
+    # The file lists its keys in the order of the recipe's fields.
+    keys = [*schema.fields_of(Recipe), *translation.values]
+    values = {key: translation.values[key] for key in keys if key in translation.values}
     recipe = recipe_from(values)
-    training.describe_cycles(t, recipe)
-    return Imported(recipe, values, t.verdicts(), t.defaults, t.notes)
+    training.describe_cycles(translation, recipe)
+    return Imported(recipe, values, translation.verdicts(), translation.defaults, translation.notes)
 
 
-def _refuse_unsupported(t: Translation) -> None:
-    if errors := [(flag, verdict) for flag, verdict in t.verdicts() if verdict.is_error]:
+def _refuse_unsupported(translation: Translation) -> None:
+    errors = [(flag, verdict) for flag, verdict in translation.verdicts() if verdict.is_error]
+    if errors:
         raise InputError(
             "These flags are unsupported, and leaving them out may change the mathematics:\n"
             + "".join(f"  {flag}: {verdict.reason}\n" for flag, verdict in errors)
@@ -84,19 +87,17 @@ def _refuse_unsupported(t: Translation) -> None:
 
 
 def is_main_rank() -> bool:
-    return not (
-        launcher.is_launched()
-        and int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
-    )
+    if not launcher.is_launched():
+        return True
+    rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    return rank == 0
 
 
 def write_once(imported: Imported, path: Path) -> bool:
-    """Whether `path` had to be written.
+    """Write the recipe unless `path` already holds it, and return whether it had to be written.
 
-    Every rank checks it, so all stop together, and the main one writes.
-
-    Only an unedited import of the same run is replaced, as when a job is resubmitted with another
-    flag.
+    Every rank checks, so that all stop together, and the main one writes. Only an unedited import
+    of the same run is replaced, as when a job is resubmitted with another flag.
     """
     recipe = imported.recipe
     if recipe.output and path.resolve().is_relative_to(Path(recipe.output).resolve()):
@@ -112,14 +113,15 @@ def write_once(imported: Imported, path: Path) -> bool:
             earlier = read_back(path.absolute())
         except InputError as error:
             raise InputError(
-                f"{path} exists, and is no recipe. Name another --output, or mend it: {error}"
-            ) from None
+                f"{path} exists, and is no recipe. Name another --output, or fix it: {error}"
+            ) from error
         if earlier == recipe:
             return False
         changed = changes(earlier, recipe) or changes(recipe, earlier)
         keys = ", ".join(changed) or "model"
         header, _, body = path.read_text("utf-8", "replace").partition("\n")
-        if earlier.output != recipe.output or f"{header}\n" != _header(body):
+        is_edited = f"{header}\n" != _header(body)
+        if earlier.output != recipe.output or is_edited:
             raise InputError(
                 f"{path} holds a recipe that differs from these flags in {keys}, and is left as "
                 f"it is. Train that one with `tokenmill train {path}`, repeat its changes with "

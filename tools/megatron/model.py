@@ -16,97 +16,96 @@ LLAMA3_ROPE = {
 SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 
 
-def map_model(t: Translation) -> None:
-    width = t.count("hidden-size")
-    t.put("model.hidden_size", width, "hidden-size")
-    t.put("model.num_hidden_layers", t.count("num-layers"), "num-layers")
-    t.put("model.num_attention_heads", t.count("num-attention-heads"), "num-attention-heads")
-    t.put("model.head_dim", t.count("kv-channels"), "kv-channels")
-    t.put("model.num_key_value_heads", t.count("num-key-value-heads"), "num-key-value-heads")
-    if t.switch("group-query-attention"):
-        t.put(
-            "model.num_key_value_heads",
-            t.count("num-query-groups", 1),
-            "group-query-attention",
-            "num-query-groups",
+def map_model(translation: Translation) -> None:
+    width = translation.count("hidden-size")
+    translation.put("model.hidden_size", width, "hidden-size")
+    translation.put_count("model.num_hidden_layers", "num-layers")
+    translation.put_count("model.num_attention_heads", "num-attention-heads")
+    translation.put_count("model.head_dim", "kv-channels")
+    translation.put_count("model.num_key_value_heads", "num-key-value-heads")
+    if translation.switch("group-query-attention"):
+        groups = translation.count("num-query-groups", 1)
+        translation.put(
+            "model.num_key_value_heads", groups, "group-query-attention", "num-query-groups"
         )
-    t.skip("Megatron ignores it without --group-query-attention", "num-query-groups")
+    translation.skip("Megatron ignores it without --group-query-attention", "num-query-groups")
 
-    has_bias, is_gated = not t.switch("disable-bias-linear"), t.switch("swiglu")
-    usual_size = 8 * width // 3 // 64 * 64 if is_gated else 4 * width
-    t.put("model.intermediate_size", t.count("ffn-hidden-size", usual_size), "ffn-hidden-size")
-    t.put("model.gated_mlp", is_gated, "swiglu")
-    # Megatron's fused GELU, which needs a bias, is the tanh approximation; otherwise it calls the
-    # exact one.
-    is_tanh = t.switch("openai-gelu") or (has_bias and not t.switch("no-bias-gelu-fusion"))
-    if is_gated or t.switch("squared-relu"):
-        t.put(
-            "model.hidden_act",
-            "silu" if is_gated else "relu2",
-            *([] if is_gated else ["squared-relu"]),
-        )
-    else:
-        t.put(
-            "model.hidden_act",
-            "gelu_new" if is_tanh else "gelu",
-            "openai-gelu",
-            "no-bias-gelu-fusion",
-        )
-    t.put("model.mlp_bias", has_bias, "disable-bias-linear")
-    t.put("model.attention_bias", t.switch("add-qkv-bias") or has_bias, "add-qkv-bias")
-    t.put(
-        "model.attention_output_bias", False if t.switch("add-qkv-bias") and not has_bias else None
-    )
+    has_bias = not translation.switch("disable-bias-linear")
+    _map_mlp(translation, width, has_bias=has_bias)
+    has_qkv_bias = translation.switch("add-qkv-bias")
+    translation.put("model.attention_bias", has_qkv_bias or has_bias, "add-qkv-bias")
+    if has_qkv_bias and not has_bias:
+        translation.put("model.attention_output_bias", False)
 
-    t.put("model.norm_type", t.text("normalization", "LayerNorm").lower(), "normalization")
-    t.put("model.rms_norm_eps", t.number("norm-epsilon", 1e-5), "norm-epsilon")
-    t.put("model.qk_norm", t.switch("qk-layernorm") or None, "qk-layernorm")
-    if t.get("model.norm_type") != "rmsnorm":
-        t.refuse("queries and keys take only an RMSNorm", "qk-layernorm")
+    norm = translation.text("normalization", "LayerNorm").lower()
+    translation.put("model.norm_type", norm, "normalization")
+    translation.put_number("model.rms_norm_eps", "norm-epsilon", default=1e-5)
+    translation.put_switch("model.qk_norm", "qk-layernorm")
+    if translation.get("model.norm_type") != "rmsnorm":
+        translation.refuse("queries and keys take only an RMSNorm", "qk-layernorm")
     untie = "untie-embeddings-and-output-weights"
-    t.put("model.tie_word_embeddings", not t.switch(untie), untie)
-    _map_positions(t)
-    t.put("model.attention_dropout", t.number("attention-dropout", 0.1), "attention-dropout")
-    t.put("model.hidden_dropout", t.number("hidden-dropout", 0.1), "hidden-dropout")
-    t.put("model.embedding_dropout", t.get("model.hidden_dropout"))
-    t.put("model.initializer_range", t.number("init-method-std", 0.02), "init-method-std")
-    t.put(
-        "model.embedding_initializer_range",
-        t.number("embedding-init-method-std"),
-        "embedding-init-method-std",
-    )
-    t.put("model.depth_scaled_init", True)
+    translation.put("model.tie_word_embeddings", not translation.switch(untie), untie)
+    _map_positions(translation)
+    translation.put_number("model.attention_dropout", "attention-dropout", default=0.1)
+    translation.put_number("model.hidden_dropout", "hidden-dropout", default=0.1)
+    translation.put("model.embedding_dropout", translation.get("model.hidden_dropout"))
+    translation.put_number("model.initializer_range", "init-method-std", default=0.02)
+    translation.put_number("model.embedding_initializer_range", "embedding-init-method-std")
+    translation.put("model.depth_scaled_init", True)
 
 
-def _map_positions(t: Translation) -> None:
+def _map_mlp(translation: Translation, width: int, has_bias: bool) -> None:
+    is_gated = translation.switch("swiglu")
+    # Megatron gives SwiGLU two thirds of the usual size, rounded down to a multiple of 64.
+    usual_size = 8 * width // 3 // 64 * 64 if is_gated else 4 * width
+    translation.put_count("model.intermediate_size", "ffn-hidden-size", default=usual_size)
+    translation.put("model.gated_mlp", is_gated, "swiglu")
+
+    # Megatron's fused GELU, which needs a bias, is the tanh approximation. The unfused is exact.
+    is_tanh = translation.switch("openai-gelu")
+    if has_bias and not is_tanh:
+        is_tanh = not translation.switch("no-bias-gelu-fusion")
+    if is_gated:
+        translation.put("model.hidden_act", "silu")
+    elif translation.switch("squared-relu"):
+        translation.put("model.hidden_act", "relu2", "squared-relu")
+    else:
+        gelu = "gelu_new" if is_tanh else "gelu"
+        translation.put("model.hidden_act", gelu, "openai-gelu", "no-bias-gelu-fusion")
+    translation.put("model.mlp_bias", has_bias, "disable-bias-linear")
+
+
+def _map_positions(translation: Translation) -> None:
     flags = ("use-rotary-position-embeddings", "no-position-embedding", "position-embedding-type")
-    kind = (
-        "rope"
-        if t.switch(flags[0])
-        else t.text(flags[2], "none" if t.switch(flags[1]) else "learned_absolute")
-    )
+    if translation.switch("use-rotary-position-embeddings"):
+        kind = "rope"
+    else:
+        default = "none" if translation.switch("no-position-embedding") else "learned_absolute"
+        kind = translation.text("position-embedding-type", default)
     if kind not in POSITIONS:
-        t.refuse(f"positions are one of {', '.join(POSITIONS)}", flags[2])
-    t.put("model.position_embedding_type", POSITIONS.get(kind), *flags)
-    t.put(
-        "model.max_position_embeddings",
-        t.count("max-position-embeddings"),
-        "max-position-embeddings",
-    )
+        translation.refuse(
+            f"positions are one of {', '.join(POSITIONS)}", "position-embedding-type"
+        )
+    translation.put("model.position_embedding_type", POSITIONS.get(kind), *flags)
+    translation.put_count("model.max_position_embeddings", "max-position-embeddings")
     stretch = "rotary-seq-len-interpolation-factor"
     if kind == "rope":
-        t.put("model.rope_theta", t.number("rotary-base", 10000), "rotary-base")
-        t.put("model.partial_rotary_factor", t.number("rotary-percent"), "rotary-percent")
-        if factor := t.number(stretch):
-            t.put("model.rope_scaling", {"rope_type": "linear", "factor": float(factor)}, stretch)
-        if t.switch("use-rope-scaling"):
-            scaling = {
-                "rope_type": "llama3",
-                "factor": float(t.number("rope-scaling-factor", 8)),
-            } | LLAMA3_ROPE
-            t.put("model.rope_scaling", scaling, "use-rope-scaling", "rope-scaling-factor")
-            t.refuse("RoPE takes one kind of scaling, and --use-rope-scaling is given too", stretch)
-    t.skip(
+        translation.put_number("model.rope_theta", "rotary-base", default=10000)
+        translation.put_number("model.partial_rotary_factor", "rotary-percent")
+        factor = translation.number(stretch)
+        if factor:
+            linear = {"rope_type": "linear", "factor": float(factor)}
+            translation.put("model.rope_scaling", linear, stretch)
+        if translation.switch("use-rope-scaling"):
+            factor = translation.number("rope-scaling-factor", 8)
+            scaling = {"rope_type": "llama3", "factor": float(factor), **LLAMA3_ROPE}
+            translation.put(
+                "model.rope_scaling", scaling, "use-rope-scaling", "rope-scaling-factor"
+            )
+            translation.refuse(
+                "RoPE takes one kind of scaling, and --use-rope-scaling is given too", stretch
+            )
+    translation.skip(
         "it has no effect here",
         "rotary-base",
         "rotary-percent",
@@ -116,60 +115,72 @@ def _map_positions(t: Translation) -> None:
     )
 
 
-def map_tokenizer(t: Translation) -> None:
-    kind, file = t.text("tokenizer-type", "GPT2BPETokenizer"), t.text("tokenizer-model")
-    if kind == "GPT2BPETokenizer" and t.text("vocab-file") and t.text("merge-file"):
-        files = {"vocab": t.text("vocab-file"), "merges": t.text("merge-file")}
-        t.put("tokenizer", files, "tokenizer-type", "vocab-file", "merge-file")
-    elif kind in ("HuggingFaceTokenizer", "HFTokenizer", "PretrainedFromHF"):
-        name = file or t.text("tokenizer-name-or-path")
-        t.put("tokenizer", name, "tokenizer-type", "tokenizer-model", "tokenizer-name-or-path")
-    elif (
-        kind in SENTENCEPIECE
-        and file
-        and file.endswith("tokenizer.model")
-        and os.path.exists(f"{file[:-5]}json")
+def _has_json_beside(file: str | None) -> bool:
+    """Whether `file` is a tokenizer.model next to the tokenizer.json that is read in its place."""
+    if not file or not file.endswith("tokenizer.model"):
+        return False
+    return os.path.exists(file.removesuffix("model") + "json")
+
+
+def map_tokenizer(translation: Translation) -> None:
+    flags = ("tokenizer-type", "tokenizer-model", "vocab-file", "merge-file")
+    kind = translation.text("tokenizer-type", "GPT2BPETokenizer")
+    file = translation.text("tokenizer-model")
+    if (
+        kind == "GPT2BPETokenizer"
+        and translation.text("vocab-file")
+        and translation.text("merge-file")
     ):
-        t.put("tokenizer", str(Path(file).parent), "tokenizer-type", "tokenizer-model")
-    elif kind == "NullTokenizer":  # its one token past --vocab-size ends a document
-        t.require("vocab-size")
-        t.put("data.separator", t.count("vocab-size"), "tokenizer-type")
-    if t.get("tokenizer") is None and kind != "NullTokenizer":
-        reason = "these files are not read; --set tokenizer=FOLDER names them in Transformers' form"
-        t.refuse(
-            reason, "tokenizer-type", "tokenizer-model", "vocab-file", "merge-file", is_error=False
+        files = {"vocab": translation.text("vocab-file"), "merges": translation.text("merge-file")}
+        translation.put("tokenizer", files, "tokenizer-type", "vocab-file", "merge-file")
+    elif kind in ("HuggingFaceTokenizer", "HFTokenizer", "PretrainedFromHF"):
+        name = file or translation.text("tokenizer-name-or-path")
+        translation.put(
+            "tokenizer", name, "tokenizer-type", "tokenizer-model", "tokenizer-name-or-path"
         )
-    t.skip(
-        f"{kind} does not read it", "tokenizer-type", "tokenizer-model", "vocab-file", "merge-file"
-    )
+    elif kind in SENTENCEPIECE and _has_json_beside(file):
+        translation.put("tokenizer", str(Path(file).parent), "tokenizer-type", "tokenizer-model")
+    elif kind == "NullTokenizer":  # its one token past --vocab-size ends a document
+        translation.require("vocab-size")
+        translation.put("data.separator", translation.count("vocab-size"), "tokenizer-type")
+    if translation.get("tokenizer") is None and kind != "NullTokenizer":
+        reason = "these files are not read; --set tokenizer=FOLDER names them in Transformers' form"
+        translation.refuse(reason, *flags, is_error=False)
+    translation.skip(f"{kind} does not read it", *flags)
 
 
-def map_vocabulary(t: Translation, tensor: int) -> None:
+def map_vocabulary(translation: Translation, tensor: int) -> None:
     """After the overrides, which may name another tokenizer or the size itself."""
-    divisor, padded = "make-vocab-size-divisible-by", "padded-vocab-size"
-    if t.get("model.vocab_size") or t.get("init_from"):
+    divisor = "make-vocab-size-divisible-by"
+    padded = "padded-vocab-size"
+    if translation.get("model.vocab_size") or translation.get("init_from"):
         return
-    if size := t.count(padded):
-        t.put("model.vocab_size", size, padded, divisor)
+    size = translation.count(padded)
+    if size:
+        translation.put("model.vocab_size", size, padded, divisor)
     else:
-        multiple = t.count(divisor, 128) * tensor
-        t.put("model.vocab_size", -(-_tokenizer_size(t, multiple) // multiple) * multiple, divisor)
+        multiple = translation.count(divisor, 128) * tensor
+        unpadded = _tokenizer_size(translation, multiple)
+        size = (unpadded + multiple - 1) // multiple * multiple
+        translation.put("model.vocab_size", size, divisor)
 
 
-def _tokenizer_size(t: Translation, multiple: int) -> int:
+def _tokenizer_size(translation: Translation, multiple: int) -> int:
     from tokenmill.data.tokenizer import load_tokenizer
 
     cause = "The flags name no tokenizer that can be read."
-    if t.get("tokenizer"):
+    if translation.get("tokenizer"):
         try:
-            return load_tokenizer(t.get("tokenizer")).size
+            return load_tokenizer(translation.get("tokenizer")).size
         except InputError as error:
             cause = str(error).splitlines()[0] + "."
-    if size := t.count("vocab-size"):
-        size += t.text("tokenizer-type") == "NullTokenizer"
-        t.put("model.vocab_size", size, "vocab-size")
-        # A tokenizer will mark the padding.
-        t.put("model.unpadded_vocab_size", None if t.get("tokenizer") else size)
+    size: int | None = translation.count("vocab-size")
+    if size:
+        if translation.text("tokenizer-type") == "NullTokenizer":
+            size += 1  # its separator
+        translation.put("model.vocab_size", size, "vocab-size")
+        if not translation.get("tokenizer"):  # a tokenizer would mark the padding itself
+            translation.put("model.unpadded_vocab_size", size)
         return size
     raise InputError(
         f"{cause}\n"
@@ -179,31 +190,28 @@ def _tokenizer_size(t: Translation, multiple: int) -> int:
     )
 
 
-def map_retrieval(t: Translation) -> None:
+def map_retrieval(translation: Translation) -> None:
     dropouts = {
-        f"retro-encoder-{kind}-dropout": f"model.{kind}_dropout" for kind in ("hidden", "attention")
+        "retro-encoder-hidden-dropout": "model.hidden_dropout",
+        "retro-encoder-attention-dropout": "model.attention_dropout",
     }
-    if t.switch("retro-add-retriever"):
-        t.require("retro-workdir")
-        t.put("retrieval.store", t.text("retro-workdir"), "retro-add-retriever", "retro-workdir")
-        t.put(
-            "retrieval.neighbors",
-            neighbors := t.count("retro-num-neighbors", 2),
-            "retro-num-neighbors",
-        )
-        t.put(
-            "retrieval.stored_neighbors",
-            neighbors if neighbors > RetrievalConfig.stored_neighbors else None,
-        )
-        t.put(
-            "retrieval.encoder_layers", t.count("retro-encoder-layers", 2), "retro-encoder-layers"
-        )
-        t.skip("the encoder has the model's dropout", *dropouts)
+    if translation.switch("retro-add-retriever"):
+        translation.require("retro-workdir")
+        store = translation.text("retro-workdir")
+        translation.put("retrieval.store", store, "retro-add-retriever", "retro-workdir")
+        neighbors = translation.count("retro-num-neighbors", 2)
+        translation.put("retrieval.neighbors", neighbors, "retro-num-neighbors")
+        if neighbors > RetrievalConfig.stored_neighbors:
+            translation.put("retrieval.stored_neighbors", neighbors)
+        translation.put_count("retrieval.encoder_layers", "retro-encoder-layers", default=2)
+        translation.skip("the encoder has the model's dropout", *dropouts)
         for flag, key in dropouts.items():
-            if t.number(flag) not in (None, t.get(key)):
-                t.refuse(f"the encoder has the model's dropout, {t.get(key)}", flag)
-        t.notes.append(
+            if translation.number(flag) not in (None, translation.get(key)):
+                translation.refuse(
+                    f"the encoder has the model's dropout, {translation.get(key)}", flag
+                )
+        translation.notes.append(
             "Megatron's index and neighbours are not read: `tokenmill retro build` fills the store."
         )
     idle = ("retro-workdir", "retro-num-neighbors", "retro-encoder-layers", *dropouts)
-    t.skip("Megatron ignores it without --retro-add-retriever", *idle)
+    translation.skip("Megatron ignores it without --retro-add-retriever", *idle)

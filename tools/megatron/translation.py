@@ -1,6 +1,4 @@
-"""Megatron's flags on one side, the recipe that grows from them on the other, and an account of
-each flag.
-"""
+"""Megatron's flags, the recipe that grows from them, and a verdict on each flag."""
 
 import difflib
 import re
@@ -21,6 +19,17 @@ ALIASES = {
 }
 
 
+def _split_joined(words: list[str]) -> list[str]:
+    """A shell array's "--flag value" may arrive as one word."""
+    parts = []
+    for word in words:
+        if re.match(r"--[\w-]+\s", word):
+            parts.extend(word.split())
+        else:
+            parts.append(word)
+    return parts
+
+
 class Translation:
     """Flags are named in lower case, with hyphens and without the leading two."""
 
@@ -31,28 +40,23 @@ class Translation:
         self.defaults: dict[str, Any] = {}  # Megatron's, for absent flags
         self.notes: list[str] = []
         self._verdicts: dict[str, Verdict] = {}
-        self._asked: set[str] = set()
-        # A shell array's "--flag value" may arrive as one word.
-        words = [
-            part
-            for word in words
-            for part in (word.split() if re.match(r"--[\w-]+\s", word) else [word])
-        ]
+        self._asked: set[str] = set()  # flags read so far: the suggestions for a misspelt one
         values: list[str] = []
-        for word in words:
+        for word in _split_joined(words):
             if word.startswith("--"):
                 flag, equals, value = word.partition("=")
                 name = flag[2:].lower().replace("_", "-")
                 name = ALIASES.get(name, name)
                 self.spelling[name] = flag
                 # As in Megatron, the last one wins.
-                values = self.given[name] = [value] if equals else []
-            elif self.given or not word.endswith(".py"):
-                if not self.given:
-                    raise InputError(
-                        f"{word!r} is no flag. After --, give only what follows pretrain_gpt.py."
-                    )
+                values = [value] if equals else []
+                self.given[name] = values
+            elif self.given:
                 values.append(word)
+            elif not word.endswith(".py"):
+                raise InputError(
+                    f"{word!r} is no flag. After --, give only what follows pretrain_gpt.py."
+                )
 
     def words(self, name: str) -> list[str]:
         self._asked.add(name)
@@ -70,7 +74,8 @@ class Translation:
         return name in self.given
 
     def text(self, name: str, default: Any = None) -> Any:
-        if len(words := self.words(name)) > 1:
+        words = self.words(name)
+        if len(words) > 1:
             raise InputError(
                 f"{self.spelling[name]} takes one value, not {' '.join(words)!r}. Quote or remove "
                 "some."
@@ -83,17 +88,20 @@ class Translation:
         text = self.text(name, default)
         if name not in self.given:
             return default
-        if (number := parse_number(text)) is None or number < 0:
+        number = parse_number(text)
+        if number is None or number < 0:
             raise InputError(f"{self.spelling[name]} is {text!r}. Give a number of 0 or more.")
         return number
 
     def count(self, name: str, default: int | None = None) -> Any:
-        if (number := self.number(name, default)) is not None and (number < 1 or number % 1):
+        number = self.number(name, default)
+        if number is not None and (number < 1 or number % 1):
             raise InputError(f"{self.spelling[name]} is {number}. Give a whole number above 0.")
         return number
 
     def require(self, *names: str) -> None:
-        if missing := [f"--{name}" for name in names if name not in self.given]:
+        missing = [f"--{name}" for name in names if name not in self.given]
+        if missing:
             raise InputError(
                 f"Megatron has no default for {', '.join(missing)}. Add what is missing to the "
                 "flags."
@@ -118,32 +126,45 @@ class Translation:
         holder[last] = value
         self._judge(Verdict("mapped", key), flags)
 
+    def put_text(self, key: str, flag: str) -> None:
+        self.put(key, self.text(flag), flag)
+
+    def put_number(self, key: str, flag: str, default: float | None = None) -> None:
+        self.put(key, self.number(flag, default), flag)
+
+    def put_count(self, key: str, flag: str, default: int | None = None) -> None:
+        self.put(key, self.count(flag, default), flag)
+
+    def put_switch(self, key: str, flag: str) -> None:
+        """Set a key to true if the flag is given, and leave it unset otherwise."""
+        if self.switch(flag):
+            self.put(key, True, flag)
+
     def skip(self, reason: str, *flags: str) -> None:
         """Those of `flags` that have set nothing are not needed."""
-        self._judge(
-            Verdict("not needed", reason),
-            tuple(name for name in flags if name not in self._verdicts),
-        )
+        unjudged = tuple(name for name in flags if name not in self._verdicts)
+        self._judge(Verdict("not needed", reason), unjudged)
 
     def refuse(self, reason: str, *flags: str, is_error: bool = True) -> None:
         self._judge(Verdict("unsupported", reason, is_error), flags)
 
     def _judge(self, verdict: Verdict, flags: tuple[str, ...]) -> None:
-        self._verdicts |= {
-            n: verdict for n in flags if not (n in self._verdicts and self._verdicts[n].is_error)
-        }
+        """A later verdict replaces an earlier one, unless that is an error."""
+        for name in flags:
+            earlier = self._verdicts.get(name)
+            if earlier is None or not earlier.is_error:
+                self._verdicts[name] = verdict
 
     def verdicts(self) -> list[tuple[str, Verdict]]:
         """Each flag as it was typed, in the order given."""
         found = []
         for name, values in self.given.items():
             verdict = self._verdicts.get(name) or verdict_on(name, values)
-            if verdict is UNKNOWN and (
-                near := difflib.get_close_matches(name, self._asked, 1, 0.85)
-            ):
-                verdict = Verdict(
-                    "unsupported", f"it is unknown; the nearest is --{near[0]}", is_error=True
-                )
+            if verdict is UNKNOWN:
+                near = difflib.get_close_matches(name, self._asked, n=1, cutoff=0.85)
+                if near:
+                    reason = f"it is unknown; the nearest is --{near[0]}"
+                    verdict = Verdict("unsupported", reason, is_error=True)
             shown = values if len(" ".join(values)) <= 24 else ["..."]
             found.append((" ".join([self.spelling[name], *shown]), verdict))
         return found

@@ -21,40 +21,45 @@ UNKNOWN = Verdict("unsupported", "it is unknown", is_error=True)
 
 NOT_NEEDED = {
     "kernels are chosen for the device": """
-        use-flash-attn* attention-backend transformer-impl no-*-fusion cross-entropy-*fusion* no-persist-layer-norm
-        disable-mem-efficient-ln use-mcore-models use-legacy-models *cuda-graph* te-rng-tracker ds-fused-adam
-        cpu-torch-adam no-clone-scatter-output-in-embedding""",
+        use-flash-attn* attention-backend transformer-impl no-*-fusion cross-entropy-*fusion*
+        no-persist-layer-norm disable-mem-efficient-ln use-mcore-models use-legacy-models
+        *cuda-graph* te-rng-tracker ds-fused-adam cpu-torch-adam
+        no-clone-scatter-output-in-embedding""",
     "the engine arranges its own traffic and memory": """
-        ddp-* *overlap-* *tp-comm-* no-align-* distributed-backend no-async-tensor-model-parallel-allreduce
-        no-contiguous-buffers-in-local-ddp *scatter-gather-tensors-in-pipeline use-ring-exchange-p2p sequence-parallel
-        *manual-gc* empty-unused-memory-level use-cpu-initialization lazy-mpu-init init-model-with-meta-device
-        nccl-* use-tp-pp-dp-mapping disable-gloo-process-groups no-pipeline-parallel zero-reduce-* zero-allgather-*
-        zero-contigious-gradients use-pin-memory remote-device scattered-embeddings split-transformers
-        memory-centric-tiled-linear tile-factor cp-comm-type deepspeed deepspeed-mpi defer-embedding-wgrad-compute
-        wgrad-deferral-limit pipeline-model-parallel-comm-backend num-distributed-optimizer-instances no-pin-cpu-*""",
+        ddp-* *overlap-* *tp-comm-* no-align-* distributed-backend
+        no-async-tensor-model-parallel-allreduce no-contiguous-buffers-in-local-ddp
+        *scatter-gather-tensors-in-pipeline use-ring-exchange-p2p sequence-parallel *manual-gc*
+        empty-unused-memory-level use-cpu-initialization lazy-mpu-init
+        init-model-with-meta-device nccl-* use-tp-pp-dp-mapping disable-gloo-process-groups
+        no-pipeline-parallel zero-reduce-* zero-allgather-* zero-contigious-gradients
+        use-pin-memory remote-device scattered-embeddings split-transformers
+        memory-centric-tiled-linear tile-factor cp-comm-type deepspeed deepspeed-mpi
+        defer-embedding-wgrad-compute wgrad-deferral-limit pipeline-model-parallel-comm-backend
+        num-distributed-optimizer-instances no-pin-cpu-*""",
     "the launcher gives the ranks": "local-rank",
     "the same function, computed in another way": """
-        *query-key-layer-scaling attention-softmax-in-fp32 accumulate-allreduce-grads-in-fp32 grad-reduce-in-bf16
-        fp32-residual-connection fp16-lm-cross-entropy embedding-weights-in-fp32 apply-layernorm-1p
-        rotary-interleaved""",
+        *query-key-layer-scaling attention-softmax-in-fp32 accumulate-allreduce-grads-in-fp32
+        grad-reduce-in-bf16 fp32-residual-connection fp16-lm-cross-entropy
+        embedding-weights-in-fp32 apply-layernorm-1p rotary-interleaved""",
     "the loss is always a mean over the step's targets": "calculate-per-token-loss",
     "the fp16 loss scale adjusts itself": "*loss-scale loss-scale-window hysteresis",
     "FP8 scales come from the tensors at hand": (
         "fp8-amax-* fp8-margin fp8-interval fp8-param-gather fp8-recipe"
     ),
     "only whole blocks are recomputed, and attention stores no scores": """
-        recompute-* *activations-checkpoint-* checkpoint-num-layers deepspeed-activation-checkpointing
-        distribute-*-activations partition-activations contigious-checkpointing checkpoint-in-cpu
-        synchronize-each-layer""",
+        recompute-* *activations-checkpoint-* checkpoint-num-layers
+        deepspeed-activation-checkpointing distribute-*-activations partition-activations
+        contigious-checkpointing checkpoint-in-cpu synchronize-each-layer""",
     "token files are read in place, in one order for any number of ranks": """
-        data-impl num-workers *mmap-* data-cache-path no-data-sharding no-create-attention-mask-in-dataloader
-        num-dataset-builder-threads repeated-dataloader""",
+        data-impl num-workers *mmap-* data-cache-path no-data-sharding
+        no-create-attention-mask-in-dataloader num-dataset-builder-threads repeated-dataloader""",
     "the run's folder gets the logs, TensorBoard's included": """
-        log-* no-log-* tensorboard-* timing-log-* no-barrier-with-level-1-timing logging-level *one-logger*
-        app-tag-*""",
+        log-* no-log-* tensorboard-* timing-log-* no-barrier-with-level-1-timing logging-level
+        *one-logger* app-tag-*""",
     "there is one checkpoint format, saved whole and in the background": """
-        ckpt-format *ckpt-fully-parallel-* ckpt-assume-* *dist-ckpt* auto-detect-ckpt-format async-save
-        use-persistent-ckpt-worker non-persistent-* universal-checkpoint no-save-optim no-*-rng""",
+        ckpt-format *ckpt-fully-parallel-* ckpt-assume-* *dist-ckpt* auto-detect-ckpt-format
+        async-save use-persistent-ckpt-worker non-persistent-* universal-checkpoint
+        no-save-optim no-*-rng""",
     "the recipe's schedule always decides": "override-opt-param-scheduler override-lr-scheduler",
     "signals always save and pause, and a step that is not finite is always skipped": """
         exit-signal-handler no-check-for-nan-in-loss-and-grad""",
@@ -73,11 +78,13 @@ HARMLESS = {
     "a sequence stays on one device, which needs more memory": """
         context-parallel-size ds-sequence-parallel-* force-ds-sequence-parallel""",
     "the layers are spread evenly, under 1F1B": """
-        standalone-embedding-stage decoder-*-pipeline-num-layers account-for-*-in-pipeline-split enable-zbh1-*
-        pipeline-model-parallel-layout microbatch-group-size-per-virtual-pipeline-stage""",
+        standalone-embedding-stage decoder-*-pipeline-num-layers account-for-*-in-pipeline-split
+        enable-zbh1-* pipeline-model-parallel-layout
+        microbatch-group-size-per-virtual-pipeline-stage""",
     "a file named STOP in the run's folder pauses it": "kill-switch-file adlr-autoresume*",
     "the recipe's guard section watches the steps": """
-        check-for-* check-weight-hash-* *straggler* rerun-mode enable-ft-package calc-ft-timeouts""",
+        check-for-* check-weight-hash-* *straggler* rerun-mode enable-ft-package
+        calc-ft-timeouts""",
     "kernels are not forced to be deterministic": "deterministic-mode",
     "a tokenizer's own code is never run": "trust-remote-code",
 }
@@ -89,12 +96,13 @@ REFUSED = {
     "set data.skip_batches, which passes over data and not over steps": "iterations-to-skip",
     "the warm-up starts from 0": "lr-warmup-init",
     "the model has no such part": """
-        apply-residual-connection-post-layernorm multi-latent-attention mtp-* hybrid-* mamba-* spec
-        init-method-xavier-uniform vocab-extra-ids embed-layernorm""",
+        apply-residual-connection-post-layernorm multi-latent-attention mtp-* hybrid-* mamba-*
+        spec init-method-xavier-uniform vocab-extra-ids embed-layernorm""",
     "Retro has no such setting": "retro-num-retrieved-chunks retro-attention-gate",
     "give the flags themselves": "use-checkpoint-* yaml-cfg *data-args-path retro-project-dir",
     "there is no such kind of training": """
-        skip-train random-ltd data-efficiency-* kd* mos *-teacher train-data-exact-num-epochs dataloader-type""",
+        skip-train random-ltd data-efficiency-* kd* mos *-teacher train-data-exact-num-epochs
+        dataloader-type""",
 }
 
 # At these values a flag asks for nothing more than is done anyway.
@@ -104,25 +112,31 @@ NEUTRAL: dict[str, tuple[str | int, ...]] = {
     "weight-decay-incr-style": ("constant",),
     "mlp-type": ("standard",),
     "retro-num-retrieved-chunks": (2,),
-    **dict.fromkeys(("lr-warmup-init", "vocab-extra-ids"), (0,)),
-    **dict.fromkeys(
-        ("num-experts", "expert-model-parallel-size", "moe-expert-parallel-size", "topk"), (1,)
-    ),
-    **dict.fromkeys(
-        ("context-parallel-size", "ds-sequence-parallel-size", "retro-attention-gate"), (1,)
-    ),
+    "lr-warmup-init": (0,),
+    "vocab-extra-ids": (0,),
+    "num-experts": (1,),
+    "expert-model-parallel-size": (1,),
+    "moe-expert-parallel-size": (1,),
+    "topk": (1,),
+    "context-parallel-size": (1,),
+    "ds-sequence-parallel-size": (1,),
+    "retro-attention-gate": (1,),
 }
 
 
 def verdict_on(name: str, values: list[str]) -> Verdict:
     text = " ".join(values).lower()
-    if {text, parse_number(text)} & set(NEUTRAL.get(name, ())):
+    neutral = NEUTRAL.get(name, ())
+    if text in neutral or parse_number(text) in neutral:
         return Verdict("not needed", "that is what a run does anyway")
-    if reason := _reason_in(REFUSED, name):
+    reason = _reason_in(REFUSED, name)
+    if reason:
         return Verdict("unsupported", reason, is_error=True)
-    if reason := _reason_in(HARMLESS, name):
+    reason = _reason_in(HARMLESS, name)
+    if reason:
         return Verdict("unsupported", reason)
-    if reason := _reason_in(NOT_NEEDED, name):
+    reason = _reason_in(NOT_NEEDED, name)
+    if reason:
         return Verdict("not needed", reason)
     return UNKNOWN
 

@@ -31,9 +31,10 @@ Time = Annotated[
     str,
     _text_like("minutes, HH:MM:SS or DAYS-HH:MM:SS", r"\d{1,9}((:\d\d?){2}|-\d\d?(:\d\d?){0,2})?"),
 ]
+Port = Annotated[int, Limit("from 1024 to 65535", lambda port: 1024 <= port <= 65535)]
+Minutes = Annotated[float, Limit("from 0.1 to 1000", lambda minutes: 0.1 <= minutes <= 1000)]
 
-# Further #SBATCH lines may not set these: the layout is checked against them, or the job relies on
-# them.
+# Further #SBATCH lines may not set these: the layout check or the job relies on them.
 RESERVED = {
     r"--nodes\b|-N": "Set nodes.",
     r"--ntasks\b|-n": "Set nodes and tasks_per_node.",
@@ -75,13 +76,9 @@ class Cluster:
     task_setup: list[Shell] = field(default_factory=list)
     python: Line | None = None
     container: Container | None = None
-    port: Annotated[int, Limit("from 1024 to 65535", lambda port: 1024 <= port <= 65535)] | None = (
-        None
-    )
+    port: Port | None = None
     logs: Line | None = None
-    warning_minutes: (
-        Annotated[float, Limit("from 0.1 to 1000", lambda minutes: 0.1 <= minutes <= 1000)] | None
-    ) = None
+    warning_minutes: Minutes | None = None
     max_starts_without_progress: Count = 3
 
     def __post_init__(self) -> None:
@@ -123,17 +120,14 @@ class Cluster:
             return 60 * int(self.time)
         days, _, clock = self.time.rpartition("-")
         parts = [days or "0", *clock.split(":")]
-        return sum(
-            int(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False)
-        )
+        units = (86400, 3600, 60, 1)
+        return sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
 
     @property
     def warning_seconds(self) -> int:
-        return (
-            round(60 * self.warning_minutes)
-            if self.warning_minutes
-            else min(600, self.seconds // 4)
-        )
+        if self.warning_minutes:
+            return round(60 * self.warning_minutes)
+        return min(600, self.seconds // 4)
 
 
 def shipped_clusters() -> dict[str, Path]:
@@ -150,21 +144,20 @@ def load_cluster(name: str | Path, overrides: Sequence[str] = ()) -> Cluster:
     try:
         return schema.convert(Cluster, values["cluster"], "cluster")
     except InputError as error:
-        raise InputError(
-            f"In {name}: " + str(error).replace("The recipe has", "there is", 1)
-        ) from None
+        problem = str(error).replace("The recipe has", "there is", 1)
+        raise InputError(f"In {name}: {problem}") from error
 
 
 def _allow_single_items(values: Any, section: type) -> None:
     """`exclude: nid001` and a block of `setup` lines stand for lists of one."""
+    if not isinstance(values, dict):
+        return
     for key, kind in schema.fields_of(section).items():
-        if (
-            isinstance(values, dict)
-            and isinstance(values.get(key), str)
-            and getattr(kind, "__origin__", None) is list
-        ):
-            values[key] = (
-                values[key].replace(",", " ").split()
-                if key == "cpu_masks"
-                else [values[key].strip()]
-            )
+        value = values.get(key)
+        wants_list = getattr(kind, "__origin__", None) is list
+        if not (wants_list and isinstance(value, str)):
+            continue
+        if key == "cpu_masks":
+            values[key] = value.replace(",", " ").split()
+        else:
+            values[key] = [value.strip()]

@@ -20,14 +20,13 @@ TEMPLATE = Path(__file__).with_name("job.sh")
 
 
 def batch_script(recipe: Recipe, cluster: Cluster) -> str:
-    """Checks the two against each other.
+    """The job's script, once the recipe and the cluster are checked against each other.
 
     It writes nothing, and needs neither the data nor torch.
     """
     _check_layout(recipe, cluster)
     run = RunFolder.of(recipe).path
     logs = log_folder(recipe, cluster)
-    pauses = recipe.checkpoint
     # Slurm 22.05 fails a job without a word if the folder of its log is missing.
     job_logs = logs if logs.is_dir() else Path.cwd()
     if "\\" in f"{logs}{job_logs}":
@@ -40,33 +39,40 @@ def batch_script(recipe: Recipe, cluster: Cluster) -> str:
         "log_folder": quote(logs),
         "job_log": f"{quote(job_logs)}/slurm-$SLURM_JOB_ID.out",
         "max_starts_without_progress": cluster.max_starts_without_progress,
-        "pause_at_step": pauses.pause_at_step or '""',
-        # The trainer's clock may be a second ahead of the shell's.
-        "pause_after_seconds": f"{60 * min(minutes, 1e9) - 2:.0f}"
-        if (minutes := pauses.pause_after_minutes)
-        else '""',
+        "pause_at_step": recipe.checkpoint.pause_at_step or '""',
+        "pause_after_seconds": _pause_after_seconds(recipe),
     }
-    plain = values_of(recipe)
+    recipe_text = yaml.safe_dump(
+        values_of(recipe), sort_keys=False, default_flow_style=None, width=110
+    )
     plugin_folders = [
         Path(plugin).parent for plugin in recipe.plugins or () if plugin.endswith(".py")
     ]
+    directives = _directives(cluster, run.name, job_logs)
+    setup = _setup(cluster)
+    task = _task(cluster)
+    bound_folders = [Path.cwd(), run, logs, *plugin_folders]
+    launch = _srun(cluster) + _container(cluster.container, bound_folders)
     parts = {
         "VERSION": __version__,
-        "DIRECTIVES": "\n".join(
-            f"#SBATCH {option}" for option in _directives(cluster, run.name, job_logs)
-        ),
+        "DIRECTIVES": "\n".join(f"#SBATCH {option}" for option in directives),
         "SETTINGS": "\n".join(f"{name}={value}" for name, value in settings.items()),
         "PORT": str(cluster.port or "$((20000 + SLURM_JOB_ID % 10000))"),
-        "SETUP": "\n".join(_setup(cluster)),
-        "RECIPE": yaml.safe_dump(
-            plain, sort_keys=False, default_flow_style=None, width=110
-        ).rstrip(),
-        "TASK": "\n".join(_task(cluster)),
-        "SRUN": " \\\n        ".join(
-            _srun(cluster) + _container(cluster.container, [Path.cwd(), run, logs, *plugin_folders])
-        ),
+        "SETUP": "\n".join(setup),
+        "RECIPE": recipe_text.rstrip(),
+        "TASK": "\n".join(task),
+        "SRUN": " \\\n        ".join(launch),
     }
     return re.sub("@([A-Z]+)@", lambda match: parts[match[1]], TEMPLATE.read_text("utf-8"))
+
+
+def _pause_after_seconds(recipe: Recipe) -> str:
+    minutes = recipe.checkpoint.pause_after_minutes
+    if not minutes:
+        return '""'
+    seconds = 60 * min(minutes, 1e9)  # capped to fit the shell's integers
+    # The trainer's clock may be a second ahead of the shell's.
+    return f"{seconds - 2:.0f}"
 
 
 def log_folder(recipe: Recipe, cluster: Cluster) -> Path:
@@ -80,19 +86,20 @@ def log_folder(recipe: Recipe, cluster: Cluster) -> Path:
 
 
 def quote(value: object) -> str:
-    """Bash and sbatch read this form alike. shlex's differs: sbatch takes a backslash in single
-    quotes as an escape.
+    """Quote in a form that bash and sbatch read alike.
+
+    shlex's form will not do: sbatch takes a backslash in single quotes as an escape.
     """
-    if not re.fullmatch(f"{PLAIN}*", text := str(value)):
+    text = str(value)
+    if not re.fullmatch(f"{PLAIN}*", text):
         raise InputError(
             f"{text!r} holds a line break or another unprintable character. Choose a name without "
             "it."
         )
-    return (
-        text
-        if re.fullmatch(r"[\w%+=:,./@-]+", text, re.ASCII)
-        else '"' + re.sub(r'([\\"$`])', r"\\\1", text) + '"'
-    )
+    if re.fullmatch(r"[\w%+=:,./@-]+", text, re.ASCII):
+        return text
+    escaped = re.sub(r'([\\"$`])', r"\\\1", text)
+    return f'"{escaped}"'
 
 
 def _check_layout(recipe: Recipe, cluster: Cluster) -> None:
@@ -100,10 +107,11 @@ def _check_layout(recipe: Recipe, cluster: Cluster) -> None:
     try:
         check_layout(recipe, own_limits(recipe), cluster.tasks)
     except InputError as error:
-        raise InputError(f"On {tasks}: {error}") from None
+        raise InputError(f"On {tasks}: {error}") from error
 
 
 def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
+    gpus = [str(part) for part in (cluster.gpu_type, cluster.gpus_per_node) if part]
     values = {
         "job-name": cluster.name or run_name,
         "account": cluster.account,
@@ -111,9 +119,7 @@ def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
         "nodes": cluster.nodes,
         "ntasks-per-node": cluster.node_tasks,
         "cpus-per-task": cluster.cpus_per_task,
-        "gpus-per-node": ":".join(
-            map(str, filter(None, (cluster.gpu_type, cluster.gpus_per_node)))
-        ),
+        "gpus-per-node": ":".join(gpus),
         "exclusive": cluster.exclusive,
         "exclude": ",".join(cluster.exclude),
         "time": cluster.time,
@@ -122,11 +128,12 @@ def _directives(cluster: Cluster, run_name: str, job_logs: Path) -> list[str]:
         "output": str(job_logs).replace("%", "%%") + "/slurm-%j.out",
         "open-mode": "append",
     }
-    own = [
-        f"--{name}" if value is True else f"--{name}={quote(value)}"
-        for name, value in values.items()
-        if value
-    ]
+    own = []
+    for name, value in values.items():
+        if value is True:
+            own.append(f"--{name}")
+        elif value:
+            own.append(f"--{name}={quote(value)}")
     return own + cluster.sbatch
 
 
@@ -138,17 +145,17 @@ def _setup(cluster: Cluster) -> list[str]:
     lines = ["export PYTHONUNBUFFERED=1"]
     if cluster.cpus_per_task:
         lines.append(f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{cluster.cpus_per_task}}}")
-    if container := cluster.container:
-        user_base = (
-            quote(absolute(container.user_base))
-            if container.user_base
-            else "$job_folder/python-user-base"
-        )
+    container = cluster.container
+    if container:
+        if container.user_base:
+            user_base = quote(absolute(container.user_base))
+        else:
+            user_base = "$job_folder/python-user-base"
         lines += [
             "# Keeps the packages in ~/.local out of the container.",
             f"export PYTHONUSERBASE={user_base}",
+            'mkdir -p "$PYTHONUSERBASE"',
         ]
-        lines.append('mkdir -p "$PYTHONUSERBASE"')
     return lines + _exports(cluster) + cluster.setup
 
 
@@ -157,9 +164,8 @@ def _task(cluster: Cluster) -> list[str]:
         raise InputError(
             "A line of cluster.task_setup is END_OF_TASK, which the script uses itself. Rename it."
         )
-    python = quote(
-        os.path.expanduser(cluster.python or ("python3" if cluster.container else sys.executable))
-    )
+    default_python = "python3" if cluster.container else sys.executable
+    python = quote(os.path.expanduser(cluster.python or default_python))
     # An image's own variables replace those from outside.
     again = _exports(cluster) if cluster.container else []
     return [*again, *cluster.task_setup, f'exec {python} -P -m tokenmill.train.pretrain "$1"']
@@ -177,21 +183,20 @@ def _srun(cluster: Cluster) -> list[str]:
 def _container(container: Container | None, folders: list[Path]) -> list[str]:
     if container is None:
         return []
-    folders = sorted(
-        {*folders, *([Path(absolute(container.user_base))] if container.user_base else [])}
-    )
-    own = [
-        str(folder) for folder in folders if not any(other in folder.parents for other in folders)
-    ]
-    if odd := [folder for folder in own if re.search("[,:]", folder)]:
-        raise InputError(
-            f"{odd[0]} cannot be bound into a container, since it holds , or :. Use another folder."
-        )
+    needed = set(folders)
+    if container.user_base:
+        needed.add(Path(absolute(container.user_base)))
+    # A bind covers everything beneath it.
+    outermost = [str(folder) for folder in sorted(needed) if needed.isdisjoint(folder.parents)]
+    for folder in outermost:
+        if re.search("[,:]", folder):
+            raise InputError(
+                f"{folder} cannot be bound into a container, since it holds , or :. "
+                "Use another folder."
+            )
+    binds = [os.path.expanduser(bind) for bind in container.binds] + outermost
     return [
         " ".join(map(quote, [container.program, "exec", *container.options])),
-        *(
-            f"--bind {quote(bind)}"
-            for bind in dict.fromkeys([*map(os.path.expanduser, container.binds), *own])
-        ),
+        *(f"--bind {quote(bind)}" for bind in dict.fromkeys(binds)),
         quote(absolute(container.image)),
     ]

@@ -1,6 +1,4 @@
-"""Handing the script to sbatch, after the checks that would otherwise come only after the wait in
-the queue.
-"""
+"""Handing the script to sbatch, after checks that would otherwise wait for the queue."""
 
 import logging
 import os
@@ -20,21 +18,20 @@ log = logging.getLogger(__name__)
 
 
 def submit(recipe: Recipe, cluster: Cluster) -> str:
-    """Gives the job's id."""
+    """Submit the job, and return its id."""
     batch_script(recipe, cluster)  # its refusals come before anything is written
     if not shutil.which("sbatch"):
         raise InputError(
             "There is no sbatch here. Submit on a login node, or leave out --submit to print the "
             "script."
         )
-    if (
-        cluster.container
-        and "://" not in (image := absolute(cluster.container.image))
-        and not os.path.exists(image)
-    ):
-        raise InputError(
-            f"There is no image {image}. Set cluster.container.image, or cluster.container=null."
-        )
+    if cluster.container:
+        image = absolute(cluster.container.image)
+        if "://" not in image and not os.path.exists(image):
+            raise InputError(
+                f"There is no image {image}. Set cluster.container.image, or "
+                "cluster.container=null."
+            )
     _warn_of_missing_data(recipe)
     logs = log_folder(recipe, cluster)
     try:
@@ -42,10 +39,12 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
     except OSError as error:
         raise InputError(
             f"{logs} cannot be made: {error}. Change output or cluster.logs."
-        ) from None
+        ) from error
+    # Again, since the script sends the job's log to that folder only if it exists.
     script = batch_script(recipe, cluster)
     with tempfile.TemporaryDirectory() as scratch:
-        write_text(file := Path(scratch) / "job.sh", script)
+        file = Path(scratch) / "job.sh"
+        write_text(file, script)
         answer = subprocess.run(
             ["sbatch", "--parsable", file], capture_output=True, text=True, errors="replace"
         )
@@ -64,9 +63,8 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
 
 def _warn_of_missing_data(recipe: Recipe) -> None:
     """No refusal: the nodes or the container may see disks that this machine does not."""
-    for path in sorted(
-        {spec.path for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid}
-    ):
+    specs = [spec for stage in recipe.all_stages for spec in stage.data.train + stage.data.valid]
+    for path in sorted({spec.path for spec in specs}):
         is_there = (
             os.path.exists(path)
             or os.path.exists(f"{path}.idx")
