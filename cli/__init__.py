@@ -64,7 +64,7 @@ def _options(
     ] = False,
 ) -> None:
     """From raw text or token shards to a Hub-ready language model."""
-    # Whose other ranks and later launches need it too.
+    # A run's other ranks and later launches need the plug-in too, so it belongs in the recipe.
     if plugin and context.invoked_subcommand in WITH_A_RECIPE:
         raise InputError(
             f"This command takes its plug-ins from the recipe. Add `plugins={plugin[0]}` to it "

@@ -51,7 +51,8 @@ def print_json(content: Any) -> None:
 def print_facts(facts: dict[str, Any]) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
-        stdout.print(f"{name:<{width}}  {f'{value:,}' if type(value) is int else value}")
+        shown = f"{value:,}" if type(value) is int else value  # a bool is an int too
+        stdout.print(f"{name:<{width}}  {shown}")
 
 
 def printable(text: str) -> str:

@@ -55,22 +55,23 @@ def inspect(
     from tokenmill.data.summary import summarize
     from tokenmill.data.tokenizer import load_tokenizer
 
-    catalog, spec = Catalog(), _spec(path, dtype)
-    decoder = tokenizer or catalog.scan(spec).tokenizer
-    summary = summarize(
-        catalog.open([spec]), load_tokenizer(decoder) if decoder else None, scan_all
-    )
+    catalog = Catalog()
+    spec = _spec(path, dtype)
+    tokenizer_name = tokenizer or catalog.scan(spec).tokenizer
+    sources = catalog.open([spec])
+    decoder = load_tokenizer(tokenizer_name) if tokenizer_name else None
+    summary = summarize(sources, decoder, scan_all)
     if as_json:
         return print_json(summary)
     facts = {key: summary[key] for key in ("format", "shards", "tokens")}
     facts["documents"] = "not stored" if summary["documents"] is None else summary["documents"]
     if summary["target_share"] < 1:
         facts["targets"] = f"{summary['target_share']:.1%} of a sample of the tokens"
-    facts["largest id" if summary["max_token_is_exact"] else "largest id in a sample"] = summary[
-        "max_token"
-    ]
-    for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
-        facts[f"source {name}"] = f"{source['tokens']:,} tokens, weight {source['weight']:.3f}"
+    largest = "largest id" if summary["max_token_is_exact"] else "largest id in a sample"
+    facts[largest] = summary["max_token"]
+    if len(summary["sources"]) > 1:
+        for name, source in summary["sources"].items():
+            facts[f"source {name}"] = f"{source['tokens']:,} tokens, weight {source['weight']:.3f}"
     print_facts(facts)
     if "text" in summary:
         stdout.print(f"\n{printable(summary['text'])}")
@@ -83,14 +84,14 @@ def _inspect_step(run: Path, step: int, as_json: bool) -> None:
     if as_json:
         return print_json(batch)
     for name, samples in batch["sources"].items():
-        stdout.print(f"{name}: {len(samples)} rows of step {step}", style="bold")
+        stdout.print(f"{name}: {len(samples)} sequences of step {step}", style="bold")
         for sample in samples:
-            stdout.print(f"  row {sample['row']}, {sample['file']} from token {sample['offset']:,}")
-            stdout.print(
-                f"    {sample['text'][:200]!r}"
-                if "text" in sample
-                else f"    {sample['tokens'][:24]}"
-            )
+            origin = f"{sample['file']} from token {sample['offset']:,}"
+            stdout.print(f"  sequence {sample['row']}, {origin}")
+            if "text" in sample:
+                stdout.print(f"    {sample['text'][:200]!r}")
+            else:
+                stdout.print(f"    {sample['tokens'][:24]}")
 
 
 @app.command(cls=Command)
@@ -118,7 +119,5 @@ def convert(
         for part in Catalog().scan(_spec(path, dtype)).parts
         for shard in part.train
     ]
-    stdout.print(
-        f"Wrote {converting.convert(shards, to.value, output, max_tokens, separator):,} tokens: "
-        f"{output}"
-    )
+    written = converting.convert(shards, to.value, output, max_tokens, separator)
+    stdout.print(f"Wrote {written:,} tokens: {output}")

@@ -1,6 +1,4 @@
-"""`demo`: the whole path on Python's standard library, through the commands that a user
-would run.
-"""
+"""`demo`: the whole path on Python's standard library, through the user's own commands."""
 
 import json
 from pathlib import Path
@@ -31,16 +29,17 @@ def demo(
     # The text lies in a hidden folder of the run, so that the run's own files are where the docs
     # say.
     inputs = output / ".inputs"
-    source, tokenizer, packed = inputs / "stdlib.jsonl", inputs / "tokenizer", inputs / "packed"
+    source = inputs / "stdlib.jsonl"
+    tokenizer = inputs / "tokenizer"
+    packed = inputs / "packed"
     if not inputs.is_dir():
         require_vacant(output)
         inputs.mkdir(parents=True)
 
     _heading("1/4 Training a tokenizer on Python's standard library")
     if not source.exists():
-        write_text(
-            source, "".join(json.dumps({"text": module}) + "\n" for module in standard_library())
-        )
+        lines = [json.dumps({"text": module}) + "\n" for module in standard_library()]
+        write_text(source, "".join(lines))
     if not (tokenizer / "tokenizer_config.json").exists():
         text.tokenizer([str(source)], VOCAB_SIZE, tokenizer)
     _heading("2/4 Packing it")

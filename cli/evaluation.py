@@ -29,7 +29,9 @@ def _words(given: list[str] | None) -> list[str]:
 
 
 def _one_or_all(paths: list[str] | None) -> str | list[str] | None:
-    return paths[0] if paths and len(paths) == 1 else paths or None
+    if not paths:
+        return None
+    return paths[0] if len(paths) == 1 else paths
 
 
 def _request(tasks: list[str] | None, suite: str | None, **options: Any) -> Request:
@@ -85,7 +87,7 @@ def evaluate(
 ) -> None:
     """Score a model on benchmarks, on text, or on your own prompts."""
     from tokenmill.eval import run
-    from tokenmill.release.scores import as_text, is_scores_file, own_rows
+    from tokenmill.release.scores import is_scores_file
 
     request = _request(
         tasks,
@@ -110,12 +112,7 @@ def evaluate(
         require_replaceable(output, is_scores_file, "file of scores")
     keep_freed_memory()
     scores = api.evaluate(model, **asdict(request))
-    table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
-    examples = {task: f"{details['examples']:,}" for task, details in scores["details"].items()}
-    for (task, name), (value, stderr, _) in own_rows(scores).items():
-        style = "bold" if task in scores["averages"] else None
-        table.add_row(task, name, as_text(value, stderr), examples.pop(task, ""), style=style)
-    stdout.print(table)
+    stdout.print(_table_of(scores))
     stdout.print(
         f"Zero-shot, in {precision}, with a context of {scores['context_length']:,}; ± is one "
         "standard error."
@@ -125,6 +122,18 @@ def evaluate(
     if output:
         write_json(output, scores)
         stdout.print(f"The scores: {output}")
+
+
+def _table_of(scores: dict[str, Any]) -> Table:
+    from tokenmill.release.scores import as_text, own_rows
+
+    table = Table("Task", "Metric", "Score", "Examples", box=None, pad_edge=False)
+    examples = {task: f"{details['examples']:,}" for task, details in scores["details"].items()}
+    for (task, name), (value, stderr, _) in own_rows(scores).items():
+        style = "bold" if task in scores["averages"] else None
+        shown_count = examples.pop(task, "")  # only in a task's first row
+        table.add_row(task, name, as_text(value, stderr), shown_count, style=style)
+    return table
 
 
 def fetch(
@@ -181,7 +190,14 @@ def generate(
         stdout.out(printable("".join(unshown) + piece), end="")
         unshown.clear()
 
-    sampling = sample.Sampling(max_new_tokens, temperature, top_k, top_p, repetition_penalty, seed)
+    sampling = sample.Sampling(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
     subject = Subject.of(model, precision=precision)
     searcher = None
     may_retrieve = (
@@ -190,28 +206,24 @@ def generate(
     if may_retrieve and neighbors != 0:
         from tokenmill.tools.retro import searcher_for
 
-        searcher, usual = searcher_for(subject, store, is_wanted=bool(neighbors or show_passages))
+        is_wanted = bool(neighbors or show_passages)
+        searcher, usual_neighbors = searcher_for(subject, store, is_wanted=is_wanted)
     with ExitStack() as stack:
-        searches = (
-            stack.enter_context(retrieving(subject.model, searcher, neighbors or usual))
-            if searcher
-            else []
-        )
+        searches = []
+        if searcher:
+            retrieval = retrieving(subject.model, searcher, neighbors or usual_neighbors)
+            searches = stack.enter_context(retrieval)
         sample.generate(subject, prompt, sampling, show)
     show("\n")
     if searcher and show_passages:
+        chunk_length = searcher.store.chunk_length
         for chunk, document, text in passages(searcher, searches):
-            stdout.print(
-                "\n"
-                f"After token {(chunk + 1) * searcher.store.chunk_length}, from document "
-                f"{document}:",
-                style="bold",
-            )
+            position = (chunk + 1) * chunk_length
+            stdout.print(f"\nAfter token {position}, from document {document}:", style="bold")
             stdout.print(f"  {one_line(text)}")
         if not searches:
             stdout.print(
-                "Nothing was retrieved: the text is shorter than a chunk of "
-                f"{searcher.store.chunk_length} tokens."
+                f"Nothing was retrieved: the text is shorter than a chunk of {chunk_length} tokens."
             )
 
 

@@ -40,9 +40,8 @@ def import_megatron(
             f"{arguments[1]!r} is one word too many. Give one FILE, and --set before each "
             "KEY=VALUE."
         )
-    imported = importer.import_flags(
-        arguments if has_flags else read_command(Path(arguments[0])), overrides or ()
-    )
+    flags = arguments if has_flags else read_command(Path(arguments[0]))
+    imported = importer.import_flags(flags, overrides or ())
     if train:
         importer.check_trainable(imported.recipe)
     is_new = importer.write_once(imported, output)
@@ -60,9 +59,7 @@ def _print_account(imported: "Imported") -> None:
             if verdict.status == status:
                 stdout.print(printable(f"{status:<11}  {flag:<{width}}  {verdict.reason}"))
     if imported.defaults:
-        stdout.print(
-            "Megatron's defaults: "
-            + ", ".join(f"--{n} {value}" for n, value in imported.defaults.items())
-        )
+        defaults = ", ".join(f"--{name} {value}" for name, value in imported.defaults.items())
+        stdout.print(f"Megatron's defaults: {defaults}")
     for note in imported.notes:
         stdout.print(printable(f"Note: {note}"), style="yellow")

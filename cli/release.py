@@ -46,10 +46,8 @@ def export(
     if push:
         pushing.check_access(push, is_folder=to != Form.gguf)
     error = api.export(model, to.value, output, scores or (), license_id)
-    stdout.print(
-        f"Its logits are the source's{f' within {error:.0e}' if error else ''}. The export: "
-        f"{output}"
-    )
+    tolerance = f" within {error:.0e}" if error else ""
+    stdout.print(f"Its logits are the source's{tolerance}. The export: {output}")
     if push:
         stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
 
@@ -78,7 +76,15 @@ def quantize(
 ) -> None:
     """Write a smaller model that `from_pretrained` loads, and measure what that costs."""
     keep_freed_memory()
-    cost = api.quantize(model, bits, output, text, tokens, group_size, calibration_tokens)
+    cost = api.quantize(
+        model,
+        bits,
+        output,
+        text=text,
+        tokens=tokens,
+        group_size=group_size,
+        calibration_tokens=calibration_tokens,
+    )
     if as_json:
         return print_json(cost)
     size = f"{cost['bytes'] / 1e6:,.1f} MB, {cost['bytes'] / cost['fp32_bytes']:.1%} of fp32"

@@ -26,19 +26,17 @@ def _load(name: str, overrides: list[str] | None) -> tuple["Recipe", "RetrievalC
     from tokenmill.train.recipe_files import load_recipe
 
     recipe = load_recipe(name, overrides or ())
-    if (retrieval := recipe.retrieval) is None:
+    if recipe.retrieval is None:
         raise InputError(
             f"{name} has no `retrieval`. Name the store's folder, as in "
             "retrieval.store=stores/small."
         )
-    return recipe, retrieval
+    return recipe, recipe.retrieval
 
 
 @app.command(cls=Command)
 def build(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Store the neighbours of every sample, on all visible GPUs, or go on with a build that was
-    stopped.
-    """
+    """Store the neighbours of every sample, on all visible GPUs, or resume a stopped build."""
     from tokenmill.train.distributed import launcher
 
     loaded, retrieval = _load(recipe, overrides)
@@ -66,19 +64,17 @@ def inspect(
     shown = retro.inspect(loaded, sample)
     if as_json:
         return print_json(shown)
-    documents = ", ".join(map(str, shown["documents"]))
-    print_facts(
-        {key: shown[key] for key in ("sample", "source", "start")} | {"documents": documents}
-    )
+    facts = {key: shown[key] for key in ("sample", "source", "start")}
+    facts["documents"] = ", ".join(map(str, shown["documents"]))
+    print_facts(facts)
     for number, chunk in enumerate(shown["chunks"]):
         stdout.print(f"\nChunk {number}, overlap {chunk['overlap']:.0%}", style="bold")
         stdout.print(f"  {one_line(chunk['text'])}")
         for neighbor in chunk["neighbors"]:
             stdout.print(f"  From document {neighbor['document']}", style="bold")
             stdout.print(f"    match  {one_line(neighbor['text'])}")
-            stdout.print(
-                f"    then   {one_line(neighbor['continuation']) or '(the document ends)'}"
-            )
+            continuation = one_line(neighbor["continuation"]) or "(the document ends)"
+            stdout.print(f"    then   {continuation}")
         if not chunk["neighbors"]:
             stdout.print("  No neighbours.")
 
@@ -104,20 +100,14 @@ def evaluate(
     _, scores = retro.score(loaded, model, baseline, limit)
     if as_json:
         return print_json(scores)
-    table = Table(
-        "", "Tokens", *(name.capitalize() for name in scores["loss"]), box=None, pad_edge=False
-    )
-    table.add_row(
-        "Loss",
-        f"{scores['tokens']:,}",
-        *(f"{loss:.4f}" for loss in scores["loss"].values()),
-        style="bold",
-    )
+    conditions = [name.capitalize() for name in scores["loss"]]
+    table = Table("", "Tokens", *conditions, box=None, pad_edge=False)
+    losses = [f"{loss:.4f}" for loss in scores["loss"].values()]
+    table.add_row("Loss", f"{scores['tokens']:,}", *losses, style="bold")
     for row in scores["by_overlap"]:
         title = f"Bits per byte, overlap up to {row['most_overlap']:.1%}"
-        table.add_row(
-            title, f"{row['tokens']:,}", *(f"{bits:.4f}" for bits in row["bits_per_byte"].values())
-        )
+        cells = [f"{bits:.4f}" for bits in row["bits_per_byte"].values()]
+        table.add_row(title, f"{row['tokens']:,}", *cells)
     stdout.print(table)
     stdout.print(
         f"With {scores['neighbors']} neighbours. A gain that shows only at high overlap comes "

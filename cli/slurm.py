@@ -24,9 +24,7 @@ def slurm(
         bool, typer.Option("--submit", help="Hand the script to sbatch instead of printing it.")
     ] = False,
 ) -> None:
-    """Print or submit a Slurm job that trains a recipe, and requeues itself until the run is
-    finished.
-    """
+    """Print or submit a Slurm job that trains a recipe and requeues itself until it is finished."""
     from tokenmill.tools.slurm import script
     from tokenmill.tools.slurm import submit as submitting
     from tokenmill.tools.slurm.cluster import load_cluster
@@ -34,17 +32,16 @@ def slurm(
     from tokenmill.train.recipe_files import load_recipe
 
     for_cluster = [override for override in overrides or () if override.startswith("cluster.")]
-    loaded = load_recipe(
-        recipe, [override for override in overrides or () if override not in for_cluster]
-    )
+    for_recipe = [override for override in overrides or () if override not in for_cluster]
+    loaded = load_recipe(recipe, for_recipe)
     machines = load_cluster(cluster, for_cluster)
     if not submit:
         sys.stdout.buffer.write(script.batch_script(loaded, machines).encode())
-    elif (folder := RunFolder.of(loaded)).has_finished(loaded):
+        return
+    folder = RunFolder.of(loaded)
+    if folder.has_finished(loaded):
         stdout.print(f"This run is finished, so nothing was submitted. The model: {folder.final}")
-    else:
-        job = submitting.submit(loaded, machines)
-        stdout.print(
-            f"Submitted job {job}. Its log will be "
-            f"{script.log_folder(loaded, machines) / 'latest.out'}"
-        )
+        return
+    job = submitting.submit(loaded, machines)
+    log_file = script.log_folder(loaded, machines) / "latest.out"
+    stdout.print(f"Submitted job {job}. Its log will be {log_file}")

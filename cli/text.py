@@ -74,9 +74,9 @@ def tokenizer(
         split_on=split_on,
         encoding=encoding,
     )
-    shortfall = (
-        f" (the text has too few pairs for {vocab_size:,})" if trained.size < vocab_size else ""
-    )
+    shortfall = ""
+    if trained.size < vocab_size:
+        shortfall = f" (the text has too few pairs for {vocab_size:,})"
     stdout.print(f"A tokenizer of {trained.size:,} entries{shortfall}: {output}")
 
 
@@ -130,10 +130,8 @@ def pack(
         encoding=encoding,
     )
     for name, source in manifest.sources.items():
-        parts = [
-            f"{source.tokens:,} tokens in {source.documents:,} documents, weight "
-            f"{source.weight:.3f}"
-        ]
+        size = f"{source.tokens:,} tokens in {source.documents:,} documents"
+        parts = [f"{size}, weight {source.weight:.3f}"]
         if valid_fraction:
             parts.append(
                 f"{source.valid_tokens:,} tokens in {source.valid_documents:,} documents held out"

@@ -33,7 +33,7 @@ def plan(
     ] = None,
 ) -> None:
     """Show what a recipe will do and cost, without training."""
-    result = api.plan(api.load_recipe(recipe, overrides or ()), devices, mfu, gpu)
+    result = api.plan(api.load_recipe(recipe, overrides or ()), devices=devices, mfu=mfu, gpu=gpu)
     if as_json:
         return print_json(result)
     from tokenmill.train.setup.preamble import describe_sources
@@ -45,10 +45,10 @@ def plan(
     facts["engine"] = (
         f"{result['engine']}, {result['precision']}, micro-batch {result['micro_batch']}"
     )
-    facts |= _stages_and_layout(result)
-    facts["time"] = (
-        f"{duration(3600 * result['hours'])} at {result['assumed_mfu']:.0%} of the peak throughput"
-    )
+    facts |= _stage_facts(result["stages"])
+    facts |= _layout_facts(result)
+    time = duration(3600 * result["hours"])
+    facts["time"] = f"{time} at {result['assumed_mfu']:.0%} of the peak throughput"
     facts["memory"] = f"{result['memory_bytes'] / 2**30:.1f} GiB per device"
     facts["checkpoint"] = f"{result['checkpoint_bytes'] / 1e9:.3g} GB"
     for form, obstacles in result["export_obstacles"].items():
@@ -57,22 +57,28 @@ def plan(
     stdout.print("\n".join(["sources", *describe_sources(result["sources"])]))
 
 
-def _stages_and_layout(result: dict[str, Any]) -> dict[str, str]:
-    facts, parallel = {}, result["parallel"]
-    for stage in result["stages"] if len(result["stages"]) > 1 else ():
+def _stage_facts(stages: list[dict[str, Any]]) -> dict[str, str]:
+    if len(stages) <= 1:
+        return {}
+    facts = {}
+    for stage in stages:
         steps = "to the deadline" if stage["steps"] is None else f"{stage['steps']:,} steps"
-        facts[f"stage {stage['name']}"] = (
-            f"{steps}, {stage['optimizer']}, frozen: {', '.join(stage['freeze']) or 'nothing'}"
-        )
+        frozen = ", ".join(stage["freeze"]) or "nothing"
+        facts[f"stage {stage['name']}"] = f"{steps}, {stage['optimizer']}, frozen: {frozen}"
+    return facts
+
+
+def _layout_facts(result: dict[str, Any]) -> dict[str, str]:
+    facts = {}
+    parallel = result["parallel"]
     if parallel["data"] < result["devices"]:
-        facts["layout"] = " x ".join(
-            f"{kind} {parallel[kind]}" for kind in ("tensor", "pipeline", "data")
-        )
+        degrees = [f"{kind} {parallel[kind]}" for kind in ("tensor", "pipeline", "data")]
+        facts["layout"] = " x ".join(degrees)
     if parallel["pipeline"] > 1:
         facts["bubble"] = f"{result['pipeline_bubble']:.1%} of a step"
-    if sent := [
-        f"{size / 1e9:.3g} GB {kind}" for kind, size in result["traffic_bytes"].items() if size
-    ]:
+    traffic = result["traffic_bytes"]
+    sent = [f"{size / 1e9:.3g} GB {kind}" for kind, size in traffic.items() if size]
+    if sent:
         facts["traffic"] = f"{', '.join(sent)}, from each device in a step"
     return facts
 
@@ -101,13 +107,16 @@ def doctor(
     from tokenmill.train.distributed import launcher
 
     folders = disk or [Path.cwd()]
-    if missing := [folder for folder in folders if not folder.is_dir()]:
+    missing = [folder for folder in folders if not folder.is_dir()]
+    if missing:
         raise InputError(
             f"--disk {missing[0]} is no folder. Name one on the disk that will hold data or "
             "checkpoints."
         )
     if bench:
-        flags = [*(f"--disk={folder}" for folder in folders), *(["--json"] if as_json else [])]
+        flags = [f"--disk={folder}" for folder in folders]
+        if as_json:
+            flags.append("--json")
         launcher.join(["doctor", "--bench", *flags])
     from tokenmill.tools import machine_bench
     from tokenmill.tools.doctor import examine
@@ -115,11 +124,12 @@ def doctor(
     findings = examine()
     rows = machine_bench.bench(folders) if bench else []
     launcher.leave()
-    if rows is None:
+    if rows is None:  # only the main rank reports
         return None
     slow = machine_bench.outliers(rows)
     if as_json:
-        return print_json(findings | ({"bench": rows, "outliers": slow} if bench else {}))
+        measured = {"bench": rows, "outliers": slow} if bench else {}
+        return print_json(findings | measured)
     print_facts(findings)
     for row in rows:
         link = f", all-reduce {row['all_reduce_gb_s']:.2f} GB/s" if row["all_reduce_gb_s"] else ""
@@ -128,5 +138,5 @@ def doctor(
             f"{row['folder']} writes {row['write_gb_s']:.2f} GB/s, reads {row['read_gb_s']:.2f} "
             f"GB/s, has {row['free_gib']:.0f} GiB free"
         )
-    if len(rows) > len(folders):
+    if len(rows) > len(folders):  # several ranks
         stdout.print("\n".join(f"Outlier: {line}" for line in slow) or "No outliers.")

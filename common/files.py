@@ -32,10 +32,10 @@ def locked(folder: Path, when_busy: str) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError(when_busy) from None
+    except Timeout as error:
+        raise InputError(when_busy) from error
     except OSError as error:
-        raise InputError(f"{folder} cannot be written: {error}. Choose another folder.") from None
+        raise InputError(f"{folder} cannot be written: {error}. Choose another folder.") from error
     with lock:
         yield
 
@@ -71,7 +71,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path."
-        ) from None
+        ) from error
     if version > newest:
         raise InputError(
             f"{path} has format version {version}, and this release reads {newest}. Upgrade "

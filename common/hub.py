@@ -31,5 +31,5 @@ def download(url: str) -> str:
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         raise InputError(
             f"{url} cannot be fetched: {error}\nCheck the name, the network and `hf auth login`."
-        ) from None
+        ) from error
     return os.path.join(root, inner)

@@ -15,7 +15,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -63,11 +62,12 @@ def require_replaceable(file: Path, is_ours: Callable[[Path], bool], kind: str) 
 
 
 def free_name(name: str, exists: Callable[[str], bool]) -> str:
-    return next(
-        each
-        for number in count(1)
-        if not exists(each := name if number == 1 else f"{name}-{number}")
-    )
+    candidate = name
+    number = 1
+    while exists(candidate):
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
 
 
 def seal(folder: Path, known: Digests | None = None) -> None:

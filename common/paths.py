@@ -52,7 +52,8 @@ def expand(pattern: str) -> Iterator[Path]:
 def matches(path: str) -> list[Path]:
     """The file or folder at `path`, or all that it matches as a glob."""
     if is_glob(path):
-        if found := natural_order(expand(path)):
+        found = natural_order(expand(path))
+        if found:
             return found
         raise InputError(
             f"Nothing matches {path}. Check the pattern; relative paths start at {Path.cwd()}."

@@ -66,7 +66,8 @@ def fields_of(cls: Any) -> dict[str, Any]:
 
 
 def unknown_key(key: Any, where: str, known: Iterable[str]) -> InputError:
-    nearest = difflib.get_close_matches(str(key).lower(), known := list(known), n=1, cutoff=0.5)
+    known = list(known)
+    nearest = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0.5)
     prefix = f"{where}." if where else ""
     fix = (
         f"Did you mean {prefix}{nearest[0]}?"

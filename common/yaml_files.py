@@ -55,14 +55,12 @@ def _parse(text: str | bytes, origin: object) -> Any:
     try:
         values = yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        mark, problem = (
-            getattr(error, "problem_mark", None),
-            getattr(error, "problem", None) or error,
-        )
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or error
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         raise InputError(
             f"{where}: {problem}. Write YAML in UTF-8, indented with spaces; quote odd text."
-        ) from None
+        ) from error
     pending = [values]
     for value in pending:
         pending += (
@@ -103,7 +101,8 @@ def read_with_parents(
         raise InputError(f"{path} is no {kind}: it must hold keys and values, as in `key: value`.")
     if adjust:
         values = adjust(path, values)
-    if (parent := values.pop("extends", None)) is None:
+    parent = values.pop("extends", None)
+    if parent is None:
         return values
     return merge(read_with_parents(str(parent), kind, shipped, (*children, path), adjust), values)
 

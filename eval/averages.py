@@ -18,9 +18,8 @@ def averages(request: Request, results: ByTask, details: ByTask) -> dict[str, di
         if suite == "ruler" and is_whole:
             found |= _of_ruler(request, results, details)
         elif len(members) > 1 and is_whole:
-            found[suite] = _mean(
-                "average", [(results[task], metric, 1) for task, metric in members.items()]
-            )
+            parts = [(results[task], metric, 1) for task, metric in members.items()]
+            found[suite] = _mean("average", parts)
     return found
 
 
@@ -29,16 +28,14 @@ def _of_ruler(request: Request, results: ByTask, details: ByTask) -> dict[str, d
 
     With other lengths than its own, it does not go by the suite's name.
     """
-    lengths, means = request.ruler_lengths, dict[str, float]()
+    means: dict[str, float] = {}
     for score in RULER_SCORES:
-        means |= _mean(
-            score, [(results[task], score, details[task]["cells"]) for task in SUITES["ruler"]]
-        )
-    return {
-        "ruler"
-        if lengths == RULER_LENGTHS
-        else f"ruler at {', '.join(map(str, lengths))} only": means
-    }
+        parts = [(results[task], score, details[task]["cells"]) for task in SUITES["ruler"]]
+        means |= _mean(score, parts)
+    if request.ruler_lengths == RULER_LENGTHS:
+        return {"ruler": means}
+    lengths = ", ".join(map(str, request.ruler_lengths))
+    return {f"ruler at {lengths} only": means}
 
 
 def _mean(name: str, parts: list[tuple[Mapping[str, Any], str, int]]) -> dict[str, float]:

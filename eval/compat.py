@@ -1,5 +1,6 @@
-"""The private names of lm-eval that evaluation uses. tests/eval/test_harness_compat.py holds each
-to its contract.
+"""The private names of lm-eval that evaluation uses.
+
+tests/eval/test_harness_compat.py holds each to its contract.
 """
 
 import inspect
@@ -25,9 +26,7 @@ def task_config(path: Path) -> dict[str, Any]:
 
 
 class HarnessModel(HFLM):
-    """lm-eval's own, but it computes only the logits that it reads, and counts the prompts that it
-    must cut.
-    """
+    """lm-eval's model, which computes only the logits that are read and counts cut prompts."""
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(
@@ -40,9 +39,7 @@ class HarnessModel(HFLM):
     def _loglikelihood_tokens(
         self, requests: Requests, *arguments: Any, **options: Any
     ) -> list[tuple[float, bool]]:
-        """lm-eval cuts a prompt to the context, but cannot cut an answer: one that is longer gets a
-        longer context.
-        """
+        """lm-eval cuts a prompt to the context but not an answer, so a long answer gets more."""
         context = self.subject.context
         usual = [number for number, (_, _, answer) in enumerate(requests) if len(answer) <= context]
         longer = [number for number, (_, _, answer) in enumerate(requests) if len(answer) > context]
@@ -77,15 +74,12 @@ class HarnessModel(HFLM):
         for ids in map(tuple, inps.tolist()):
             # It pads with 0, which is an id too.
             shortest = next((n for n in range(width, 0, -1) if ids[n - 1]), 0)
-            first = min(
-                first, *(self.first_scored.get(ids[:n], width) for n in range(shortest, width + 1))
-            )
+            for length in range(shortest, width + 1):
+                first = min(first, self.first_scored.get(ids[:length], width))
         return self.model(inps, logits_to_keep=width - first, use_cache=False).logits
 
     def generate_until(self, requests: list[Any], *arguments: Any, **options: Any) -> list[str]:
-        """The prompt keeps at least half of the context, even if the answer must then run past its
-        end.
-        """
+        """The prompt keeps at least half of the context, even if the answer then runs past it."""
         new = max(request.args[1].get("max_gen_toks", self.max_gen_toks) for request in requests)
         self._max_length = max(self.subject.context, self.subject.context // 2 + new)
         self.subject.require_length(self._max_length, "A prompt with its answer")

@@ -46,11 +46,10 @@ def loss_curve_as_text(records: list[dict[str, Any]], width: int = 60, height: i
     low, high = min(columns), max(columns)
     eighths = [1 + round((loss - low) / (high - low or 1) * (8 * height - 1)) for loss in columns]
     labels = {height - 1: f"{high:5.2f}", 0: f"{low:5.2f}"}
-    rows = [
-        f"{labels.get(row, ''):>5} │"
-        + "".join(BLOCKS[min(8, max(0, level - 8 * row))] for level in eighths)
-        for row in reversed(range(height))
-    ]
-    return "\n".join(
-        [*rows, f"{'':5} └{'─' * width}", f"{'':7}0{records[-1]['tokens']:>{width - 8},} tokens"]
-    )
+    lines = []
+    for row in reversed(range(height)):
+        bars = "".join(BLOCKS[min(8, max(0, level - 8 * row))] for level in eighths)
+        lines.append(f"{labels.get(row, ''):>5} │{bars}")
+    lines.append(f"{'':5} └{'─' * width}")
+    lines.append(f"{'':7}0{records[-1]['tokens']:>{width - 8},} tokens")
+    return "\n".join(lines)

@@ -29,21 +29,21 @@ def fetch(request: Request, folder: Path) -> None:
     for name in tasks + sources:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (_fetch_task if name in tasks else _fetch_source)(name, folder, request)
+            if name in tasks:
+                _fetch_task(name, folder, request)
+            else:
+                _fetch_source(name, folder)
             log.info(f"Fetched {name}.")
         except Exception as error:  # of the Hub's client, an HTTP library or NLTK
             lines = str(error).splitlines() or [repr(error)]
-            failures.append(
-                lines[1]
-                if len(lines) == 3 and isinstance(error, InputError)
-                else f"  {name}: {lines[0]}"
-            )
+            if len(lines) == 3 and isinstance(error, InputError):
+                # From `load_tasks`: a heading, this task's line and a fix.
+                failures.append(lines[1])
+            else:
+                failures.append(f"  {name}: {lines[0]}")
     if failures:
-        raise InputError(
-            "\n".join(
-                ["These were not fetched:", *failures, "Check the network, then run this again."]
-            )
-        )
+        lines = ["These were not fetched:", *failures, "Check the network, then run this again."]
+        raise InputError("\n".join(lines))
 
 
 def _fetch_task(name: str, folder: Path, request: Request) -> None:
@@ -52,14 +52,14 @@ def _fetch_task(name: str, folder: Path, request: Request) -> None:
             task_data.write_rows(folder / f"{member}.jsonl.gz", task_loading.scored_rows(task))
 
 
-def _fetch_source(name: str, folder: Path, request: Request) -> None:
+def _fetch_source(name: str, folder: Path) -> None:
     import nltk
     from lm_eval.tasks.ruler import qa_utils
 
     (folder / "ruler").mkdir(exist_ok=True)
     if name == task_data.SENTENCES:
-        # It writes only to its own folders.
-        nltk.data.path.append(root := str((folder / name).absolute().parents[1]))
+        root = str((folder / name).absolute().parents[1])
+        nltk.data.path.append(root)  # NLTK writes only to its own folders
         nltk.download("punkt_tab", root, quiet=True, raise_on_error=True)
         return
     readers: dict[str, Callable[[], Any]] = {

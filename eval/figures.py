@@ -24,6 +24,7 @@ STYLE: Any = {
 }
 MOST_POINTS = 600
 LINE_STYLES = ("-", "--", ":", "-.")
+EVENT_LABELS = ("validation", "restart", "skipped step")
 CURVES = {  # title: the key, and the key on the x axis
     "Loss by tokens": ("loss", "tokens"),
     "Loss by time": ("loss", "seconds"),
@@ -40,7 +41,7 @@ def figures(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
     for title, (key, across) in CURVES.items():
         figure, axes = _blank(title)
         for number, run in enumerate(runs):
-            _draw_curves(axes, run, key, across, f"C{number}", len(runs) > 1)
+            _draw_curves(axes, run, key, across, colour=f"C{number}", is_one_of_many=len(runs) > 1)
         if axes.lines:
             _label_curves(axes, key, across)
             yield title, _with_legend(figure, axes)
@@ -59,12 +60,11 @@ def _blank(title: str) -> tuple[Figure, Axes]:
 
 
 def _with_legend(figure: Figure, axes: Axes) -> Figure:
-    named = {
-        line.get_gid(): line for line in axes.lines if line.get_gid()
-    }  # a label that starts with _ would be hidden
-    named = dict(
-        sorted(named.items(), key=lambda item: item[0] in ("validation", "restart", "skipped step"))
-    )
+    # Names travel as gids, since Matplotlib hides a label that starts with _. The zero-width
+    # space below protects them in the legend.
+    named = {line.get_gid(): line for line in axes.lines if line.get_gid()}
+    # The runs come before the events.
+    named = dict(sorted(named.items(), key=lambda item: item[0] in EVENT_LABELS))
     if named:
         axes.legend(
             named.values(),
@@ -79,51 +79,53 @@ def _with_legend(figure: Figure, axes: Axes) -> Figure:
 
 def _points(run: Run, key: str, across: str) -> np.ndarray[Any, Any]:
     """x and y as two rows. A long series is averaged in bins, but a norm keeps its peaks."""
-    points = np.array(
-        [(r[across], r[key]) for r in run.records if r.get(key) is not None and across in r]
-    ).reshape(-1, 2)
+    measured = [
+        record for record in run.records if record.get(key) is not None and across in record
+    ]
+    pairs = [(record[across], record[key]) for record in measured]
+    points = np.array(pairs).reshape(-1, 2)  # [points, 2], even without any
     if len(points) > MOST_POINTS:
-        bins = np.array_split(points, MOST_POINTS)
-        points = np.array(
-            [
-                (b[:, 0].mean(), b[:, 1].max() if key == "grad_norm" else b[:, 1].mean())
-                for b in bins
-            ]
-        )
-    return (points / (60 if across == "seconds" else 1, 1)).T
+        binned = []
+        for part in np.array_split(points, MOST_POINTS):
+            y = part[:, 1].max() if key == "grad_norm" else part[:, 1].mean()
+            binned.append((part[:, 0].mean(), y))
+        points = np.array(binned)
+    x_unit = 60 if across == "seconds" else 1  # time is drawn in minutes
+    return (points / (x_unit, 1)).T
+
+
+def _keys_under(prefix: str, runs: Sequence[Run]) -> list[str]:
+    """The logged keys with that prefix, in the order in which they first appear."""
+    keys = (key for run in runs for record in run.records for key in record)
+    return list(dict.fromkeys(key for key in keys if key.startswith(prefix)))
 
 
 def _draw_curves(
     axes: Axes, run: Run, key: str, across: str, colour: str, is_one_of_many: bool
 ) -> None:
     if key.endswith("/"):
-        sources = dict.fromkeys(
-            name for record in run.records for name in record if name.startswith(key)
-        )
-        for source, style in zip(sources, cycle(LINE_STYLES)):
-            name = f"{run.name}: " * is_one_of_many + source.removeprefix(key)
-            axes.plot(
-                *_points(run, source, across),
-                style,
-                marker="o",
-                markersize=3,
-                color=colour,
-                gid=name,
-            )
+        for source, style in zip(_keys_under(key, [run]), cycle(LINE_STYLES)):
+            name = source.removeprefix(key)
+            if is_one_of_many:
+                name = f"{run.name}: {name}"
+            points = _points(run, source, across)
+            axes.plot(*points, style, marker="o", markersize=3, color=colour, gid=name)
         return
-    if not (points := _points(run, key, across)).size:
+
+    points = _points(run, key, across)
+    if not points.size:
         return
-    marker = "." if points.shape[1] == 1 else None
-    axes.plot(
-        *points,
-        color=colour,
-        linewidth=1.1,
-        marker=marker,
-        gid=run.name if is_one_of_many else None,
-    )
-    if key != "loss":
-        return
-    if (valid := _points(run, "valid_loss", across)).size:
+    marker = "." if points.shape[1] == 1 else None  # a line through one point is invisible
+    label = run.name if is_one_of_many else None
+    axes.plot(*points, color=colour, linewidth=1.1, marker=marker, gid=label)
+    if key == "loss":
+        _draw_events(axes, run, across, colour)
+
+
+def _draw_events(axes: Axes, run: Run, across: str, colour: str) -> None:
+    """Validations as dots, restarts and skipped steps as vertical lines."""
+    valid = _points(run, "valid_loss", across)
+    if valid.size:
         axes.plot(
             *valid, "o", markersize=4.5, color=colour, markeredgecolor="black", gid="validation"
         )
@@ -131,8 +133,8 @@ def _draw_curves(
         ("resumed_from", "restart", colour, ":"),
         ("skipped", "skipped step", "red", "-"),
     ):
-        for at in _points(run, flag, across)[0]:
-            axes.axvline(at, color=shade, linestyle=style, linewidth=0.9, alpha=0.7, gid=label)
+        for x in _points(run, flag, across)[0]:
+            axes.axvline(x, color=shade, linestyle=style, linewidth=0.9, alpha=0.7, gid=label)
 
 
 def _label_curves(axes: Axes, key: str, across: str) -> None:
@@ -149,62 +151,54 @@ def _label_curves(axes: Axes, key: str, across: str) -> None:
 
 def _scores_by_step(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
     """Those that a recipe's evaluation has measured more than once."""
-    for key in dict.fromkeys(
-        name
-        for run in runs
-        for record in run.records
-        for name in record
-        if name.startswith("eval/")
-    ):
+    for key in _keys_under("eval/", runs):
         curves = [_points(run, key, "tokens") for run in runs]
-        if max(points.shape[1] for points in curves) > 1:
-            figure, axes = _blank(title := key.removeprefix("eval/").replace("/", ": "))
-            for number, (run, points) in enumerate(zip(runs, curves, strict=True)):
-                axes.plot(
-                    *points,
-                    "o-",
-                    color=f"C{number}",
-                    gid=run.name if len(runs) > 1 and points.size else None,
-                )
-            _label_curves(axes, "", "tokens")
-            yield title, _with_legend(figure, axes)
+        if max(points.shape[1] for points in curves) <= 1:
+            continue
+        title = key.removeprefix("eval/").replace("/", ": ")
+        figure, axes = _blank(title)
+        for number, (run, points) in enumerate(zip(runs, curves, strict=True)):
+            name = run.name if len(runs) > 1 and points.size else None
+            axes.plot(*points, "o-", color=f"C{number}", gid=name)
+        _label_curves(axes, key="", across="tokens")
+        yield title, _with_legend(figure, axes)
 
 
 def _loss_by_position(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
     """A figure for each text, with each run's last evaluation on it."""
-    labels, curves = labels_of(runs), defaultdict[str, dict[int, Any]](dict)
+    labels = labels_of(runs)
+    curves: dict[str, dict[int, Any]] = defaultdict(dict)  # by text, then by the run's number
     for number, run in enumerate(runs):
         for scores in run.evaluations:
             for task, details in scores["details"].items():
-                if bins := details.get("loss_by_position"):
+                bins = details.get("loss_by_position")
+                if bins:
                     curves[labels.of(scores, task, "loss")][number] = bins
     for label, by_run in curves.items():
-        title = "Loss by position" + (
-            inert(label.removeprefix("perplexity")) if len(curves) > 1 else ""
-        )
+        title = "Loss by position"
+        if len(curves) > 1:
+            title += inert(label.removeprefix("perplexity"))
         figure, axes = _blank(title)
         for number, bins in by_run.items():
-            middles, losses = (
-                [(each["from"] + each["to"]) / 2 for each in bins],
-                [each["loss"] for each in bins],
-            )
-            axes.plot(
-                middles,
-                losses,
-                ".-",
-                color=f"C{number}",
-                gid=runs[number].name if len(runs) > 1 else None,
-            )
+            middles = [(each["from"] + each["to"]) / 2 for each in bins]
+            losses = [each["loss"] for each in bins]
+            name = runs[number].name if len(runs) > 1 else None
+            axes.plot(middles, losses, ".-", color=f"C{number}", gid=name)
         axes.set(xlabel="tokens of context", ylabel="nats per token")
         yield title, _with_legend(figure, axes)
 
 
 def _passkey_grid(run: Run) -> Iterator[tuple[str, Figure]]:
-    if not (cells := run.latest("passkey", "grid")):
+    cells = run.latest("passkey", "grid")
+    if not cells:
         return
-    lengths, depths = (sorted({cell[name] for cell in cells}) for name in ("length", "depth"))
-    shares = np.array([cell["acc"] for cell in cells]).reshape(len(lengths), len(depths)).T
-    figure, axes = _blank(title := f"Passkey retrieval: {run.name}")
+    lengths = sorted({cell["length"] for cell in cells})
+    depths = sorted({cell["depth"] for cell in cells})
+    accuracies = np.array([cell["acc"] for cell in cells])
+    shares = accuracies.reshape(len(lengths), len(depths)).T  # [depths, lengths]
+
+    title = f"Passkey retrieval: {run.name}"
+    figure, axes = _blank(title)
     axes.grid(False)
     axes.pcolormesh(
         np.arange(len(lengths)),
@@ -216,14 +210,8 @@ def _passkey_grid(run: Run) -> Iterator[tuple[str, Figure]]:
         edgecolors="0.85",
     )
     for (row, column), share in np.ndenumerate(shares):
-        axes.text(
-            column,
-            row,
-            f"{share:.0%}",
-            ha="center",
-            va="center",
-            color="white" if share > 0.6 else "black",
-        )
+        colour = "white" if share > 0.6 else "black"
+        axes.text(column, row, f"{share:.0%}", ha="center", va="center", color=colour)
     axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
     axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
     axes.set(xlabel="tokens", ylabel="depth of the key")

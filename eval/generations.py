@@ -21,9 +21,9 @@ def prepare(request: Request) -> Callable[[Subject], tuple[dict[str, float], dic
     """Reads the file and tries each metric, so that neither fails after the generating."""
     rows = read_rows(Path(str(request.prompts)))[: request.limit]
     for number, row in enumerate(rows, 1):
-        if not isinstance(row.get("prompt"), str) or not isinstance(
-            row.get("reference"), str | list | int | float
-        ):
+        has_prompt = isinstance(row.get("prompt"), str)
+        has_reference = isinstance(row.get("reference"), str | list | int | float)
+        if not (has_prompt and has_reference):
             raise InputError(
                 f"Row {number} of {request.prompts} lacks a prompt or a reference. Give each row "
                 "both."
@@ -35,20 +35,21 @@ def prepare(request: Request) -> Callable[[Subject], tuple[dict[str, float], dic
     metrics = {Path(name).stem: _load(name, references[0]) for name in request.metrics}
 
     def score(subject: Subject) -> tuple[dict[str, float], dict[str, Any]]:
-        answers, greedy = [], Sampling(request.max_new_tokens, temperature=0, stop_at_newline=True)
+        answers = []
+        greedy = Sampling(request.max_new_tokens, temperature=0, stop_at_newline=True)
         with progress_bar("Generating") as update:
             for row in rows:
-                answers.append(
-                    generate(subject, row["prompt"], greedy).strip().partition("\n")[0].strip()
-                )
+                text = generate(subject, row["prompt"], greedy)
+                first_line = text.strip().partition("\n")[0]
+                answers.append(first_line.strip())
                 update(completed=len(answers), total=len(rows))
         scores = {}
         for name, metric in metrics.items():
             for key, value in metric.compute(predictions=answers, references=references).items():
                 if isinstance(value, int | float):
-                    scores[
-                        key if len(metrics) == 1 or key.startswith(name) else f"{name}_{key}"
-                    ] = float(value)
+                    is_clear = len(metrics) == 1 or key.startswith(name)
+                    label = key if is_clear else f"{name}_{key}"
+                    scores[label] = float(value)
         shown = zip(rows, answers, references, strict=True)
         samples = [
             {"prompt": row["prompt"], "answer": answer, "reference": right}
@@ -78,5 +79,5 @@ def _load(name: str, reference: Any) -> Any:
             f"The metric {name} cannot score these references: "
             f"{' '.join(str(error).split())[:300]}\n"
             "Give a metric of the Hub that compares text, or the path of a metric script."
-        ) from None
+        ) from error
     return metric

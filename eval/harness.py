@@ -28,7 +28,9 @@ class _Progress:
     """Stands in for lm-eval's cache, which is told of each answered request."""
 
     def __init__(self, task: Any, update: Callable[..., None]) -> None:
-        self.task, self.update, self.done = task, update, 0
+        self.task = task
+        self.update = update
+        self.done = 0
 
     def add_partial(self, *_: Any) -> None:
         self.done += 1
@@ -45,9 +47,8 @@ def score_task(
     with quiet(), unrecorded, progress_bar(name) as update:
         model = HarnessModel(subject)
         model.set_cache_hook(_Progress(task, update))
-        model.batch_size_per_gpu = batch_size or _batch_size(
-            subject, task.get_config("output_type")
-        )
+        output_type = task.get_config("output_type")
+        model.batch_size_per_gpu = batch_size or _batch_size(subject, output_type)
         task.set_config("num_fewshot", 0)
         outcome = lm_eval.simple_evaluate(
             model,
@@ -64,9 +65,8 @@ def score_task(
     samples = outcome["samples"][name]
     # lm-eval does not see that these are means.
     if found.get("contains_stderr") == "N/A" and len(samples) > 1:
-        found["contains_stderr"] = statistics.stdev(s["contains"] for s in samples) / math.sqrt(
-            len(samples)
-        )
+        deviation = statistics.stdev(sample["contains"] for sample in samples)
+        found["contains_stderr"] = deviation / math.sqrt(len(samples))
     if model.cut:
         log.warning(
             f"{name}: {model.cut:,} prompts lost their start to the context of "
@@ -81,16 +81,17 @@ def score_task(
             [(each["prompt_hash"], each["target_hash"]) for each in samples],
         ),
     }
-    return {
+    metrics = {
         metric: float(value) for metric, value in found.items() if not isinstance(value, str)
-    }, facts
+    }
+    return metrics, facts
 
 
 def _batch_size(subject: Subject, output_type: str) -> int:
     device = subject.model.device.type
     if output_type == "loglikelihood_rolling":
         return max(1, LOGITS_PER_BATCH[device] // (subject.context * subject.vocab_size))
-    length = (
-        subject.context if output_type == "generate_until" else min(subject.context, USUAL_PROMPT)
-    )
+    length = subject.context
+    if output_type != "generate_until":
+        length = min(length, USUAL_PROMPT)
     return max(1, min(64, TOKENS_PER_BATCH[device] // length))

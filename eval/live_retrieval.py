@@ -13,28 +13,29 @@ from tokenmill.modeling import RetrievalCache
 
 @contextmanager
 def retrieving(model: Any, searcher: Searcher, neighbors: int) -> Iterator[list[Found]]:
-    """For one cached `generate` of one row, without beams.
+    """For one cached `generate` of one sequence, without beams.
 
     Gives the list that each search's result is added to.
     """
-    size, cache, pending, searches = (
-        searcher.store.chunk_length,
-        RetrievalCache(),
-        list[int](),
-        list[Found](),
-    )
+    size = searcher.store.chunk_length
+    cache = RetrievalCache()
+    pending: list[int] = []  # the ids that do not fill a chunk yet
+    searches: list[Found] = []
 
     def add_neighbors(
         _: Any, arguments: Any, options: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
-        (row,) = options["input_ids"]
-        pending.extend(row.tolist())
-        found = np.empty((0, neighbors, 2 * size), np.int64)
-        if whole := len(pending) // size * size:
-            searches.append(searcher.search(np.reshape(pending[:whole], (-1, size)), neighbors))
-            found, pending[:] = searches[-1].tokens, pending[whole:]
+        (sequence,) = options["input_ids"]
+        pending.extend(sequence.tolist())
+        found = np.empty((0, neighbors, 2 * size), np.int64)  # [chunks, neighbors, tokens]
+        whole = len(pending) // size * size
+        if whole:
+            chunks = np.reshape(pending[:whole], (-1, size))
+            searches.append(searcher.search(chunks, neighbors))
+            found = searches[-1].tokens
+            del pending[:whole]
         return arguments, options | {
-            "neighbor_ids": torch.from_numpy(found).to(row.device)[None],
+            "neighbor_ids": torch.from_numpy(found).to(sequence.device)[None],
             "retrieval_cache": cache,
         }
 

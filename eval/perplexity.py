@@ -33,7 +33,7 @@ def pieces(text: str, separator: str = END_OF_TEXT) -> Iterator[Record]:
     for source in find_inputs(text, TextOptions()):
         for record in read_records(source, separator):
             if record.fault:
-                raise InputError(f"{record.fault}. Mend it.")
+                raise InputError(f"{record.fault}. Fix it.")
             yield record
 
 
@@ -41,7 +41,8 @@ def documents(text: str, longest: int) -> Iterator[str]:
     """Each cut soon after `longest` characters."""
     kept = ""
     for piece in pieces(text):
-        kept += piece.text if len(kept) < longest else ""
+        if len(kept) < longest:
+            kept += piece.text
         if piece.ends_document:
             if kept.strip():
                 yield kept
@@ -53,7 +54,10 @@ def text_windows(subject: Subject, records: Iterable[Record]) -> Iterator[Window
 
     Every token is scored once.
     """
-    before, ids, texts = subject.first_id, list[int](), list[str]()  # what waits to fill a window
+    before = subject.first_id
+    # The tokens that wait to fill a window, and the text of each.
+    ids: list[int] = []
+    texts: list[str] = []
     for record in records:
         if not record.text.isspace():
             encoded = subject.encode(record.text)
@@ -62,7 +66,9 @@ def text_windows(subject: Subject, records: Iterable[Record]) -> Iterator[Window
             texts += [
                 record.text[start:end] for start, end in pairwise([0, *accumulate(ends, max)])
             ]
-        whole = len(ids) if record.ends_document else len(ids) // subject.context * subject.context
+        whole = len(ids)
+        if not record.ends_document:
+            whole -= whole % subject.context
         for start in range(0, whole, subject.context):
             window = slice(start, start + subject.context)
             content = "".join(texts[window]).encode()
@@ -78,7 +84,9 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
 
     Sources take turns, so that a limit leaves none out.
     """
-    catalog, spec, tokenizer = Catalog(), SourceSpec(path), tokenizer_of(subject.folder)
+    catalog = Catalog()
+    spec = SourceSpec(path)
+    tokenizer = tokenizer_of(subject.folder)
     scan = catalog.scan(spec)
     if tokenizer and scan.manifest and scan.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(
@@ -91,30 +99,29 @@ def token_windows(subject: Subject, path: str) -> Iterator[Window]:
     streams = [source.stream for source in catalog.open([spec], held_out=True)]
     for start in range(0, max(map(len, streams), default=0) - 1, subject.context):
         for stream in streams:
-            if start < len(stream) - 1:
-                ids = stream.read(start, subject.context + 1, subject.vocab_size)
-                is_target = stream.is_target(start + 1, len(ids) - 1)
-                if is_target.any():
-                    text_bytes, content = (
-                        int(lengths[ids[1:][is_target]].sum()),
-                        ids[1:][is_target].astype("<u4").tobytes(),
-                    )
-                    yield Window(
-                        ids.tolist(),
-                        text_bytes,
-                        content,
-                        is_target.tolist() if stream.is_masked else None,
-                    )
+            if start >= len(stream) - 1:
+                continue
+            ids = stream.read(start, subject.context + 1, subject.vocab_size)
+            is_target = stream.is_target(start + 1, len(ids) - 1)
+            if not is_target.any():
+                continue
+            targets = ids[1:][is_target]
+            yield Window(
+                ids=ids.tolist(),
+                text_bytes=int(lengths[targets].sum()),
+                content=targets.astype("<u4").tobytes(),
+                is_target=is_target.tolist() if stream.is_masked else None,
+            )
 
 
 def perplexity(
     subject: Subject, windows: Iterable[Window], limit: int | None
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    by_position, counts = (
-        torch.zeros(subject.context, dtype=torch.float64),
-        torch.zeros(subject.context),
-    )
-    sums, text_bytes, data = [], 0, hashlib.sha256()
+    by_position = torch.zeros(subject.context, dtype=torch.float64)
+    counts = torch.zeros(subject.context)
+    sums = []  # each window's nats and tokens
+    text_bytes = 0
+    data = hashlib.sha256()
     with progress_bar("Perplexity") as update:
         for window in islice(windows, limit):
             losses, _ = subject.score(window.ids)
@@ -132,6 +139,7 @@ def perplexity(
         )
     nats, tokens = np.array(sums).T
     loss = float(nats.sum() / tokens.sum())
+    # Each metric's derivative by the loss, which scales the standard error.
     factors = {"loss": 1.0, "perplexity": math.exp(min(loss, 700))}
     metrics = factors | {"loss": loss}
     if text_bytes:

@@ -14,7 +14,9 @@ from tokenmill.eval.subject import Subject
 from tokenmill.release.load import tokenizer_of
 from tokenmill.release.quantize import quantize
 
-MEASURED_TOKENS, CONTEXT, CALIBRATION_TOKENS = 16384, 1024, {8: 0, 4: 8192}
+MEASURED_TOKENS = 16384
+CONTEXT = 1024
+CALIBRATION_TOKENS = {8: 0, 4: 8192}  # by bits
 
 
 def quantize_and_measure(
@@ -34,24 +36,24 @@ def quantize_and_measure(
     windows: list[perplexity.Window] = []
     if tokens or text or tokenizer_of(source.folder):
         texts = perplexity.pieces(text) if text else map(Record, standard_library())
-        every = (
-            perplexity.token_windows(source, tokens)
-            if tokens
-            else perplexity.text_windows(source, texts)
-        )
+        if tokens:
+            every = perplexity.token_windows(source, tokens)
+        else:
+            every = perplexity.text_windows(source, texts)
         windows = list(islice(every, MEASURED_TOKENS // source.context))
-    before = perplexity.perplexity(source, windows, None) if windows or text or tokens else None
+    before = None
+    if windows or text or tokens:
+        before = perplexity.perplexity(source, windows, limit=None)
     fp32_bytes = 4 * source.model.num_parameters()
     source.loaded.clear()
 
-    calibration_tokens = (
-        CALIBRATION_TOKENS[bits] if calibration_tokens is None else calibration_tokens
-    )
+    if calibration_tokens is None:
+        calibration_tokens = CALIBRATION_TOKENS[bits]
     with without_library_bars():
         quantize(source.folder, bits, output, group_size, calibration_tokens)
-    after = (
-        perplexity.perplexity(Subject.of(output, source.context), windows, None) if before else None
-    )
+    after = None
+    if before:
+        after = perplexity.perplexity(Subject.of(output, source.context), windows, limit=None)
     return {
         "bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
         "fp32_bytes": fp32_bytes,

@@ -19,16 +19,30 @@ from tokenmill.eval.runs import Run, differing_keys, labels_of
 from tokenmill.release.scores import as_text
 
 SHOWN_SAMPLES = 10
+SUMMARY_HEADS = (
+    "Run",
+    "Status",
+    "Step",
+    "Tokens",
+    "Minutes",
+    "Loss",
+    "Validation loss",
+    "Restarts",
+    "Skipped steps",
+    "Engine",
+)
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
 <style>
-body {{ font: 14px/1.45 system-ui, sans-serif; color: #222; background: white; margin: 0 20px 40px }}
+body {{ font: 14px/1.45 system-ui, sans-serif; color: #222; background: white; \
+margin: 0 20px 40px }}
 h1 {{ font-size: 22px; overflow-wrap: anywhere }}
 h2 {{ font-size: 16px; margin: 24px 0 6px }}
-.figures {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)); gap: 12px }}
+.figures {{ display: grid; grid-template-columns: repeat(auto-fill, \
+minmax(min(380px, 100%), 1fr)); gap: 12px }}
 img {{ width: 100% }}
 .table {{ overflow-x: auto; margin-bottom: 20px }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums }}
@@ -42,7 +56,7 @@ th, td {{ padding: 3px 22px 3px 0; border-bottom: 1px solid #e4e4e4 }}
 
 
 def is_report(path: Path) -> bool:
-    """Every release's begins alike, and has this rule in its style."""
+    """The reports of all releases begin alike, and have this rule in their style."""
     with path.open("rb") as file:
         start = file.read(2**16)
     return (
@@ -53,46 +67,55 @@ def is_report(path: Path) -> bool:
 
 def write_report(runs: Sequence[Run], output: Path, png_folder: Path | None = None) -> None:
     names = [run.name for run in runs]
-    parts = [_summary(runs), f'<div class="figures">{"".join(_images(runs, png_folder))}</div>']
+    summary = _summary(runs)
+    images = "".join(_images(runs, png_folder))
+    events = [row for run in runs for row in _events(run)]
+    parts = [
+        summary,
+        f'<div class="figures">{images}</div>',
+        _table("Scores", ["Task", "Metric", *names], _scores(runs)),
+        _table("Recipe keys that differ", ["Key", *names], _differences(runs)),
+        _table("Restarts and skipped steps", ["Run", "Step", "What"], events),
+    ]
+    for run in runs:
+        heads = ["Prompt", "Answer", "Reference"]
+        parts.append(_table(f"Samples: {run.name}", heads, _samples(run)))
+    body = "\n".join(part for part in parts if part)
+    write_text(output, PAGE.format(title=escape(", ".join(names)), body=body))
+
+
+def _scores(runs: Sequence[Run]) -> list[list[str]]:
+    """A row for each task and metric, with each run's last score."""
     labels = labels_of(runs)
     by_run = [labels.rows_of(run.evaluations) for run in runs]
-    steps = [
+    steps_by_run = [
         {key: scores["step"] for scores in run.evaluations for key in labels.rows_of([scores])}
         for run in runs
     ]
-    scores = [
-        [
-            *key,
-            *(
-                f"{as_text(*rows[key])} at step {at[key]:,}" if key in rows else ""
-                for rows, at in zip(by_run, steps, strict=True)
-            ),
+    rows = []
+    for key in dict.fromkeys(key for scored in by_run for key in scored):
+        cells = [
+            f"{as_text(*scored[key])} at step {steps[key]:,}" if key in scored else ""
+            for scored, steps in zip(by_run, steps_by_run, strict=True)
         ]
-        for key in dict.fromkeys(key for rows in by_run for key in rows)
+        rows.append([*key, *cells])
+    return rows
+
+
+def _differences(runs: Sequence[Run]) -> list[list[str]]:
+    rows = []
+    for key in differing_keys(runs):
+        values = [for_sharing(_shown(run.recipe.get(key))) for run in runs]
+        rows.append([key, *values])
+    return rows
+
+
+def _samples(run: Run) -> list[list[str]]:
+    samples = run.latest("generations", "samples") or []
+    return [
+        [_shown(sample[name]) for name in ("prompt", "answer", "reference")]
+        for sample in samples[:SHOWN_SAMPLES]
     ]
-    parts.append(_table("Scores", ["Task", "Metric", *names], scores))
-    differences = [
-        [key, *(for_sharing(_shown(run.recipe.get(key))) for run in runs)]
-        for key in differing_keys(runs)
-    ]
-    parts.append(_table("Recipe keys that differ", ["Key", *names], differences))
-    parts.append(
-        _table(
-            "Restarts and skipped steps",
-            ["Run", "Step", "What"],
-            [row for run in runs for row in _events(run)],
-        )
-    )
-    for run in runs:
-        samples = (run.latest("generations", "samples") or [])[:SHOWN_SAMPLES]
-        rows = [
-            [_shown(sample[name]) for name in ("prompt", "answer", "reference")]
-            for sample in samples
-        ]
-        parts.append(_table(f"Samples: {run.name}", ["Prompt", "Answer", "Reference"], rows))
-    write_text(
-        output, PAGE.format(title=escape(", ".join(names)), body="\n".join(filter(None, parts)))
-    )
 
 
 def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
@@ -100,7 +123,8 @@ def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
         for number, (title, figure) in enumerate(figures(runs), 1):
-            figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None})
+            drawing = io.BytesIO()
+            figure.savefig(drawing, format="svg", metadata={"Date": None})
             source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
             images.append(f'<img alt="{escape(title)}" src="{source}">')
             if png_folder:
@@ -111,54 +135,34 @@ def _images(runs: Sequence[Run], png_folder: Path | None) -> list[str]:
 
 
 def _summary(runs: Sequence[Run]) -> str:
-    rows, validation_sets = (
-        [],
-        list(dict.fromkeys(run.validation_set for run in runs if run.validation_set)),
-    )
-    for run in runs:
-        progress = run.progress
-        last = {
-            key: value
-            for record in run.records
-            for key, value in record.items()
-            if value is not None
-        }
-        losses = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "valid_loss")]
-        # Whose losses do not compare.
-        if losses[1] and run.validation_set and len(validation_sets) > 1:
-            losses[1] += f" (set {validation_sets.index(run.validation_set) + 1})"
-        counts = [
-            f"{progress['step']:,}",
-            f"{progress['tokens']:,}",
-            f"{progress.get('seconds', 0) / 60:,.1f}",
-        ]
-        events = [
-            str(sum("resumed_from" in record for record in run.records)),
-            str(progress.get("skipped_steps", 0)),
-        ]
-        rows.append(
-            [
-                run.name,
-                progress["status"],
-                *counts,
-                *losses,
-                *events,
-                f"{progress['engine']} x {progress['world_size']}",
-            ]
-        )
-    heads = [
-        "Run",
-        "Status",
-        "Step",
-        "Tokens",
-        "Minutes",
-        "Loss",
-        "Validation loss",
-        "Restarts",
-        "Skipped steps",
-        "Engine",
+    validation_sets = list(dict.fromkeys(run.validation_set for run in runs if run.validation_set))
+    rows = [_summary_row(run, validation_sets) for run in runs]
+    return _table("", SUMMARY_HEADS, rows)
+
+
+def _summary_row(run: Run, validation_sets: list[str]) -> list[str]:
+    last = {
+        key: value for record in run.records for key, value in record.items() if value is not None
+    }
+    loss = f"{last['loss']:.4f}" if "loss" in last else ""
+    valid_loss = f"{last['valid_loss']:.4f}" if "valid_loss" in last else ""
+    # Losses on different validation sets do not compare, so each says which it is on.
+    if valid_loss and run.validation_set and len(validation_sets) > 1:
+        valid_loss += f" (set {validation_sets.index(run.validation_set) + 1})"
+    restarts = sum("resumed_from" in record for record in run.records)
+    progress = run.progress
+    return [
+        run.name,
+        progress["status"],
+        f"{progress['step']:,}",
+        f"{progress['tokens']:,}",
+        f"{progress.get('seconds', 0) / 60:,.1f}",
+        loss,
+        valid_loss,
+        str(restarts),
+        str(progress.get("skipped_steps", 0)),
+        f"{progress['engine']} x {progress['world_size']}",
     ]
-    return _table("", heads, rows)
 
 
 def _events(run: Run) -> Iterable[list[str]]:
@@ -168,11 +172,8 @@ def _events(run: Run) -> Iterable[list[str]]:
         if record.get("skipped"):
             yield [run.name, f"{record['step']:,}", "skipped"]
     if "error" in run.progress:
-        yield [
-            run.name,
-            f"{run.progress['step']:,}",
-            f"failed: {for_sharing(run.progress['error'])}",
-        ]
+        error = for_sharing(run.progress["error"])
+        yield [run.name, f"{run.progress['step']:,}", f"failed: {error}"]
 
 
 def _shown(value: object) -> str:
@@ -180,14 +181,14 @@ def _shown(value: object) -> str:
 
 
 def _table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """All text enters the page here, as text. Without rows there is no table."""
-    lines = [
-        "".join(f"<{tag}>{escape(inert(cell))}</{tag}>" for cell in row)
-        for tag, row in [("th", heads), *(("td", row) for row in rows)]
-    ]
+    """All text enters the page here, escaped. Without rows there is no table."""
+    if not rows:
+        return ""
     heading = f"<h2>{escape(title)}</h2>" if title else ""
-    return (
-        f'{heading}<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
-        if rows
-        else ""
-    )
+    lines = _table_row("th", heads) + "".join(_table_row("td", row) for row in rows)
+    return f'{heading}<div class="table"><table>{lines}</table></div>'
+
+
+def _table_row(tag: str, cells: Sequence[str]) -> str:
+    content = "".join(f"<{tag}>{escape(inert(cell))}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>"

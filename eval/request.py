@@ -1,6 +1,4 @@
-"""What to evaluate: the options of `tokenmill eval`, which are also the keys of a recipe's
-`evaluation`.
-"""
+"""What to evaluate: the options of `tokenmill eval`, and the keys of a recipe's `evaluation`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -22,21 +20,25 @@ SUITES: dict[str, dict[str, str]] = {
     ),
     "ruler": dict.fromkeys(
         (
-            *(f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)),
-            *(
-                "niah_multivalue",
-                "niah_multiquery",
-                "ruler_vt",
-                "ruler_fwe",
-                "ruler_qa_squad",
-                "ruler_qa_hotpot",
-            ),
+            "niah_single_1",
+            "niah_single_2",
+            "niah_single_3",
+            "niah_multikey_1",
+            "niah_multikey_2",
+            "niah_multikey_3",
+            "niah_multivalue",
+            "niah_multiquery",
+            "ruler_vt",
+            "ruler_fwe",
+            "ruler_qa_squad",
+            "ruler_qa_hotpot",
         ),
         "fraction",
     ),
     "wikitext": {"wikitext": "word_perplexity"},
 }
-RULER_LENGTHS, RULER_SCORES = (1024, 2048, 4096, 8192, 16384), ("fraction", "all")
+RULER_LENGTHS = (1024, 2048, 4096, 8192, 16384)
+RULER_SCORES = ("fraction", "all")
 # These need neither lm-eval nor its data.
 OWN_TASKS = ("perplexity", "longppl", "passkey", "generations")
 
@@ -62,21 +64,15 @@ class Request:
     max_new_tokens: int = 64
 
     def __post_init__(self) -> None:
-        for name in (
-            "limit",
-            "context",
-            "batch_size",
-            "short_context",
-            "max_new_tokens",
-            "lengths",
-        ):
-            values = getattr(self, name)
-            if any(
-                value is not None and value < 1
-                for value in (values if name == "lengths" else [values])
-            ):
-                raise InputError(f"{name} must be at least 1, not {values}.")
-        if suites := [name for name in self.tasks if name in SUITES and name not in SUITES[name]]:
+        for name in ("limit", "context", "batch_size", "short_context", "max_new_tokens"):
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        if any(length < 1 for length in self.lengths):
+            raise InputError(f"lengths must be at least 1, not {self.lengths}.")
+        # wikitext names both a suite and its one task.
+        suites = [name for name in self.tasks if name in SUITES and name not in SUITES[name]]
+        if suites:
             raise InputError(f"{suites[0]} is a suite. Ask for it with --suite {suites[0]}.")
         needs = {
             "perplexity": (self.text or self.tokens, "--text FILE or --tokens FILE"),

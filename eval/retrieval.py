@@ -1,5 +1,6 @@
-"""What retrieval is worth: loss with true neighbours, random ones and none, and how much of the
-gain is copying.
+"""What retrieval is worth.
+
+The loss with true neighbours, random ones and none, and how much of the gain is copying.
 """
 
 import math
@@ -27,12 +28,15 @@ def require_fit(subject: Subject, store: Store, retrieves: bool = True) -> None:
             f"{subject.folder} has another tokenizer than the store {store.folder}. Use one of "
             "its own."
         )
-    if retrieves and not getattr(subject.config, "retrieval_layers", None):
+    if not retrieves:
+        return
+    if not getattr(subject.config, "retrieval_layers", None):
         raise InputError(
             f"{subject.folder} has no retrieval layers. Give a model that was trained with "
             "`retrieval`."
         )
-    if retrieves and (length := subject.config.retrieval_chunk_length) != store.chunk_length:
+    length = subject.config.retrieval_chunk_length
+    if length != store.chunk_length:
         raise InputError(
             f"The model has chunks of {length}, the store of {store.chunk_length}. Build one that "
             "fits."
@@ -47,60 +51,55 @@ def token_losses(
     neighbors: int,
     baseline: Subject | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """For each target: its `id`, its chunk's `overlap` (NaN outside a whole chunk), and each
-    condition's loss.
+    """For each target: its `id`, its chunk's `overlap`, and each condition's loss.
+
+    The overlap is NaN outside a whole chunk.
     """
-    random, size, columns = (
-        np.random.default_rng(0),
-        store.chunk_length,
-        dict[str, list[NDArray[Any]]](),
-    )
+    random = np.random.default_rng(0)
+    size = store.chunk_length
+    columns: dict[str, list[NDArray[Any]]] = {}
     with progress_bar("Scoring") as update:
         for done, (stream, seq_len, start) in enumerate(windows):
             ids = stream.read(start, seq_len + 1, subject.vocab_size)
             chunks = (len(ids) - 1) // size
             overlaps = np.full(len(ids), np.nan)
             overlaps[: chunks * size] = store.overlap(stream, seq_len, start)[:chunks].repeat(size)
-            found = {
-                "true": _losses(
-                    subject, ids, store.neighbors(stream, seq_len, start, neighbors)[:chunks]
-                ),
-                "random": _losses(subject, ids, store.random_neighbors(chunks, neighbors, random)),
+            true_neighbors = store.neighbors(stream, seq_len, start, neighbors)[:chunks]
+            random_neighbors = store.random_neighbors(chunks, neighbors, random)
+            found: dict[str, NDArray[Any]] = {
+                "true": _losses(subject, ids, true_neighbors),
+                "random": _losses(subject, ids, random_neighbors),
                 "none": _losses(subject, ids, None),
-            } | ({"baseline": _losses(baseline, ids, None)} if baseline else {})
-            for name, values in (found | {"id": ids[1:], "overlap": overlaps[1:]}).items():
+            }
+            if baseline:
+                found["baseline"] = _losses(baseline, ids, None)
+            found["id"] = ids[1:]
+            found["overlap"] = overlaps[1:]
+            for name, values in found.items():
                 columns.setdefault(name, []).append(values)
             update(completed=done + 1, total=len(windows))
     return {name: np.concatenate(parts) for name, parts in columns.items()}
 
 
 def _losses(subject: Subject, ids: Integers, neighbors: Integers | None) -> NDArray[np.float64]:
-    row = torch.from_numpy(ids).to(subject.model.device)
-    retrieved = (
-        {}
-        if neighbors is None
-        else {"neighbor_ids": torch.from_numpy(neighbors).to(row.device)[None]}
-    )
-    logits = subject.model(row[None, :-1], use_cache=False, **retrieved).logits[0]
-    return (
-        torch.nn.functional.cross_entropy(logits.float(), row[1:], reduction="none")
-        .cpu()
-        .double()
-        .numpy()
-    )
+    sequence = torch.from_numpy(ids).to(subject.model.device)
+    retrieved = {}
+    if neighbors is not None:
+        retrieved["neighbor_ids"] = torch.from_numpy(neighbors).to(sequence.device)[None]
+    logits = subject.model(sequence[None, :-1], use_cache=False, **retrieved).logits[0]
+    losses = torch.nn.functional.cross_entropy(logits.float(), sequence[1:], reduction="none")
+    return losses.cpu().double().numpy()
 
 
 def summarize(tokens: dict[str, NDArray[Any]], byte_lengths: Integers) -> dict[str, Any]:
-    """Each row of `by_overlap` covers the chunks that share at most that much with a neighbour of
-    their own.
-    """
-    conditions, sizes = (
-        [name for name in tokens if name not in ("id", "overlap")],
-        byte_lengths[tokens["id"]],
-    )
+    """Each row of `by_overlap` covers the chunks that share at most that much with a neighbour."""
+    conditions = [name for name in tokens if name not in ("id", "overlap")]
+    sizes = byte_lengths[tokens["id"]]
     by_overlap = []
     for most in MOST_OVERLAPS:
-        if text_bytes := sizes[kept := tokens["overlap"] <= most].sum():
+        kept = tokens["overlap"] <= most
+        text_bytes = sizes[kept].sum()
+        if text_bytes:
             bits = {
                 name: float(tokens[name][kept].sum() / math.log(2) / text_bytes)
                 for name in conditions

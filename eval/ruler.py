@@ -1,6 +1,4 @@
-"""RULER, from lm-eval's generators: offline, with a task for each length, and scored in
-two ways.
-"""
+"""RULER, from lm-eval's generators: offline, with a task for each length, scored in two ways."""
 
 import contextlib
 import functools
@@ -51,7 +49,8 @@ def prepare(
     request: Request, subject: Subject, task: str
 ) -> Callable[[Subject], tuple[dict[str, float], dict[str, Any]]]:
     """Generates the rows, which depend on the tokenizer."""
-    if not (lengths := lengths_of(request, task)):
+    lengths = lengths_of(request, task)
+    if not lengths:
         raise InputError(
             f"{task} starts at {SHORTEST[task]:,} tokens. Add that to --lengths, or name other "
             "tasks."
@@ -69,31 +68,36 @@ def prepare(
         by_length = {}
         for length in lengths:
             # The generators do not count the answer's opening words.
-            longer = subject.with_context(
-                min(length + 128, length_limit(subject.config) or 2 * length)
-            )
+            context = min(length + 128, length_limit(subject.config) or 2 * length)
             by_length[length], _ = harness.score_task(
-                longer, _as_task(task, length, rows[length]), None, request.batch_size
+                subject.with_context(context),
+                _as_task(task, length, rows[length]),
+                limit=None,
+                batch_size=request.batch_size,
             )
-        metrics = {}
-        for name in RULER_SCORES:
-            cells = [(each[name], each.get(f"{name}_stderr", 0.0)) for each in by_length.values()]
-            metrics[name] = statistics.mean(value for value, _ in cells)
-            metrics[f"{name}_stderr"] = math.hypot(*(stderr for _, stderr in cells)) / len(cells)
-        for length, each in by_length.items():
-            metrics |= {
-                key.replace(name, f"{name}_{length}"): each[key]
-                for name in RULER_SCORES
-                for key in each
-                if key.startswith(name)
-            }
-        return metrics, {
+        details = {
             "examples": sum(map(len, rows.values())),
             "cells": len(lengths),
             "mean_tokens": filled,
         }
+        return _combine_lengths(by_length), details
 
     return score
+
+
+def _combine_lengths(by_length: dict[int, dict[str, Any]]) -> dict[str, float]:
+    """Each score's mean over the lengths, then the scores at each, as in `fraction_1024`."""
+    metrics = {}
+    for name in RULER_SCORES:
+        stderrs = [scores.get(f"{name}_stderr", 0.0) for scores in by_length.values()]
+        metrics[name] = statistics.mean(scores[name] for scores in by_length.values())
+        metrics[f"{name}_stderr"] = math.hypot(*stderrs) / len(stderrs)
+    for length, scores in by_length.items():
+        for name in RULER_SCORES:
+            for key, value in scores.items():
+                if key.startswith(name):
+                    metrics[key.replace(name, f"{name}_{length}")] = value
+    return metrics
 
 
 def judge(is_question: bool, row: dict[str, Any], results: list[str]) -> dict[str, float]:
@@ -126,37 +130,42 @@ def _as_task(task: str, length: int, rows: datasets.Dataset) -> Any:
 
 
 def generate_rows(request: Request, subject: Subject, task: str, length: int) -> datasets.Dataset:
-    """An essay grows by 500 words, and shrinks to a word or two where those do not fit.
-
-    Then it is tried by 250.
-    """
+    """The task's examples at one length, which is also their seed."""
     random.seed(length)
     np.random.seed(length)
     generator = GENERATORS.get(task) or getattr(niah_utils, task)
+    folder = Path(request.data or ".")
+    has_essay = task_data.ESSAYS in task_data.ruler_sources([task])
     try:
-        with _offline(
-            Path(request.data or "."), subject.transformers_tokenizer, request.limit or EXAMPLES
-        ):
+        with _offline(folder, subject.transformers_tokenizer, request.limit or EXAMPLES):
             rows = generator(max_seq_lengths=[length])["test"]
-            if statistics.mean(
-                rows["length"]
-            ) < length / 2 and task_data.ESSAYS in task_data.ruler_sources([task]):
-                draw = prepare_niah.generate_input_output
-                with replaced(
-                    prepare_niah,
-                    generate_input_output=lambda n, *a, **k: draw(math.ceil(n / 2), *a, **k),
-                ):
+            # An essay grows by 500 words, and shrinks to a word or two where those do not fit.
+            # Then steps of 250 may.
+            if statistics.mean(rows["length"]) < length / 2 and has_essay:
+                with _halved_haystacks():
                     rows = generator(max_seq_lengths=[length])["test"]
     except (ValueError, IndexError, LookupError, OSError) as error:
         raise InputError(
             f"{task} has no rows of {length:,} tokens: {error} Check --lengths and --data."
-        ) from None
-    if (mean := statistics.mean(rows["length"])) < length / 2:
+        ) from error
+    mean = statistics.mean(rows["length"])
+    if mean < length / 2:
         raise InputError(
             f"Under this tokenizer, {task} fills only {mean:.0f} of {length:,} tokens. Use longer "
             "--lengths."
         )
     return rows
+
+
+@contextlib.contextmanager
+def _halved_haystacks() -> Iterator[None]:
+    draw = prepare_niah.generate_input_output
+
+    def draw_half(size: int, *arguments: Any, **options: Any) -> Any:
+        return draw(math.ceil(size / 2), *arguments, **options)
+
+    with replaced(prepare_niah, generate_input_output=draw_half):
+        yield
 
 
 @contextlib.contextmanager
@@ -167,31 +176,29 @@ def _offline(folder: Path, tokenizer: Any, examples: int) -> Iterator[None]:
         return _read_json(folder / name)
 
     def haystack(type_haystack: str) -> Any:
-        is_essay = type_haystack == "essay"
-        return (
-            " ".join(read(task_data.ESSAYS)).split()
-            if is_essay
-            else prepare_niah.get_haystack(type_haystack)
-        )
+        if type_haystack == "essay":
+            return " ".join(read(task_data.ESSAYS)).split()
+        return prepare_niah.get_haystack(type_haystack)
 
     def fewer(generate: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **options: generate(
-            *args, **options | {"num_samples": 1 if options.get("num_samples") == 1 else examples}
-        )
+        def generate_fewer(*arguments: Any, **options: Any) -> Any:
+            if options.get("num_samples") != 1:  # a single one is the prompt's worked example
+                options["num_samples"] = examples
+            return generate(*arguments, **options)
 
+        return generate_fewer
+
+    track_variables = _only_if_it_fits(vt_utils.sys_vartrack_w_noise_random)
+    nltk_folder = (folder / task_data.SENTENCES).absolute().parents[1]
     replacements = [
         (niah_utils, "generate_samples", fewer(niah_utils.generate_samples)),
         (qa_utils, "generate_samples", fewer(qa_utils.generate_samples)),
         (fwe_utils, "sys_kwext", fewer(fwe_utils.sys_kwext)),
-        (
-            vt_utils,
-            "sys_vartrack_w_noise_random",
-            fewer(_only_if_it_fits(vt_utils.sys_vartrack_w_noise_random)),
-        ),
+        (vt_utils, "sys_vartrack_w_noise_random", fewer(track_variables)),
         (niah_utils, "get_haystack", haystack),
         (qa_utils, "read_squad", lambda: read(task_data.SQUAD)),
         (qa_utils, "read_hotpotqa", lambda: read(task_data.HOTPOT)),
-        (nltk.data, "path", [str((folder / task_data.SENTENCES).absolute().parents[1])]),
+        (nltk.data, "path", [str(nltk_folder)]),
         *(
             (module, "get_tokenizer", lambda _: tokenizer)
             for module in (niah_utils, qa_utils, fwe_utils, vt_utils)
@@ -210,27 +217,31 @@ def _read_json(path: Path) -> Any:
 
 
 def _only_if_it_fits(generate: Callable[..., Any]) -> Callable[..., Any]:
-    """Variable tracking retries for ever when its smallest row is too long, as it is under a small
-    vocabulary.
+    """Variable tracking retries for ever if even its shortest example is too long.
+
+    That happens under a small vocabulary.
     """
 
     def checked(
         tokenizer: Any, max_seq_length: int, icl_example: Any = None, **options: Any
     ) -> Any:
         noise = options.setdefault("incremental", 5 if max_seq_length < 2048 else 10)
-        example = (
-            f"{icl_example['input']} {' '.join(icl_example['outputs'])}\n\n" if icl_example else ""
-        )
+        example = ""
+        if icl_example:
+            example = f"{icl_example['input']} {' '.join(icl_example['outputs'])}\n\n"
         drafts = (
             vt_utils.generate_input_output(noise, 1, 4, is_icl=not icl_example)[0] for _ in range(5)
         )
         needed = max(len(tokenizer(example + draft).input_ids) for draft in drafts) + 32
         if icl_example and needed > max_seq_length:
             raise ValueError(f"under this tokenizer the shortest has {needed}.")
-        draw = vt_utils.generate_input_output  # with no noise at all, it would fail at every retry
-        with replaced(
-            vt_utils, generate_input_output=lambda n, *rest, **kw: draw(max(n, noise), *rest, **kw)
-        ):
+        draw = vt_utils.generate_input_output
+
+        def draw_with_noise(amount: int, *rest: Any, **keywords: Any) -> Any:
+            # With no noise at all, it would fail at every retry.
+            return draw(max(amount, noise), *rest, **keywords)
+
+        with replaced(vt_utils, generate_input_output=draw_with_noise):
             length = max(needed, max_seq_length)
             return generate(
                 tokenizer=tokenizer, max_seq_length=length, icl_example=icl_example, **options

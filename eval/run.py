@@ -66,7 +66,9 @@ def evaluate(model: str, request: Request) -> Scores:
     subject = Subject.of(model, request.context, request.precision)
     with contextlib.redirect_stdout(sys.stderr):  # the libraries print their progress
         scorers = _prepare(request, subject)
-    weights, tokenizer = weights_digest(subject.folder), tokenizer_of(subject.folder)
+    weights = weights_digest(subject.folder)
+    tokenizer = tokenizer_of(subject.folder)
+
     devices = _devices()[: len(scorers)]
     if len(devices) == 1:
         outcomes = _score(scorers, subject)
@@ -74,6 +76,7 @@ def evaluate(model: str, request: Request) -> Scores:
         outcomes = _score_on_each(devices, list(scorers), request, subject)
     results = {task: _with_nulls(task, outcomes[task][0]) for task in scorers}
     details = {task: outcomes[task][1] for task in scorers}
+    means = averages(request, results, details)
     scores = {
         "version": VERSION,
         "model": str(subject.folder.absolute()) if os.path.exists(model) else model,
@@ -86,11 +89,12 @@ def evaluate(model: str, request: Request) -> Scores:
         "device": ", ".join(devices),
         "settings": asdict(request) | {"num_fewshot": 0},
         "results": results,
-        "averages": (means := averages(request, results, details)),
+        "averages": means,
         "averaged": {name: list(SUITES[name.split()[0]]) for name in means},
         "details": details,
     }
-    if (run := run_of(subject.folder)) and scores["step"]:
+    run = run_of(subject.folder)
+    if run and scores["step"]:
         try:
             keep_in_run(scores, run)
         except OSError as error:
@@ -107,7 +111,8 @@ def _devices() -> list[str]:
 def _score(scorers: dict[str, Scorer], subject: "Subject") -> dict[str, Outcome]:
     import torch
 
-    outcomes, usual = {}, torch.get_float32_matmul_precision()
+    outcomes = {}
+    usual_precision = torch.get_float32_matmul_precision()
     try:
         # TF32, without which fp32 leaves the tensor cores idle.
         if subject.model.device.type == "cuda":
@@ -117,7 +122,7 @@ def _score(scorers: dict[str, Scorer], subject: "Subject") -> dict[str, Outcome]
                 log.info(f"Scoring {task}")
                 outcomes[task] = scorer(subject)
     finally:
-        torch.set_float32_matmul_precision(usual)
+        torch.set_float32_matmul_precision(usual_precision)
     return outcomes
 
 
@@ -126,17 +131,18 @@ def _score_on_each(
 ) -> dict[str, Outcome]:
     """The tasks are dealt out to a process for each device."""
     log.info(f"Scoring {len(tasks)} tasks on {len(devices)} devices")
-    spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(
-        len(devices), spawn, plugins.load_plugins, (list(plugins.imported),), max_tasks_per_child=1
+        max_workers=len(devices),
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=plugins.load_plugins,
+        initargs=(list(plugins.imported),),
+        max_tasks_per_child=1,
     ) as pool:
-        shares = [
-            pool.submit(
-                _score_share, tasks[number :: len(devices)], request, subject.folder, device
-            )
-            for number, device in enumerate(devices)
-        ]
-        return {task: outcome for share in shares for task, outcome in share.result().items()}
+        futures = []
+        for number, device in enumerate(devices):
+            share = tasks[number :: len(devices)]
+            futures.append(pool.submit(_score_share, share, request, subject.folder, device))
+        return {task: outcome for future in futures for task, outcome in future.result().items()}
 
 
 def _score_share(
@@ -155,7 +161,8 @@ def _score_share(
 
 
 def _with_nulls(task: str, metrics: dict[str, Any]) -> dict[str, Any]:
-    if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+    broken = [name for name, value in metrics.items() if not math.isfinite(value)]
+    if broken:
         log.warning(f"{task}: {', '.join(broken)} is not finite, and is recorded as null.")
     return metrics | dict.fromkeys(broken)
 
@@ -166,19 +173,22 @@ def _by_input(task: str, scorers: dict[str, Scorer]) -> dict[str, Scorer]:
     Several are named after as little of their paths as tells them apart.
     """
     parts = {path: Path(path).parts for path in scorers}
-    depth = next(
-        (n for n in range(1, 64) if len({each[-n:] for each in parts.values()}) == len(parts)), 64
-    )
+    depth = 1
+    while depth < 64 and len({each[-depth:] for each in parts.values()}) < len(parts):
+        depth += 1
 
     def with_input(subject: "Subject", path: str) -> Outcome:
         metrics, details = scorers[path](subject)
-        return metrics, details | {"input": path if "://" in path else os.path.abspath(path)}
+        location = path if "://" in path else os.path.abspath(path)
+        return metrics, details | {"input": location}
 
-    names = {
-        path: f"{task} on {Path(*parts[path][-depth:])}" if len(scorers) > 1 else task
-        for path in scorers
-    }
-    return {name: partial(with_input, path=path) for path, name in names.items()}
+    by_task: dict[str, Scorer] = {}
+    for path in scorers:
+        name = task
+        if len(scorers) > 1:
+            name += f" on {Path(*parts[path][-depth:])}"
+        by_task[name] = partial(with_input, path=path)
+    return by_task
 
 
 def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
@@ -187,18 +197,15 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
     from tokenmill.eval.subject import Subject
 
     scorers: dict[str, Scorer] = {}
-    tasks, texts = request.all_tasks, request.paths("text")
+    tasks = request.all_tasks
+    texts = request.paths("text")
     if "perplexity" in tasks:
-        separator = (
-            subject.tokenizer.settings.get("eos_token", END_OF_TEXT) if texts else END_OF_TEXT
-        )
-        windows = {
-            path: perplexity.text_windows(subject, perplexity.pieces(path, separator))
-            for path in texts
-        }
-        windows |= {
-            path: perplexity.token_windows(subject, path) for path in request.paths("tokens")
-        }
+        windows = {}
+        for path in texts:  # only text needs the model to have a tokenizer
+            separator = subject.tokenizer.settings.get("eos_token", END_OF_TEXT)
+            windows[path] = perplexity.text_windows(subject, perplexity.pieces(path, separator))
+        for path in request.paths("tokens"):
+            windows[path] = perplexity.token_windows(subject, path)
         by_path: dict[str, Scorer] = {
             path: partial(perplexity.perplexity, windows=each, limit=request.limit)
             for path, each in windows.items()

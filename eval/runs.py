@@ -29,12 +29,10 @@ class Run:
 
     def latest(self, task: str, detail: str) -> Any:
         """That detail of the last evaluation with the task."""
-        found = (
-            scores["details"][task][detail]
-            for scores in reversed(self.evaluations)
-            if task in scores["details"]
-        )
-        return next(found, None)
+        for scores in reversed(self.evaluations):
+            if task in scores["details"]:
+                return scores["details"][task][detail]
+        return None
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -47,12 +45,12 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [
         Run(
-            inert(str(folder.relative_to(shared))),
-            progress_in(folder) or {},
-            flatten(yaml.safe_load((folder / RECIPE).read_bytes())),
-            read_metrics(folder / METRICS),
-            kept_in_run(folder),
-            _validation_set(folder),
+            name=inert(str(folder.relative_to(shared))),
+            progress=progress_in(folder) or {},
+            recipe=flatten(yaml.safe_load((folder / RECIPE).read_bytes())),
+            records=read_metrics(folder / METRICS),
+            evaluations=kept_in_run(folder),
+            validation_set=_validation_set(folder),
         )
         for folder in folders
     ]
@@ -63,11 +61,9 @@ def _validation_set(folder: Path) -> str | None:
     if order is None or order.validation is None:
         return None
     sources = sorted(key for key in order.seen if key.startswith("valid/"))
-    return (
-        digest_of(sources, order.validation.tokens, order.validation.weights, order.block)
-        if sources
-        else None
-    )
+    if not sources:
+        return None
+    return digest_of(sources, order.validation.tokens, order.validation.weights, order.block)
 
 
 def labels_of(runs: Sequence[Run]) -> Labels:

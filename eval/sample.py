@@ -31,14 +31,17 @@ class _Streamer:
     """
 
     def __init__(self, subject: Subject, prompt: list[int], show: Callable[[str], object]) -> None:
-        self.backend, self.show = subject.tokenizer.backend, show
+        self.backend = subject.tokenizer.backend
+        self.show = show
         self.stream = DecodeStream(prompt, skip_special_tokens=True)
         self.text: str | None = None
 
     def put(self, ids: Tensor) -> None:
         if self.text is None:  # the prompt comes first
             self.text = ""
-        elif piece := self.stream.step(self.backend, int(ids)):
+            return
+        piece = self.stream.step(self.backend, int(ids))
+        if piece:
             self.text += piece
             self.show(piece)
 
@@ -52,7 +55,8 @@ def generate(
     """The continuation, which `show` also gets piece by piece."""
     ids = [*subject.tokenizer.prompt_start, *subject.encode(prompt).ids] or [subject.first_id]
     subject.require_length(len(ids) + sampling.max_new_tokens, "The prompt with --max-new-tokens")
-    model, streamer = subject.model, _Streamer(subject, ids, show)
+    model = subject.model
+    streamer = _Streamer(subject, ids, show)
     options: dict[str, Any] = {
         "do_sample": sampling.temperature > 0,
         "repetition_penalty": sampling.repetition_penalty,
@@ -65,10 +69,14 @@ def generate(
         }
     if sampling.stop_at_newline:
         options["stopping_criteria"] = [lambda *_, **__: "\n" in (streamer.text or "").lstrip()]
-    # Another trainer's padding.
-    if unknown := list(range(subject.tokenizer.size, subject.vocab_size)):
+    # Ids beyond the tokenizer's are another trainer's padding, and have no text.
+    unknown = list(range(subject.tokenizer.size, subject.vocab_size))
+    if unknown:
         options["suppress_tokens"] = unknown
-    torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
+    if sampling.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(sampling.seed)
     inputs = torch.tensor([ids], device=model.device)
     lengths = {
         "max_new_tokens": sampling.max_new_tokens,
@@ -88,6 +96,5 @@ def generate(
 
 def continuation(folder: Path, prompt: str, tokens: int, seed: int = 0) -> str:
     """The prompt with a sampled continuation."""
-    return prompt + generate(
-        Subject.of(folder), prompt, Sampling(tokens, 0.7, seed=seed, min_new_tokens=tokens)
-    )
+    sampling = Sampling(max_new_tokens=tokens, temperature=0.7, seed=seed, min_new_tokens=tokens)
+    return prompt + generate(Subject.of(folder), prompt, sampling)

@@ -27,14 +27,13 @@ from tokenmill.release.load import (
 from tokenmill.release.locate import model_folder
 
 LONGEST_DEFAULT_CONTEXT = 4096
-LOGITS_AT_ONCE, LONGEST_CHUNK = 2**26, 2048
+LOGITS_AT_ONCE = 2**26
+LONGEST_CHUNK = 2048
 
 
 @dataclass
 class Subject:
-    """Loads each part when it is first needed, so that bad input is met before the weights are
-    read.
-    """
+    """Loads each part when first needed, so that bad input is met before the weights are read."""
 
     folder: Path
     context: int
@@ -47,9 +46,8 @@ class Subject:
         cls, model: str | Path, context: int | None = None, precision: str = "fp32"
     ) -> "Subject":
         folder = model_folder(model)
-        subject = cls(
-            folder, min(trained_length(stored_config(folder)), LONGEST_DEFAULT_CONTEXT), precision
-        )
+        default_context = min(trained_length(stored_config(folder)), LONGEST_DEFAULT_CONTEXT)
+        subject = cls(folder, default_context, precision)
         return subject.with_context(context) if context else subject
 
     def with_context(self, context: int) -> "Subject":
@@ -109,7 +107,8 @@ class Subject:
         return rope.get("rope_type") in LENGTH_DEPENDENT_TYPES
 
     def require_length(self, length: int, what: str) -> None:
-        if (limit := length_limit(self.config)) and length > limit:
+        limit = length_limit(self.config)
+        if limit and length > limit:
             raise InputError(
                 f"{what} has {length:,} tokens, but {self.folder} has positions for {limit:,}. "
                 "Ask for fewer."
@@ -117,39 +116,39 @@ class Subject:
 
     @torch.no_grad()
     def score(self, ids: list[int], last: int | None = None) -> tuple[Tensor, Tensor]:
-        """For each id after the first, or only the `last` ones: its loss, and whether it was the
-        likeliest.
+        """For each id after the first, or the `last` ones: its loss, and if it was the likeliest.
 
         Long input goes through the cache in chunks: any model's own head is used, and few logits
         exist at once.
         """
         inputs = torch.tensor([ids], device=self.model.device)
-        length, chunk = len(ids) - 1, min(LONGEST_CHUNK, max(64, LOGITS_AT_ONCE // self.vocab_size))
-        first, cache, losses, hits = length - (last or length), None, [], []
+        length = len(ids) - 1
+        chunk = min(LONGEST_CHUNK, max(64, LOGITS_AT_ONCE // self.vocab_size))
+        first = length - (last or length)  # the first position whose logits are wanted
+        cache: Any = None
+        losses = []
+        hits = []
         for start in range(0, length, chunk):
             end = min(start + chunk, length)
             wanted = max(0, end - max(start, first))
-            # A cache would hold keys turned for a shorter input.
             if self._has_length_dependent_rope and length > chunk:
+                # A cache would hold keys rotated for a shorter input, so each chunk reads it all.
+                if not wanted:
+                    continue
                 kept = torch.arange(end - wanted, end, device=inputs.device)
-                output = (
-                    self.model(inputs[:, :-1], use_cache=False, logits_to_keep=kept)
-                    if wanted
-                    else None
-                )
+                output = self.model(inputs[:, :-1], use_cache=False, logits_to_keep=kept)
             else:
                 step = {"use_cache": length > chunk, "logits_to_keep": wanted or 1, CACHE: cache}
                 output = self.model(inputs[:, start:end], **step)
-                if (cache := output.get(CACHE)) is None and end < length:
+                cache = output.get(CACHE)
+                if cache is None and end < length:
                     raise InputError(
                         f"{self.folder} has no cache for long input to go through. Use --context "
                         f"{chunk}."
                     )
-            if output is not None and wanted:
-                logits, targets = (
-                    output.logits[0, -wanted:].float(),
-                    inputs[0, end - wanted + 1 : end + 1],
-                )
+            if wanted:
+                logits = output.logits[0, -wanted:].float()  # [wanted, vocabulary]
+                targets = inputs[0, end - wanted + 1 : end + 1]
                 losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
                 hits.append(logits.argmax(-1) == targets)
         return torch.cat(losses).cpu().double(), torch.cat(hits).cpu()

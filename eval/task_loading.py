@@ -25,18 +25,29 @@ with needs_extra("eval", "A benchmark"):
 
 log = logging.getLogger(__name__)
 
-OUR_TASKS, THEIR_TASKS = Path(__file__).parent / "tasks", Path(lm_eval.tasks.__file__).parent
+OUR_TASKS = Path(__file__).parent / "tasks"
+THEIR_TASKS = Path(lm_eval.tasks.__file__).parent
 # Where the suites' tasks are. Indexing all of lm-eval's takes many seconds.
 USUAL_FOLDERS = (
-    *("arc", "hellaswag", "piqa", "super_glue/boolq", "winogrande", "lambada", "wikitext"),
-    *("swde", "fda", "squad_completion"),
+    "arc",
+    "hellaswag",
+    "piqa",
+    "super_glue/boolq",
+    "winogrande",
+    "lambada",
+    "wikitext",
+    "swde",
+    "fda",
+    "squad_completion",
 )
 PATIENCE = 5  # seconds for the Hub's first answer
 
 
 @functools.cache
 def task_manager(everything: bool = False, include_path: str | None = None) -> Any:
-    folders = [OUR_TASKS, *([include_path] if include_path else [])]
+    folders: list[Path | str] = [OUR_TASKS]
+    if include_path:
+        folders.append(include_path)
     usual = [] if everything else [THEIR_TASKS / folder for folder in USUAL_FOLDERS]
     return lm_eval.tasks.TaskManager(include_path=usual + folders, include_defaults=everything)
 
@@ -54,7 +65,9 @@ def load_tasks(request: Request) -> dict[str, Any]:
             fix = f"Did you mean {nearest[0]}?" if nearest else "`lm_eval ls tasks` lists them."
             raise InputError(f"lm-eval has no task {name}. {fix}")
     require_data(request, [name for name in names if name in manager.all_subtasks])
-    tasks, failures = dict[str, Any](), []
+
+    tasks: dict[str, Any] = {}
+    failures = []
     with ExitStack() as stack:
         if names and not request.data:
             stack.enter_context(offline_unless_the_hub_answers())
@@ -65,33 +78,31 @@ def load_tasks(request: Request) -> dict[str, Any]:
             except InputError:
                 raise
             except Exception as error:  # a task's own code, its templates, or the client
-                failures.append(
-                    f"  {name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                )
+                reason = " ".join(str(error).split())[:200]
+                failures.append(f"  {name}: {type(error).__name__}: {reason}")
     if failures:
-        fix = "Check that the rows have the fields of the task's data set."
-        fix = (
-            fix
-            if request.data
-            else "Without a network, use --data with a folder from `tokenmill data fetch`."
-        )
-        raise InputError(
-            "\n".join(["These tasks cannot be loaded, so nothing was scored:", *failures, fix])
-        )
+        if request.data:
+            fix = "Check that the rows have the fields of the task's data set."
+        else:
+            fix = "Without a network, use --data with a folder from `tokenmill data fetch`."
+        lines = ["These tasks cannot be loaded, so nothing was scored:", *failures, fix]
+        raise InputError("\n".join(lines))
     return tasks
 
 
 @contextmanager
 def _rows_from(request: Request, asked: str) -> Iterator[None]:
-    """Some of lm-eval's tasks are classes that take no configuration, so the one place to step in
-    is `download`.
+    """Make tasks read their rows from --data, if that is given.
+
+    Some tasks are classes that take no configuration, so the one place to step in is `download`.
     """
     original = ConfigurableTask.download
 
     def download(task: Any, *arguments: Any, **options: Any) -> None:
         if not request.data:
             return original(task, *arguments, **options)
-        require_data(request, [name := task.config.task or asked])
+        name = task.config.task or asked
+        require_data(request, [name])
         path = file_of(Path(request.data), name)
         assert path is not None
         rows = datasets.Dataset.from_list(read_rows(path))
@@ -103,9 +114,7 @@ def _rows_from(request: Request, asked: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """lm-eval would draw several bars for each task, and warn for every example of what is said
-    once here.
-    """
+    """Silence lm-eval, which draws several bars for each task and warns for every example."""
     logger = logging.getLogger("lm_eval")
     with ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
@@ -127,9 +136,7 @@ def hub_answers() -> bool:
 
 @contextmanager
 def offline_unless_the_hub_answers() -> Iterator[None]:
-    """Behind a firewall that drops packets, each data set would otherwise be retried
-    for minutes.
-    """
+    """Behind a firewall that drops packets, each data set would be retried for minutes."""
     with ExitStack() as stack:
         if not hub_answers():
             log.warning("The Hub does not answer, so only data sets in the cache can be used.")

@@ -1,5 +1,6 @@
-"""Prompts and scores of the recall tasks. lm-eval loads this file on its own, so it imports nothing
-of ours.
+"""Prompts and scores of the recall tasks.
+
+lm-eval loads this file on its own, so it imports nothing of ours.
 """
 
 import re
@@ -18,8 +19,5 @@ def prompt(row: dict[str, Any]) -> str:
 
 
 def contains(row: dict[str, Any], results: list[str]) -> dict[str, float]:
-    return {
-        "contains": float(
-            any(answer.lower() in results[0].lower() for answer in row["answers"] if answer)
-        )
-    }
+    found = any(answer.lower() in results[0].lower() for answer in row["answers"] if answer)
+    return {"contains": float(found)}

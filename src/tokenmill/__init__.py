@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 class RunFailed(RuntimeError):
-    """Work on sound input cannot go on.
+    """Work on valid input cannot go on.
 
     The message says why, and what is kept; commands exit with status 1.
     """
@@ -26,6 +26,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise InputError((
+        raise InputError(
             f"{purpose} needs the {extra} extra ({error}): pip install 'tokenmill[{extra}]'"
-        )) from None
+        ) from error

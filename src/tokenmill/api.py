@@ -73,7 +73,8 @@ def train_tokenizer(
 
     require_vacant(Path(output))
     reading = text.TextOptions(column, subset, split, revision, format, split_on, encoding)
-    sample = corpus.sample_text(corpus.gather(_as_list(texts), reading), sample_characters, skip_broken)
+    sources = corpus.gather(_as_list(texts), reading)
+    sample = corpus.sample_text(sources, sample_characters, skip_broken)
     trained = tokenizer.train_tokenizer(sample, vocab_size)
     trained.save(Path(output))
     return trained
@@ -131,9 +132,9 @@ def _weights_by_name(given: Sequence[str] | Mapping[str, float]) -> dict[str, fl
         name, _, text = entry.partition("=")
         number = schema.parse_number(text)
         if number is None:
-            raise InputError((
+            raise InputError(
                 f"--weight {entry} is not NAME=NUMBER. Write it as in --weight code=0.3."
-            ))
+            )
         if name in weights:
             raise InputError(f"--weight names {name} twice. Give each source one weight.")
         weights[name] = float(number)
@@ -157,7 +158,11 @@ def metrics(run_folder: Location) -> list[dict[str, Any]]:
     return read_metrics(Path(run_folder) / METRICS)
 
 
-def report(runs: Location | Sequence[Location], output: Location = "report.html", png: Location | None = None) -> Path:
+def report(
+    runs: Location | Sequence[Location],
+    output: Location = "report.html",
+    png: Location | None = None,
+) -> Path:
     """Plot runs on one page, and give its path."""
     from tokenmill.eval.runs import read_runs
 
@@ -184,7 +189,11 @@ def evaluate(model: Location, **options: Any) -> dict[str, Any]:
 
 
 def export(
-    model: Location, to: str, output: Location, scores: Sequence[Location] = (), license: str | None = None
+    model: Location,
+    to: str,
+    output: Location,
+    scores: Sequence[Location] = (),
+    license: str | None = None,
 ) -> float:
     """Write a model as `hub`, `stock` or `gguf`.
 
@@ -218,7 +227,9 @@ def quantize(
     require_vacant(Path(output))
     from tokenmill.eval.quantized import quantize_and_measure
 
-    return quantize_and_measure(str(model), bits, Path(output), text, tokens, group_size, calibration_tokens)
+    return quantize_and_measure(
+        str(model), bits, Path(output), text, tokens, group_size, calibration_tokens
+    )
 
 
 # For plug-ins. docs/extending.md has an example of each.
@@ -233,9 +244,9 @@ def register_optimizer(name: str, optimizer: type, moments: int = 1) -> None:
 
     _require_subclass(optimizer, MatrixHook, "tokenmill.train.matrix_optimizer.MatrixOptimizer")
     if moments not in (1, 2):
-        raise InputError((
+        raise InputError(
             f"The optimizer {name} asks for {moments} moments. A checkpoint holds 1 or 2."
-        ))
+        )
     key = _free_name(name, "optimizer", choices.BUILT_IN_OPTIMIZERS)
     choices.OPTIMIZERS[key] = choices.OptimizerKind(optimizer.__name__, optimizer, moments)
 
@@ -253,10 +264,9 @@ def register_engine(name: str, engine: type) -> None:
 
 
 def register_format(name: str, read: "ShardReader", suffixes: str | Sequence[str]) -> None:
-    """`read` gets a path and its first bytes, and gives a `Shard`, or None for a file of another
-    kind.
+    """For token files of another format, which are found in a folder by their `suffixes`.
 
-    Files in a folder are found by their `suffixes`.
+    `read` gets a path and its first bytes, and gives a `Shard`, or None for a file of another kind.
     """
     from tokenmill.data import formats
 
@@ -270,19 +280,19 @@ def register_callback(callback: Callback) -> None:
     From elsewhere, it is for every run of this process.
     """
     if not isinstance(callback, Callback):
-        raise InputError((
+        raise InputError(
             f"{callback!r} is no callback. Pass an instance of a subclass of "
             "tokenmill.api.Callback."
-        ))
+        )
     plugin = plugins.importing[-1] if plugins.importing else None
     callbacks.REGISTERED.append((callback, plugin))
 
 
 def _require_subclass(given: Any, base: type, base_name: str) -> None:
     if not (isinstance(given, type) and issubclass(given, base)):
-        raise InputError((
+        raise InputError(
             f"{given!r} cannot be registered. Pass a subclass of {base_name}, not an instance."
-        ))
+        )
 
 
 def _free_name(name: str, kind: str, built_in: Sequence[str]) -> str:
