@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Pack what a BLD recipe needs of two folders of parquet text, and train it.
 
-The same command goes on after a stop.
+Run it as `python -m tokenmill.scripts.bld`. The same command resumes after a stop.
 
 docs/guides/bld.md lists the variables that it reads. Any further KEY=VALUE overrides the recipe.
 """
@@ -38,30 +38,43 @@ def variable(name: str) -> str | None:
 
 
 def number(name: str) -> int | None:
-    if (text := variable(name)) and not (text.strip().isdecimal() and 0 < int(text) < 2**16):
+    text = variable(name)
+    if text is None:
+        return None
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**16):
         raise InputError(f"{name} is {text!r}. Set it to a whole number above 0, or unset it.")
-    return int(text) if text else None
+    return int(text)
 
 
 def tokens_needed(stage: Stage) -> int:
-    return (
-        stage.budget.tokens or (stage.budget.steps or 0) * stage.batch.global_ * stage.data.seq_len
-    ) + 1
+    tokens = stage.budget.tokens
+    if not tokens:
+        steps = stage.budget.steps or 0
+        tokens = steps * stage.batch.global_ * stage.data.seq_len
+    return tokens + 1  # the last input needs a target
+
+
+def fingerprint(path: str) -> tuple[int, int]:
+    """Identify a parquet file by its size and its footer, so that copies are found too."""
+    with open(path, "rb") as file:
+        size = os.path.getsize(path)
+        file.seek(max(0, size - FOOTER_BYTES))
+        return size, hash(file.read())
 
 
 def disjoint_corpora() -> list[Corpus]:
-    """A parquet file is told by its size and its footer, which also finds copies."""
-    if unset := [name for name in FOLDERS if not variable(name)]:
+    """The text of each stage. A file that is in both is refused."""
+    unset = [name for name in FOLDERS if not variable(name)]
+    if unset:
         raise InputError(
             f"{unset[0]} is not set. Set {' and '.join(FOLDERS)} to two folders of parquet text."
         )
     corpora = [gather([f"dclm={variable(name)}"], TextOptions()) for name in FOLDERS]
     seen: dict[tuple[int, int], tuple[int, str]] = {}
     for stage, corpus in enumerate(corpora):
-        for path in (source.location for source in corpus["dclm"] if not source.is_dataset):
-            with open(path, "rb") as file:
-                file.seek(max(0, (size := os.path.getsize(path)) - FOOTER_BYTES))
-                first_stage, twin = seen.setdefault((size, hash(file.read())), (stage, path))
+        paths = [source.location for source in corpus["dclm"] if not source.is_dataset]
+        for path in paths:
+            first_stage, twin = seen.setdefault(fingerprint(path), (stage, path))
             if first_stage != stage:
                 raise InputError(
                     f"{path} is in both stages, also as {twin}. Give {FOLDERS[1]} other files."
@@ -69,29 +82,30 @@ def disjoint_corpora() -> list[Corpus]:
     return corpora
 
 
+def pack_stages(folders: list[Path], needs: list[int]) -> None:
+    corpora = disjoint_corpora()
+    tokenizer = load_tokenizer(variable("TOKENIZER") or TOKENIZER)
+    for corpus, folder, tokens in zip(corpora, folders, needs, strict=True):
+        try:
+            options = PackOptions(max_tokens=tokens, valid_fraction=HELD_OUT)
+            pack(corpus, tokenizer, folder, options)
+        except InputError as error:
+            message = str(error)
+            if (folder / manifest.NAME).exists():
+                message += f" To train on what is packed, unset {' and '.join(FOLDERS)}."
+            raise InputError(message) from error
+
+
 def packed_folders(recipe: Recipe, root: Path) -> list[Path]:
     needs = [tokens_needed(stage) for stage in recipe.all_stages]
     folders = [root / "data" / f"stage{stage}-{tokens}" for stage, tokens in enumerate(needs, 1)]
+    is_packed = all((folder / manifest.NAME).exists() for folder in folders)
     # With the variables set, packing checks that what is there was made from them.
-    if any(map(variable, FOLDERS)) or not all(
-        (folder / manifest.NAME).exists() for folder in folders
-    ):
-        corpora, tokenizer = disjoint_corpora(), load_tokenizer(variable("TOKENIZER") or TOKENIZER)
-        for corpus, folder, tokens in zip(corpora, folders, needs, strict=True):
-            try:
-                pack(
-                    corpus,
-                    tokenizer,
-                    folder,
-                    PackOptions(max_tokens=tokens, valid_fraction=HELD_OUT),
-                )
-            except InputError as error:
-                way_on = f" To train on what is packed, unset {' and '.join(FOLDERS)}."
-                raise InputError(f"{error}{way_on * (folder / manifest.NAME).exists()}") from None
+    if any(variable(name) for name in FOLDERS) or not is_packed:
+        pack_stages(folders, needs)
     for name, folder, tokens in zip(FOLDERS, folders, needs, strict=True):
-        if (
-            found := manifest.Manifest.load(folder / manifest.NAME).sources["dclm"].tokens
-        ) < tokens - 1:
+        found = manifest.Manifest.load(folder / manifest.NAME).sources["dclm"].tokens
+        if found < tokens - 1:
             raise InputError(
                 f"{name} has {found:,} tokens, not the {tokens:,} needed. Add files, and delete "
                 f"{folder}."
@@ -101,54 +115,51 @@ def packed_folders(recipe: Recipe, root: Path) -> list[Path]:
 
 
 def processes_for(recipe: Recipe) -> int:
-    """The most that share every stage's batch evenly."""
-    if (available := number("NPROC")) is None:
+    """The most processes that share every stage's batch evenly."""
+    available = number("NPROC")
+    if available is None:
         import torch
 
         available = max(1, torch.cuda.device_count())
-    rows = math.gcd(*(stage.batch.global_ for stage in recipe.all_stages))
-    if (used := max(count for count in range(1, available + 1) if rows % count == 0)) < available:
+    batch_size = math.gcd(*(stage.batch.global_ for stage in recipe.all_stages))
+    used = max(count for count in range(1, available + 1) if batch_size % count == 0)
+    if used < available:
         print(
-            f"A batch of {rows} rows does not divide by {available}. To keep it, {used} processes "
-            "train.",
+            f"A batch of {batch_size} sequences does not divide by {available}. "
+            f"To keep it, {used} processes train.",
             flush=True,
         )
     return used
 
 
 def main(size: str, method: str, extra: list[str], only_packs: bool) -> None:
-    root, name = Path(variable("OUTPUT_DIR") or "outputs").absolute(), f"bld-{size}"
-    source = str(Path(folder, f"{name}.yaml")) if (folder := variable("CONFIG_DIR")) else name
+    root = Path(variable("OUTPUT_DIR") or "outputs").absolute()
+    source = f"bld-{size}"
+    config_folder = variable("CONFIG_DIR")
+    if config_folder:
+        source = str(Path(config_folder, f"{source}.yaml"))
     overrides = [setting("output", root / f"{size}-{method}"), *METHODS[method]]
-    recipe, port = load_recipe(source, overrides + extra), number("MASTER_PORT")
+    recipe = load_recipe(source, overrides + extra)
+    port = number("MASTER_PORT")
     if len(recipe.all_stages) != len(FOLDERS):
         raise InputError(
             f"{source} has {len(recipe.all_stages)} stages, not 2. Run it with `tokenmill train`."
         )
     processes = processes_for(recipe)
-    overrides += [
-        setting(f"stages.{n}.data.train", [path])
-        for n, path in enumerate(packed_folders(recipe, root))
-    ]
+    for stage, folder in enumerate(packed_folders(recipe, root)):
+        overrides.append(setting(f"stages.{stage}.data.train", [folder]))
     if only_packs:
         return
-    _, *launcher = torchrun_command(processes, port) if processes > 1 else [sys.executable]
-    command = [
-        variable("PYTHON") or sys.executable,
-        *launcher,
-        "-m",
-        "tokenmill.train.pretrain",
-        source,
-    ]
-    os.execvpe(
-        command[0],
-        [*command, *overrides, *extra],
-        {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"} | dict(os.environ),
-    )
+    command = [variable("PYTHON") or sys.executable]
+    if processes > 1:
+        command += torchrun_command(processes, port)[1:]  # without its own interpreter
+    command += ["-m", "tokenmill.train.pretrain", source, *overrides, *extra]
+    environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"} | dict(os.environ)
+    os.execvpe(command[0], command, environment)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tokenmill.scripts.bld", description=__doc__)
     parser.add_argument("size", choices=SIZES, type=str.lower)
     parser.add_argument("method", choices=METHODS, type=str.lower, help="vanilla freezes nothing")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Check each GPU path against its plain reference, and time it beside the peer.
 
-A group is sized to take under 8 minutes on an H100. Without a GPU the same checks run at toy size,
-which shows only that they still work.
+Run it as `python -m tokenmill.scripts.gpu_check`. A group is sized to take under 8 minutes on an
+H100. Without a GPU the same checks run at toy size, which shows only that they still work.
 """
 
 import argparse
@@ -32,29 +32,37 @@ GROUPS = {
     "speed-350m": speed.speed_of("350m"),
 }
 
+
+def report(what: str, found: float | None, allowed: float) -> bool:
+    """Print a finding, and return whether it failed."""
+    if found is None:
+        print(f"  {'not run':8}{what}", flush=True)
+        return False
+    passed = found <= allowed  # false for NaN
+    verdict = "ok" if passed else "FAILED"
+    print(f"  {verdict:8}{what}: {found:.1e} of {allowed:.0e}", flush=True)
+    return not passed
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tokenmill.scripts.gpu_check", description=__doc__
+    )
     parser.add_argument(
         "groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all"
     )
     groups = parser.parse_args().groups or list(GROUPS)
-    if unknown := set(groups) - GROUPS.keys():
+    unknown = set(groups) - GROUPS.keys()
+    if unknown:
         parser.error(f"there is no group {unknown.pop()}; choose from {', '.join(GROUPS)}")
-    print(
-        f"{hardware.find_device()}; torch "
-        f"{torch.__version__}{'' if ON_GPU else '; NO GPU, so at toy size'}"
-    )
+    note = "" if ON_GPU else "; NO GPU, so at toy size"
+    print(f"{hardware.find_device()}; torch {torch.__version__}{note}")
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         short_runs = Runs(Path(scratch))
         for group in groups:
             print(f"\n{group}", flush=True)
             for what, found, allowed in GROUPS[group](short_runs):
-                verdict = "not run" if found is None else "ok" if found <= allowed else "FAILED"
-                failures += verdict == "FAILED"
-                print(
-                    f"  {verdict:8}{what}"
-                    + ("" if found is None else f": {found:.1e} of {allowed:.0e}"),
-                    flush=True,
-                )
+                if report(what, found, allowed):
+                    failures += 1
     sys.exit(1 if failures else 0)

@@ -1,9 +1,8 @@
 #!/usr/bin/env python3
-"""Run a recipe's training step at full size on a fake H100, and count what it would ask of a real
-one.
+"""Run a recipe's training step at full size on a fake H100, and count the work that it asks for.
 
-It needs no GPU, data or output folder. Times and MFU are estimates. docs/rehearsal.md says what is
-counted.
+Run it as `python -m tokenmill.scripts.gpu_rehearsal`. It needs no GPU, data or output folder.
+Times and MFU are estimates. docs/rehearsal.md says what is counted.
 """
 
 import argparse
@@ -27,10 +26,11 @@ from tokenmill.train.recipe_files import load_recipe
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if options.devices < 1:
         raise InputError(f"--devices is {options.devices}. Give 1 or more.")
-    # No real run may meet these graphs.
+    # Caches of its own, so that no real run picks up these graphs.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
     recipe = load_recipe(options.recipe, options.overrides)
+    # The shim has to load before torch, which the modules below import.
     shim.import_torch()
     from tokenmill.scripts.rehearsal import building, report, step
 
@@ -53,7 +53,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tokenmill.scripts.gpu_rehearsal", description=__doc__
+    )
     parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument(

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Install the official flash-attn and causal-conv1d wheels that suit your torch, verified by
-SHA-256.
+"""Install the official flash-attn and causal-conv1d wheels for your torch, verified by SHA-256.
 
-Both are optional. PYTHON names the interpreter to install into (default: this one), and WHEEL_DIR
-the download cache (default: outputs/wheels). torch is never changed.
+Run it as `python -m tokenmill.scripts.install_kernels`. Both kernels are optional. PYTHON names
+the interpreter to install into (default: this one), and WHEEL_DIR the download cache (default:
+outputs/wheels). torch is never changed.
 """
 
 import argparse
@@ -44,25 +44,26 @@ class Installer:
 
     def install(self, kernel: Kernel, version: str | None) -> None:
         target = self.target
-        if kernel is FLASH_ATTN and target.cuda and target.gpus and max(map(int, target.gpus)) < 80:
-            raise Refusal("It needs an Ampere GPU or a later one. Train without it.")
+        if kernel is FLASH_ATTN and target.cuda and target.gpus:
+            newest_gpu = max(int(architecture) for architecture in target.gpus)
+            if newest_gpu < 80:
+                raise Refusal("It needs an Ampere GPU or a later one. Train without it.")
         if self.build:
             self.from_source(kernel, version)
         else:
             imports, found = target.load(kernel)
-            if imports and (
-                found == version if version else numbers(found) >= numbers(kernel.oldest)
-            ):
-                return say(kernel, f"{found} is installed already, and imports.")
+            if imports and is_wanted(found, kernel, version):
+                say(kernel, f"{found} is installed already, and imports.")
+                return
             self.from_wheel(kernel, version)
         if self.dry_run:
-            return None
+            return
         imports, found = target.load(kernel)
         if not imports:
             fix = "Remove it" if self.build else "Compile it with --build, or remove it"
             removal = shlex.join([target.python, "-m", "pip", "uninstall", kernel.name])
             raise Stop(f"It is installed but does not import ({found}). {fix}: {removal}")
-        return say(kernel, f"{found} is installed, and imports.")
+        say(kernel, f"{found} is installed, and imports.")
 
     def from_wheel(self, kernel: Kernel, version: str | None) -> None:
         if self.target.rocm:
@@ -70,18 +71,19 @@ class Installer:
                 "The official wheels are for CUDA, not ROCm. Train without it, or compile it "
                 "with --build."
             )
-        wheel = find_wheel(
-            kernel, version, self.target, self.cache, self.api, self.digests.get(kernel.name)
-        )
+        given_digest = self.digests.get(kernel.name)
+        wheel = find_wheel(kernel, version, self.target, self.cache, self.api, given_digest)
         say(kernel, f"{wheel.path.name}, SHA-256 {wheel.sha256}")
         if wheel.is_cached():
             say(kernel, f"The copy in {self.cache} has that digest.")
         else:
             if wheel.path.exists():
                 say(kernel, f"The copy in {self.cache} has another digest, and is not used.")
-            say(kernel, f"{'Would download' if self.dry_run else 'Downloading'} {wheel.url}")
-            if not self.dry_run:
-                self.empty_place(wheel.path)
+            if self.dry_run:
+                say(kernel, f"Would download {wheel.url}")
+            else:
+                say(kernel, f"Downloading {wheel.url}")
+                self.make_room(wheel.path)
                 download(wheel)
         self.add_missing(kernel, kernel.requires)
         self.pip(kernel, ["--force-reinstall", "--no-index", str(wheel.path)])
@@ -98,13 +100,10 @@ class Installer:
             "--no-cache-dir",
             "--no-binary=:all:",
         ]
-        self.pip(
-            kernel,
-            [*options, kernel.name + (f"=={version}" if version else f">={kernel.oldest}")],
-            variables,
-        )
+        constraint = f"=={version}" if version else f">={kernel.oldest}"
+        self.pip(kernel, [*options, kernel.name + constraint], variables)
 
-    def empty_place(self, path: Path) -> None:
+    def make_room(self, path: Path) -> None:
         try:
             self.cache.mkdir(parents=True, exist_ok=True)
             if path.exists():  # it may be the user's own build
@@ -115,28 +114,36 @@ class Installer:
         except OSError as error:
             raise Refusal(
                 f"{self.cache} cannot hold wheels ({error.strerror}). Name a folder in WHEEL_DIR."
-            ) from None
+            ) from error
 
     def add_missing(self, kernel: Kernel, packages: tuple[str, ...]) -> None:
-        if missing := sorted(set(packages) - set(self.target.packages)):
+        missing = sorted(set(packages) - set(self.target.packages))
+        if missing:
             self.pip(kernel, missing)
 
     def pip(
         self, kernel: Kernel, arguments: list[str], variables: dict[str, str] | None = None
     ) -> None:
         """Always with --no-deps, which is what keeps torch as it is."""
-        command, variables = (
-            [self.target.python, "-m", "pip", "install", "--no-deps", *arguments],
-            variables or {},
-        )
+        command = [self.target.python, "-m", "pip", "install", "--no-deps", *arguments]
+        variables = variables or {}
         settings = "".join(f"{name}={shlex.quote(value)} " for name, value in variables.items())
-        say(kernel, f"{'Would run' if self.dry_run else 'Running'} {settings}{shlex.join(command)}")
-        # torch looks for ninja there.
+        if self.dry_run:
+            say(kernel, f"Would run {settings}{shlex.join(command)}")
+            return
+        say(kernel, f"Running {settings}{shlex.join(command)}")
+        # torch looks for ninja on the PATH.
         path = os.pathsep.join([self.target.programs, *os.get_exec_path()])
-        if not self.dry_run and subprocess.call(
-            command, env=os.environ | variables | {"PATH": path}
-        ):
+        status = subprocess.call(command, env=os.environ | variables | {"PATH": path})
+        if status != 0:
             raise Stop("pip failed; its reason is above.")
+
+
+def is_wanted(found: str, kernel: Kernel, version: str | None) -> bool:
+    """Whether `found` is the version asked for or, if none was, recent enough."""
+    if version:
+        return found == version
+    return numbers(found) >= numbers(kernel.oldest)
 
 
 def say(kernel: Kernel, message: str) -> None:
@@ -144,21 +151,21 @@ def say(kernel: Kernel, message: str) -> None:
 
 
 def requirement(text: str) -> tuple[Kernel, str | None]:
-    if not (match := re.fullmatch(r"([\w-]+)(?:==(\d[\w.]*))?", text)) or match[1] not in KERNELS:
+    match = re.fullmatch(r"([\w-]+)(?:==(\d[\w.]*))?", text)
+    if not match or match[1] not in KERNELS:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not {' or '.join(KERNELS)}, with or without ==VERSION"
         )
     kernel = KERNELS[match[1]]
-    if match[2] and numbers(match[2]) < numbers(kernel.oldest):
+    version = match[2]
+    if version and numbers(version) < numbers(kernel.oldest):
         raise argparse.ArgumentTypeError(f"{kernel.name} must be {kernel.oldest} or later")
-    return kernel, match[2]
+    return kernel, version
 
 
 def digest(text: str) -> tuple[str, str]:
-    if (
-        not (match := re.fullmatch(r"([\w-]+)=(?:sha256:)?([0-9a-f]{64})", text.lower()))
-        or match[1] not in KERNELS
-    ):
+    match = re.fullmatch(r"([\w-]+)=(?:sha256:)?([0-9a-f]{64})", text.lower())
+    if not match or match[1] not in KERNELS:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not {' or '.join(KERNELS)}, then = and 64 hexadecimal digits"
         )
@@ -166,7 +173,9 @@ def digest(text: str) -> tuple[str, str]:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tokenmill.scripts.install_kernels", description=__doc__
+    )
     parser.add_argument(
         "kernels", nargs="*", type=requirement, metavar="KERNEL[==VERSION]", help="default: both"
     )
@@ -206,10 +215,15 @@ def main(arguments: list[str]) -> int:
         return stop.status
     print(f"{target.python}: {target}", flush=True)
     cache = Path(os.environ.get("WHEEL_DIR") or "outputs/wheels").expanduser().absolute()
-    installer, status = (
-        Installer(target, cache, chosen.api, dict(chosen.sha256), chosen.build, chosen.dry_run),
-        0,
+    installer = Installer(
+        target=target,
+        cache=cache,
+        api=chosen.api,
+        digests=dict(chosen.sha256),
+        build=chosen.build,
+        dry_run=chosen.dry_run,
     )
+    status = 0
     for kernel, version in chosen.kernels or map(requirement, KERNELS):
         try:
             installer.install(kernel, version)

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""One of the time-boxed H100 profiles: preflight, train with a log, record where the model is, and
-quantize it.
+"""Run a time-boxed H100 profile: preflight, train with a log, record the model's path, quantize.
 
-docs/guides/nayara.md lists the NAYARA_* variables. Any further KEY=VALUE overrides the recipe.
+Run it as `python -m tokenmill.scripts.nayara`. docs/guides/nayara.md lists the NAYARA_* variables.
+Any further KEY=VALUE overrides the recipe.
 """
 
 import argparse
@@ -38,56 +38,66 @@ def variable(name: str) -> str | None:
     return os.environ.get(f"NAYARA_{name}") or None
 
 
-def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
+def overrides_from(variables: list[tuple[str, str]]) -> list[str]:
+    """An override for each of these variables that is set."""
+    return [setting(key, variable(name)) for name, key in variables if variable(name)]
+
+
+def profile_overrides(profile: str, root: Path) -> list[str]:
     if profile == "sprint" and not (variable("PACKED_DATA") and variable("TOKENIZER")):
         raise InputError(
             "The sprint profile needs NAYARA_PACKED_DATA and NAYARA_TOKENIZER. Set them to your "
             "own."
         )
+    tokenizer: str | Path | None = variable("TOKENIZER")
     usual_tokenizer = root / f"tokenizer-{profile}.json"
-    variables = (SPRINT_VARIABLES if profile == "sprint" else []) + VARIABLES
+    if tokenizer is None and usual_tokenizer.exists():
+        tokenizer = usual_tokenizer
+    data = variable("PACKED_DATA") or root / f"packed-{profile}"
     overrides = [
         setting("output", root / f"checkpoints-{profile}"),
-        setting("data.train", [variable("PACKED_DATA") or root / f"packed-{profile}"]),
-        setting(
-            "tokenizer",
-            variable("TOKENIZER") or (usual_tokenizer if usual_tokenizer.exists() else None),
-        ),
-        *(setting(key, variable(name)) for name, key in variables if variable(name)),
-        *extra,
+        setting("data.train", [data]),
+        setting("tokenizer", tokenizer),
     ]
+    if profile == "sprint":
+        overrides += overrides_from(SPRINT_VARIABLES)
+    return overrides + overrides_from(VARIABLES)
+
+
+def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
+    overrides = profile_overrides(profile, root) + extra
     recipe = load_recipe(f"nayara-{profile}", overrides)
-    if (resume := variable("RESUME")) is None:
+    resume = variable("RESUME")
+    if resume is None:
         return recipe
 
     from tokenmill.train.checkpoint.search import branch_point
 
     origin = branch_point(os.path.abspath(resume))
-    run, state = RunFolder(origin.path.parents[1]), origin.state()
+    run = RunFolder(origin.path.parents[1])
+    state = origin.state()
     progress = run.progress()
-    # It goes on in its own folder, within its own budget.
+    # An unfinished run continues in its own folder, within its own budget.
     if progress and progress["status"] != "finished":
-        changed = [
-            setting(key, variable(name))
-            for name, key in VARIABLES
-            if variable(name) and "budget" not in key
-        ]
-        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line can name
-        # plug-ins.
-        return load_recipe(
-            run.path / RECIPE, [setting("output", run.path), "plugins=null", *changed, *extra]
-        )
+        changed = overrides_from([(name, key) for name, key in VARIABLES if "budget" not in key])
+        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line names plug-ins.
+        in_place = [setting("output", run.path), "plugins=null", *changed, *extra]
+        return load_recipe(run.path / RECIPE, in_place)
 
     # The same command must find the same continuation again, if it is interrupted.
     output = RunFolder(root / f"checkpoints-{profile}")
-    if (occupant := output.recipe()) and occupant.resume_from != str(origin.path):
+    occupant = output.recipe()
+    if occupant and occupant.resume_from != str(origin.path):
         overrides.append(setting("output", f"{output.path}-after-step-{state.step}"))
     overrides.append(setting("resume_from", origin.path))
-    if (progress or RunFolder(origin.path).progress() or {}).get("status") == "finished":
+    progress = progress or RunFolder(origin.path).progress() or {}
+    if progress.get("status") == "finished":
+        # A token budget counts from the start of the first run.
+        total_tokens = recipe.budget.tokens
+        if total_tokens:
+            total_tokens += state.tokens
         overrides.append(setting("schedule.restart_after_step", state.step))
-        overrides.append(
-            setting("budget.tokens", recipe.budget.tokens and state.tokens + recipe.budget.tokens)
-        )
+        overrides.append(setting("budget.tokens", total_tokens))
     return load_recipe(f"nayara-{profile}", overrides)
 
 
@@ -128,11 +138,15 @@ def quantize_once(final: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
-        description=__doc__, usage=f"%(prog)s [{'|'.join(PROFILES)}] [KEY=VALUE]..."
+        prog="python -m tokenmill.scripts.nayara",
+        description=__doc__,
+        usage=f"%(prog)s [{'|'.join(PROFILES)}] [KEY=VALUE]...",
     )
     parser.add_argument("words", nargs="*", help="the profile (today by default), then overrides")
     words = parser.parse_args().words
-    chosen = words.pop(0) if words and "=" not in words[0] else "today"
+    chosen = "today"
+    if words and "=" not in words[0]:
+        chosen = words.pop(0)
     if chosen not in PROFILES:
         parser.error(f"there is no profile {chosen}")
     with exit_on_errors():

@@ -1,6 +1,4 @@
-"""Import this before the model, to spare a script's user the warnings of libraries that it does not
-use.
-"""
+"""Import this before the model, to silence the warnings of libraries that a script never uses."""
 
 from tokenmill.common.logs import quieten_libraries
 

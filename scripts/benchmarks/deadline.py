@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""What annealing to a deadline gains over stopping at the full rate, as trainers do when their time
-is up.
+"""What annealing to a deadline gains over stopping at the peak learning rate when time is up.
 
 The second run takes as many steps as the first fitted in, on a schedule made for a budget that it
 never reaches.

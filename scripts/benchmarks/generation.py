@@ -1,7 +1,5 @@
 #!/usr/bin/env python3
-"""The rate of `tokenmill generate`, beside Transformers' `generate` on the same model exported as a
-stock Llama.
-"""
+"""The throughput of `tokenmill generate`, beside Transformers' on the model's stock export."""
 
 import argparse
 import statistics

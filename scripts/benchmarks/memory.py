@@ -8,12 +8,34 @@ from tokenmill.scripts.measure.throughput import WORKLOADS, Workload
 
 SHAPES: dict[str, tuple[Workload, dict[str, Any]]] = {
     "reference": (WORKLOADS["reference"], {}),
-    "12 x 384, sequences of 256": (Workload(16384, 384, 1024, 12, 6, 8, 256), {}),
-    "131K vocabulary": (Workload(131072, 256, 768, 4, 4, 2, 512), {}),
-    "90M parameters": (Workload(8192, 1024, 2816, 6, 16, 2, 256), {}),
-    "sequences of 2,048": (Workload(8192, 256, 768, 8, 4, 4, 2048), {}),
+    "12 x 384, sequences of 256": (
+        Workload(
+            vocab_size=16384, width=384, inner=1024, layers=12, heads=6, micro_batch=8, seq_len=256
+        ),
+        {},
+    ),
+    "131K vocabulary": (
+        Workload(
+            vocab_size=131072, width=256, inner=768, layers=4, heads=4, micro_batch=2, seq_len=512
+        ),
+        {},
+    ),
+    "90M parameters": (
+        Workload(
+            vocab_size=8192, width=1024, inner=2816, layers=6, heads=16, micro_batch=2, seq_len=256
+        ),
+        {},
+    ),
+    "sequences of 2,048": (
+        Workload(
+            vocab_size=8192, width=256, inner=768, layers=8, heads=4, micro_batch=4, seq_len=2048
+        ),
+        {},
+    ),
     "the same, recomputed": (
-        Workload(8192, 256, 768, 8, 4, 4, 2048),
+        Workload(
+            vocab_size=8192, width=256, inner=768, layers=8, heads=4, micro_batch=4, seq_len=2048
+        ),
         {"activation_checkpointing": True},
     ),
 }

@@ -1,7 +1,5 @@
 #!/usr/bin/env python3
-"""One forward and backward pass of each recurrence, beside Transformers' fallback, causal SDPA and
-fla-core.
-"""
+"""Time each recurrence, forward and backward, beside Transformers' fallback, SDPA and fla-core."""
 
 import argparse
 

@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""The peers of time_to_loss.py, each as a command that trains on a .npy file of tokens and saves
-its weights.
+"""The peers of time_to_loss.py: each trains on a .npy file of tokens and saves its weights.
 
 A peer imports only what it needs, since its start-up is timed too. nanochat comes from a checkout
 on PYTHONPATH.
@@ -29,7 +28,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     for name in ("layers", "width", "rows", "length", "seed"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument(
-        "--rate", type=float, required=True, help="for nanochat, a factor on its own rates"
+        "--rate", type=float, required=True, help="for nanochat, a factor on its own learning rates"
     )
     parser.add_argument("--steps", type=int)
     parser.add_argument(
@@ -44,11 +43,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def shuffled_rows(options: argparse.Namespace, length: int) -> torch.Tensor:
-    rows = torch.from_numpy(np.load(options.tokens).astype(np.int64)).unfold(
-        0, length, options.length
-    )
-    return rows[torch.randperm(len(rows))]
+def shuffled_sequences(options: argparse.Namespace, length: int) -> torch.Tensor:
+    tokens = torch.from_numpy(np.load(options.tokens).astype(np.int64))
+    sequences = tokens.unfold(0, length, options.length)
+    return sequences[torch.randperm(len(sequences))]
 
 
 def train_trainer(options: argparse.Namespace) -> None:
@@ -78,7 +76,8 @@ def train_trainer(options: argparse.Namespace) -> None:
         report_to=[],
         disable_tqdm=True,
     )
-    dataset = [{"input_ids": row, "labels": row} for row in shuffled_rows(options, options.length)]
+    sequences = shuffled_sequences(options, options.length)
+    dataset = [{"input_ids": sequence, "labels": sequence} for sequence in sequences]
     trainer = transformers.Trainer(
         transformers.LlamaForCausalLM(config), arguments, train_dataset=dataset
     )
@@ -105,12 +104,14 @@ def train_nanochat(options: argparse.Namespace) -> None:
     import psutil
 
     torch.compiler.set_stance("force_eager")
-    model, factor, born = nanochat_model(options), options.rate, psutil.Process().create_time()
+    model = nanochat_model(options)
+    factor = options.rate
+    born = psutil.Process().create_time()
     optimizer = model.setup_optimizer(
         0.008 * factor, 0.3 * factor, 0.02 * factor, 0.0, 0.5 * factor
     )
     for step, batch in enumerate(
-        shuffled_rows(options, options.length + 1).repeat(4, 1).split(options.rows)
+        shuffled_sequences(options, options.length + 1).repeat(4, 1).split(options.rows)
     ):
         done = step / options.steps if options.steps else (time.time() - born) / options.seconds
         if done >= 1:

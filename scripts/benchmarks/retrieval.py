@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Building a retrieval store from real text at two sizes, and the approximate index beside exact
-search.
+"""Time a retrieval store's build at two sizes, and its approximate index beside exact search.
 
 Each size is a real build with an exact index, in a fresh process. Its vectors then fill the index
 that `auto` gives a large corpus, and both indexes answer the same training samples, each with its
@@ -73,7 +72,7 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
         "data": {"train": str(data), "seq_len": SEQ_LEN},
         "budget": {"steps": 1},
     }
-    rates = retro.build(recipe_from(values | {"retrieval": retrieval}))
+    throughputs = retro.build(recipe_from(values | {"retrieval": retrieval}))
     peak = peak_memory() / 2**20
 
     store, stream = Store.open(f"{data}-store"), TokenStream(formats.scan(str(data)))
@@ -87,12 +86,13 @@ def measure(data: Path, tokenizer: Path, embedder: str) -> dict[str, Any]:
     )
 
     vectors, factory = searcher.index.index.reconstruct_n(0, chunks), approximate_factory(chunks)
-    began, approximate = time.perf_counter(), Index.empty(factory, None, vectors.shape[1])
+    began = time.perf_counter()
+    approximate = Index.empty(factory, None, vectors.shape[1])
     approximate.fit([vectors], chunks)
     approximate.add(vectors)
     row = {
         "chunks": chunks,
-        **{phase.lower(): rate for phase, rate in rates.items()},
+        **{phase.lower(): throughput for phase, throughput in throughputs.items()},
         "peak_mib": peak,
     }
     row |= {"approximate_indexing": chunks / (time.perf_counter() - began), "queries": len(queries)}
@@ -142,24 +142,19 @@ def main() -> None:
     parser.add_argument("--embedder", default=RetrievalConfig.embedder)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    inputs = (
-        [each for source in gather(options.text, TextOptions()).values() for each in source]
-        if options.text
-        else []
-    )
-    documents = [
-        record.text for each in inputs for record in read_records(each)
-    ] or standard_library()
+    documents: list[str] = []
+    if options.text:
+        for inputs in gather(options.text, TextOptions()).values():
+            documents += [record.text for each in inputs for record in read_records(each)]
+    documents = documents or standard_library()
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
-        (tokenizer := train_tokenizer(documents, 8192)).save(folder := Path(scratch) / "tokenizer")
+        folder = Path(scratch) / "tokenizer"
+        tokenizer = train_tokenizer(documents, 8192)
+        tokenizer.save(folder)
         for times in options.times:
-            write_corpus(
-                data := Path(scratch) / f"{len(rows)}",
-                documents,
-                tokenizer,
-                options.chunks * times * CHUNK,
-            )
+            data = Path(scratch) / str(len(rows))
+            write_corpus(data, documents, tokenizer, tokens=options.chunks * times * CHUNK)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 rows.append(pool.submit(measure, data, folder, options.embedder).result())
             if not options.json:

@@ -1,7 +1,5 @@
 #!/usr/bin/env python3
-"""Training throughput and memory, beside Transformers' Trainer on its own model of the
-same shape.
-"""
+"""Training throughput and memory, beside Transformers' Trainer on a model of the same shape."""
 
 import argparse
 import os

@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Time to a validation loss, whole command against whole command, beside the stock Trainer and
-nanochat.
+"""Time whole commands to a validation loss, beside the stock Trainer and nanochat.
 
 The data must be packed with an 8,192-entry tokenizer. Every saved model is loaded and scored on the
 same 128 windows of 512 tokens. The first contender of a race sets the loss to reach.
@@ -76,11 +75,15 @@ ABLATIONS = {
     "Another seed": "seed=1",
     "Without Muon (AdamW at 4e-3)": "optimizer.name=adamw optimizer.lr_scale.matrices=0.2",
     "Without the key shift": "model.key_shift=false",
-    "Without the key shift and partial rotary": "model.key_shift=false model.partial_rotary_factor=1",
+    "Without the key shift and partial rotary": (
+        "model.key_shift=false model.partial_rotary_factor=1"
+    ),
     "Without the sampled softmax": "sampled_softmax=null",
     "Without squared ReLU (GELU)": "model.hidden_act=gelu",
     "Without zero-initialised projections": "model.zero_init=false",
-    "Without a rate for each group": "optimizer.lr_scale.embeddings=1 optimizer.lr_scale.head=1",
+    "Without a learning rate for each group": (
+        "optimizer.lr_scale.embeddings=1 optimizer.lr_scale.head=1"
+    ),
     "Without QK-norm": "model.qk_norm=false",
     "Without the sliding window": "model.sliding_window=null",
     "Without value embeddings": "model.value_embedding_pattern=[null]",
@@ -107,10 +110,8 @@ class Track:
     """Runs commands on the same data, and scores what they save."""
 
     def __init__(self, train: str, valid: str, folder: Path) -> None:
-        self.data, self.folder = (
-            [f"data.train={json.dumps(train)}", f"data.valid={json.dumps(valid)}"],
-            folder,
-        )
+        self.data = [f"data.train={json.dumps(train)}", f"data.valid={json.dumps(valid)}"]
+        self.folder = folder
         np.save(folder / "train.npy", _tokens(train).astype("<u2"))
         tokens = torch.from_numpy(_tokens(valid))
         self.windows = torch.stack(
@@ -118,7 +119,8 @@ class Track:
         )
 
     def run(self, command: str, seed: int, **variables: str) -> Result:
-        output, (program, *words) = Path(tempfile.mkdtemp(dir=self.folder)) / "run", command.split()
+        output = Path(tempfile.mkdtemp(dir=self.folder)) / "run"
+        program, *words = command.split()
         if program == "tokenmill":
             arguments = [
                 "-m",
@@ -188,14 +190,13 @@ def race(track: Track, contenders: dict[str, tuple[str, bool]], seeds: int) -> N
             loss = track.score(result)
             first = first or (loss, result.seconds)
             verdict = "" if loss <= first[0] else "  short of the loss"
-            print(
-                f"{name:20}{seed:5}{loss:8.3f}{result.seconds:9.1f}{first[1] / result.seconds:11.1f}x{verdict}",
-                flush=True,
-            )
+            speedup = first[1] / result.seconds
+            line = f"{name:20}{seed:5}{loss:8.3f}{result.seconds:9.1f}{speedup:11.1f}x{verdict}"
+            print(line, flush=True)
 
 
 def compare_precisions(track: Track, seeds: int) -> None:
-    """The reference Llama under AdamW, on the same first weights and batches in both formats."""
+    """The reference Llama under AdamW, on the same initialization and batches in both formats."""
     recipe = track.folder / "llama.yaml"
     recipe.write_text(json.dumps(LLAMA))
     print(f"{'':6}{'mean':>8}{'deviation':>11}  the loss by seed")
@@ -218,10 +219,10 @@ def ablate(track: Track) -> None:
     print(f"{'':44}{'loss':>7}{'change':>9}{'tokens/s':>10}")
     losses = [track.score(result) for result in results]
     for name, result, loss in zip(ABLATIONS, results, losses, strict=True):
-        rate = statistics.median(
+        throughput = statistics.median(
             record["tokens_per_second"] for record in read_metrics(result.output / "metrics.jsonl")
         )
-        print(f"{name:44}{loss:7.3f}{loss - losses[0]:+9.3f}{rate:10,.0f}")
+        print(f"{name:44}{loss:7.3f}{loss - losses[0]:+9.3f}{throughput:10,.0f}")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ from tokenmill.data.text import TextOptions, read_records
 from tokenmill.data.tokenizer import load_tokenizer, train_tokenizer
 from tokenmill.scripts.measure.peak import peak_memory
 
-SEQ_LEN, ROWS, VOCAB = 4096, 1024, 50257
+SEQ_LEN = 4096
+BATCH_SIZE = 1024
+VOCAB = 50257
 
 
 def sparse_shard(path: Path, tokens: int) -> None:
@@ -55,9 +57,7 @@ def sparse_blend(folder: Path, tokens: int, document: int) -> list[SourceSpec]:
 def read_steps(
     specs: list[SourceSpec], steps: range, open_files: int | None = None
 ) -> tuple[float, float]:
-    """Seconds from nothing to the first of these global batches, and tokens per second over the
-    rest.
-    """
+    """Seconds to open the data and read the first global batch, and tokens per second overall."""
     if open_files:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
     started = time.perf_counter()
@@ -69,17 +69,17 @@ def read_steps(
         for key, source in sources.items()
     }
     weights = {key: source.weight for key, source in sources.items()}
-    demand = Demand(ROWS, SEQ_LEN, steps[-1], None, weights, dict.fromkeys(sources, 1.0))
-    order, rows = (
-        plan_order(Order(0, "full", SEQ_LEN), 0, known, [demand], {}),
-        SequenceFormat(SEQ_LEN, VOCAB),
-    )
+    demand = Demand(BATCH_SIZE, SEQ_LEN, steps[-1], None, weights, dict.fromkeys(sources, 1.0))
+    order = plan_order(Order(0, "full", SEQ_LEN), 0, known, [demand], {})
+    sequences = SequenceFormat(SEQ_LEN, VOCAB)
     batches = in_threads(
-        lambda n: rows.read([(sources[key].stream, at) for key, at in order.windows(n)]), steps, 4
+        lambda n: sequences.read([(sources[key].stream, at) for key, at in order.windows(n)]),
+        steps,
+        4,
     )
     next(batches)
     first = time.perf_counter() - started
-    tokens = ROWS * SEQ_LEN + sum(batch.inputs.size for batch in batches)
+    tokens = BATCH_SIZE * SEQ_LEN + sum(batch.inputs.size for batch in batches)
     return first, tokens / (time.perf_counter() - started)
 
 
@@ -125,10 +125,8 @@ def time_pack(texts: list[str], tokenizer: Path, output: Path) -> float:
 
 def time_bare_tokenizer(texts: list[str], tokenizer: Path) -> float:
     inputs = [source for sources in gather(texts, TextOptions()).values() for source in sources]
-    documents, backend = (
-        [r.text for source in inputs for r in read_records(source)],
-        load_tokenizer(tokenizer).backend,
-    )
+    documents = [record.text for source in inputs for record in read_records(source)]
+    backend = load_tokenizer(tokenizer).backend
     started = time.perf_counter()
     batches = (documents[at : at + 1000] for at in range(0, len(documents), 1000))
     tokens = sum(
@@ -168,8 +166,8 @@ def scale(folder: Path) -> None:
         (folder / "fineweb" / f"{number}.bin").write_bytes(
             llmc.header("<u2", len(ids)) + ids.tobytes()
         )
-    (_, rate), _ = alone(read_steps, [SourceSpec(f"{folder}/fineweb")], range(1, 101))
-    print(f"Shuffled batches from a warm cache: {rate / 1e6:.0f}M tokens/s")
+    (_, throughput), _ = alone(read_steps, [SourceSpec(f"{folder}/fineweb")], range(1, 101))
+    print(f"Shuffled batches from a warm cache: {throughput / 1e6:.0f}M tokens/s")
     tokens, memory = alone(cut_for_speedrun, folder / "fineweb")
     print(f"Cutting {tokens:,} tokens into one llm.c shard: {memory}")
 
@@ -197,10 +195,12 @@ def packing(folder: Path, texts: list[str]) -> None:
         for i in inputs
         for r in read_records(i)
     ]
-    train_tokenizer(documents, 8192).save(tokenizer := folder / "tokenizer")
+    tokenizer = folder / "tokenizer"
+    train_tokenizer(documents, 8192).save(tokenizer)
     for copies in (1, 8):
         lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
-        (corpus := folder / f"{copies}.jsonl").write_text(lines * copies, "utf-8")
+        corpus = folder / f"{copies}.jsonl"
+        corpus.write_text(lines * copies, "utf-8")
         for attempt in range(3 if copies == 1 else 1):
             bare, _ = alone(time_bare_tokenizer, [str(corpus)], tokenizer)
             ours, memory = alone(

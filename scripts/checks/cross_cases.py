@@ -1,6 +1,4 @@
-"""The features that are crossed, a toy recipe for any choice of them, and few choices that hold
-every pair.
-"""
+"""The crossed features, a toy recipe for any choice of them, and few cases that hold every pair."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -16,7 +14,10 @@ from tokenmill.train.recipe_files import recipe_from
 Case = tuple[str, ...]  # names of features, at most one of each axis
 Values = dict[str, Any]  # as in a recipe's YAML
 
-STEPS, BORDER, SEQ_LEN, VOCAB = 6, 2, 16, 300
+STEPS = 6
+BOUNDARY = 2  # the last step of the first of two stages
+SEQ_LEN = 16
+VOCAB = 300
 MODEL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 RECURRENT = {
@@ -110,10 +111,10 @@ def recipe_of(case: Case, folder: Path = Path(), **changes: Any) -> Recipe:
         values["retrieval"] |= {"store": str(folder / "store"), "embedder": str(folder / "encoder")}
     if "two-stages" in case:
         frozen = next((FROZEN[name] for name in case if name in FROZEN), "mlp")
-        first = {"budget": {"steps": BORDER}, "freeze": frozen}
+        first = {"budget": {"steps": BOUNDARY}, "freeze": frozen}
         values |= {
             "budget": {},
-            "stages": [first, {"budget": {"steps": STEPS - BORDER}, "fresh_optimizer": True}],
+            "stages": [first, {"budget": {"steps": STEPS - BOUNDARY}, "fresh_optimizer": True}],
         }
     return recipe_from(values)
 
@@ -127,18 +128,13 @@ def pairs_of(axes: Sequence[Sequence[str]]) -> list[Case]:
 def cases_for(
     axes: Values, is_refused: Callable[[Case], bool], seed: int, compiled: bool = True
 ) -> list[Case]:
-    """Eager cases with every pair that runs, then as few compiled ones as hold theirs, then the
-    refused pairs.
-    """
-    others, chance = (
-        [list(names) for axis, names in axes.items() if axis != "compile"],
-        random.Random(seed),
-    )
-    eager, with_compiler = (
-        pairs_of(others),
-        pairs_of([["compiled"], [name for axis in others for name in axis]]),
-    )
-    refused = [pair for pair in eager + with_compiler * compiled if is_refused(pair)]
+    """Eager cases that hold every valid pair, then a few compiled ones, then the refused pairs."""
+    others = [list(names) for axis, names in axes.items() if axis != "compile"]
+    chance = random.Random(seed)
+    eager = pairs_of(others)
+    with_compiler = pairs_of([["compiled"], [name for axis in others for name in axis]])
+    pairs = eager + with_compiler if compiled else eager
+    refused = [pair for pair in pairs if is_refused(pair)]
     cases = _cover(others, set(eager), set(refused), chance)
     if compiled:
         cases += _cover([*others, ["compiled"]], set(with_compiler), set(refused), chance)
@@ -148,9 +144,7 @@ def cases_for(
 def _cover(
     axes: list[list[str]], wanted: set[Case], refused: set[Case], chance: random.Random
 ) -> list[Case]:
-    """Greedy: each case starts from a pair that is still missing, and is the best of some tries at
-    the rest.
-    """
+    """Greedy: each case starts from a missing pair, and is the best of some random completions."""
 
     def gain(names: Sequence[str]) -> float:
         pairs = set(combinations(ordered(*names), 2))
@@ -162,10 +156,12 @@ def _cover(
                 names = max(((*names, name) for name in chance.sample(axis, len(axis))), key=gain)
         return ordered(*names)
 
-    cases, missing = [], wanted - refused
+    cases = []
+    missing = wanted - refused
     while missing:
         start = min(missing)
-        cases.append(best := max((completed(start) for _ in range(ATTEMPTS)), key=gain))
+        best = max((completed(start) for _ in range(ATTEMPTS)), key=gain)
+        cases.append(best)
         if gain(best) < 0:
             raise ValueError(
                 f"{' with '.join(start)} is not refused, but every case that holds both is."

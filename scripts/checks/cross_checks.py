@@ -36,9 +36,8 @@ class Failure(Exception):
 
 def make_data(folder: Path, with_store: bool) -> None:
     lines = list(islice(filter(None, map(str.strip, TEXT.read_text().splitlines())), 60))
-    (text := folder / "text.jsonl").write_text(
-        "".join(json.dumps({"text": line}) + "\n" for line in lines)
-    )
+    text = folder / "text.jsonl"
+    text.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
     pack(
         gather([str(text)], TextOptions()),
         train_tokenizer(lines, VOCAB),
@@ -62,9 +61,8 @@ def make_data(folder: Path, with_store: bool) -> None:
         }
         torch.manual_seed(0)
         BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder / "encoder")
-        BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(
-            folder / "encoder"
-        )
+        vocab = {word: number for number, word in enumerate(words)}
+        BertTokenizer(vocab=vocab).save_pretrained(folder / "encoder")
         retro.build(recipe_of(("retro",), folder))
 
 
@@ -78,17 +76,12 @@ def check_curves(case: Case, run: Path, reference: Path) -> str:
     }
     found = []
     for key, (limit, fewest) in limits.items():
-        actual, expected = (
-            [r[key] for r in read_metrics(f / METRICS) if key in r] for f in (run, reference)
-        )
-        is_whole = fewest <= len(actual) == len(expected) and all(
-            a is not None and math.isfinite(a) for a in actual
-        )
-        error = (
-            max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True))
-            if is_whole
-            else math.inf
-        )
+        actual = [record[key] for record in read_metrics(run / METRICS) if key in record]
+        expected = [record[key] for record in read_metrics(reference / METRICS) if key in record]
+        is_complete = fewest <= len(actual) == len(expected)
+        error = math.inf
+        if is_complete and all(value is not None and math.isfinite(value) for value in actual):
+            error = max(abs(a / b - 1) for a, b in zip(actual, expected, strict=True))
         if not error <= limit:
             raise Failure(
                 f"{key} is off by {error:.1e}, more than {limit:.0e}:\n"
@@ -116,18 +109,21 @@ def check_exports(model: Path, output: Path) -> str:
 @torch.no_grad()
 def check_quantized(model: Path, output: Path) -> str:
     """On logits, since the loss of a model this young would hardly notice spoilt matrices."""
-    ids = torch.tensor(
-        require_tokenizer(model).backend.encode(TEXT.read_text()).ids[-8 * SEQ_LEN :]
-    ).view(-1, SEQ_LEN)
-    source, found = load_model(model), []
+    encoded = require_tokenizer(model).backend.encode(TEXT.read_text())
+    ids = torch.tensor(encoded.ids[-8 * SEQ_LEN :]).view(-1, SEQ_LEN)
+    source = load_model(model)
+    found = []
     inputs = {"input_ids": ids}
-    if chunk := source.config.retrieval_layers and source.config.retrieval_chunk_length:
+    chunk = source.config.retrieval_chunk_length
+    if source.config.retrieval_layers and chunk:
         inputs["neighbor_ids"] = ids.view(len(ids), -1, 1, chunk).repeat(1, 1, 1, 2).roll(1, 0)
     expected = source(**inputs).logits[..., :VOCAB]
     for bits, limit in QUANTIZED_TOLERANCES.items():
-        quantize(model, bits, output / f"{bits}-bits", calibration_tokens=8 * SEQ_LEN * (bits == 4))
+        calibration_tokens = 8 * SEQ_LEN if bits == 4 else 0
+        quantize(model, bits, output / f"{bits}-bits", calibration_tokens=calibration_tokens)
         actual = load_model(output / f"{bits}-bits")(**inputs).logits[..., :VOCAB]
-        if not (error := ((actual - expected).std() / expected.std()).item()) <= limit:
+        error = ((actual - expected).std() / expected.std()).item()
+        if not error <= limit:  # NaN fails too
             raise Failure(
                 f"In {bits} bits the logits move by {error:.1e} of their spread, more than "
                 f"{limit:.0e}."

@@ -21,7 +21,7 @@ from pathlib import Path
 from cross_cases import (
     AXES,
     AXIS_OF,
-    BORDER,
+    BOUNDARY,
     EXTRAS,
     MAIN,
     RESUME,
@@ -39,7 +39,7 @@ from tokenmill.train.distributed.launcher import torchrun_command
 from tokenmill.train.ops.compile_cache import CACHE_VARIABLE
 
 # Two steps follow: the first shows the weights that were read, the second the optimizer's state.
-PAUSE = BORDER + 2
+PAUSE = BOUNDARY + 2
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # the tolerances are a CPU's
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -50,15 +50,16 @@ def is_refused(case: Case) -> bool:
     return ask(without(case, "resume")).refusal is not None
 
 
-def legs_of(case: Case, seed: int) -> tuple[ToyLaunch, ToyLaunch]:
-    name, alone = ",".join(case), without(case, "engine", "offload")
+def launches_of(case: Case, seed: int) -> tuple[ToyLaunch, ToyLaunch]:
+    """The launch that pauses, and its continuation."""
+    name = ",".join(case)
+    alone = without(case, "engine", "offload")
     if "resumed-elsewhere" not in case or is_refused(case):
         return ToyLaunch(name, case, PAUSE), ToyLaunch(name, alone)
     others = [ordered(*alone, engine) for engine in AXES["engine"] if engine not in case]
     random.Random(f"{seed} {name}").shuffle(others)
-    return ToyLaunch(name, case, PAUSE), ToyLaunch(
-        name, next(other for other in others if not is_refused(other))
-    )
+    elsewhere = next(other for other in others if not is_refused(other))
+    return ToyLaunch(name, case, PAUSE), ToyLaunch(name, elsewhere)
 
 
 def train_on_ranks(launches: list[ToyLaunch], folder: Path) -> None:
@@ -91,36 +92,36 @@ def train_on_ranks(launches: list[ToyLaunch], folder: Path) -> None:
 
 
 def _ended_well(launch: ToyLaunch, folder: Path) -> bool:
-    return launch.note(folder).exists() and launch.note(folder).read_text().startswith(
-        ("paused", "finished", "refused")
-    )
+    note = launch.note(folder)
+    return note.exists() and note.read_text().startswith(("paused", "finished", "refused"))
 
 
 def judge(first: ToyLaunch, last: ToyLaunch, folder: Path) -> str:
     """Returns what was seen, or raises."""
-    case, run, status = first.case, folder / "runs" / first.run, first.note(folder).read_text()
+    case = first.case
+    run = folder / "runs" / first.run
+    status = first.note(folder).read_text()
     if is_refused(case):
         if not status.startswith("refused"):
             raise Failure(f"The table refuses it, but the trainer says: {status}")
         return status
     if status != "paused":
         raise Failure(f"Before the pause: {status}")
-    status = (
-        last.note(folder).read_text() if "resumed-elsewhere" in case else train_launch(last, folder)
-    )
+    if "resumed-elsewhere" in case:
+        status = last.note(folder).read_text()
+    else:
+        status = train_launch(last, folder)
     layout = next((name for name in last.case if AXIS_OF[name] == "engine"), "one process")
     if status != "finished":
         raise Failure(f"Resumed on {layout}: {status}")
     plain = without(case, "engine", "offload", "fp8", "precision", "compile", "resume")
-    train_launch(
-        reference := ToyLaunch(",".join(("reference", *plain)), plain), folder
-    )  # at once, if it is finished already
-    (output := folder / "released" / first.run).mkdir(parents=True)
+    reference = ToyLaunch(",".join(("reference", *plain)), plain)
+    train_launch(reference, folder)  # returns at once if it is finished already
+    output = folder / "released" / first.run
+    output.mkdir(parents=True)
     curves = check_curves(case, run, folder / "runs" / reference.run)
-    exports, quantized = (
-        check_exports(run / "final", output),
-        check_quantized(run / "final", output),
-    )
+    exports = check_exports(run / "final", output)
+    quantized = check_quantized(run / "final", output)
     return f"finished on {layout}; {curves}; {exports}; {quantized}"
 
 
@@ -128,12 +129,14 @@ def cross(cases: list[Case], folder: Path, seed: int) -> int:
     """Returns the number of failures."""
     (folder / "runs").mkdir(parents=True)
     os.environ.setdefault(CACHE_VARIABLE, str(folder / "compile-cache"))
-    runs, terminal, failures = [legs_of(case, seed) for case in cases], sys.stdout, 0
-    on_ranks = [
-        launch
-        for first, last in runs
-        for launch in (first, last)[: 1 + ("resumed-elsewhere" in first.case)]
-    ]
+    runs = [launches_of(case, seed) for case in cases]
+    terminal = sys.stdout
+    failures = 0
+    on_ranks = []
+    for first, last in runs:
+        on_ranks.append(first)
+        if "resumed-elsewhere" in first.case:
+            on_ranks.append(last)
     print(
         f"Training {len(cases)} cases on two processes. Their log: {folder / 'ranks.log'}",
         flush=True,
@@ -150,10 +153,8 @@ def cross(cases: list[Case], folder: Path, seed: int) -> int:
                 verdict = f"ok      {first.run}: {judge(first, last, folder)}"
             except Exception as error:
                 failures += 1
-                verdict = (
-                    f"FAILED  {first.run}: "
-                    f"{error if isinstance(error, Failure) else traceback.format_exc()}"
-                )
+                reason = str(error) if isinstance(error, Failure) else traceback.format_exc()
+                verdict = f"FAILED  {first.run}: {reason}"
             print(verdict, file=terminal, flush=True)
     print(f"{failures} of {len(cases)} cases failed.")
     return failures

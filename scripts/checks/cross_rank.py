@@ -40,21 +40,13 @@ class ToyLaunch:
 
 
 def train_launch(launch: ToyLaunch, folder: Path) -> str:
-    """Returns the run's status, or "refused" and the reason if that came before anything was
-    written.
-    """
+    """Returns the run's status, or "refused" and the reason if nothing was written yet."""
     output = folder / "runs" / launch.run
     torch.compiler.reset()  # or past its limit of graphs, a later case would silently run eager
     try:
         with replaced(guard, FIRST_SCALE=FP16_SCALE):
-            return train(
-                recipe_of(
-                    launch.case,
-                    folder,
-                    output=str(output),
-                    checkpoint={"pause_at_step": launch.pause_at},
-                )
-            )
+            checkpoint = {"pause_at_step": launch.pause_at}
+            return train(recipe_of(launch.case, folder, output=str(output), checkpoint=checkpoint))
     except InputError as error:
         if RunFolder(output).progress():
             raise

@@ -1,7 +1,5 @@
 #!/usr/bin/env python3
-"""Write the tables of docs/supported.md, by asking the code that refuses about each pair of
-features.
-"""
+"""Write the tables of docs/supported.md, by asking the trainer about each pair of features."""
 
 import argparse
 import functools
@@ -71,7 +69,7 @@ def ask(case: Case, device: Device = CPU) -> Answer:
             model = adapter_of(without(case, *AXES.keys() - {"model"}))
             settle_runtime(recipe_of(case), model, device, devices=2, tokens=STEPS * SEQ_LEN)
         except InputError as error:
-            # Which depends on the number of processes.
+            # Without the suggested layout, which depends on the number of processes.
             return Answer(str(error).partition(" The nearest layout")[0])
     return Answer(None, tuple(record.getMessage() for record in said.buffer))
 
@@ -79,11 +77,12 @@ def ask(case: Case, device: Device = CPU) -> Answer:
 def _cell(row: str, column: str, notes: dict[str, int]) -> str:
     if AXIS_OF[row] == AXIS_OF[column]:
         return ""
-    case = ordered(row, column, *["compiled"] * ("fp8" in (row, column)))
-    cpu, gpu = (
-        ask(case, CPU),
-        ask(case if "precision" in map(AXIS_OF.get, case) else ordered(*case, "bf16"), GPU),
-    )
+    case = ordered(row, column)
+    if "fp8" in case:
+        case = ordered(*case, "compiled")
+    has_precision = any(AXIS_OF[name] == "precision" for name in case)
+    cpu = ask(case, CPU)
+    gpu = ask(case if has_precision else ordered(*case, "bf16"), GPU)
     verdict = {
         (True, True): "**no**",
         (True, False): "GPU",
@@ -92,7 +91,8 @@ def _cell(row: str, column: str, notes: dict[str, int]) -> str:
     }
     words = dict.fromkeys(filter(None, (gpu.refusal, cpu.refusal, *gpu.notices, *cpu.notices)))
     marks = ",".join(str(notes.setdefault(each, len(notes) + 1)) for each in words)
-    return verdict[bool(cpu.refusal), bool(gpu.refusal)] + f" ({marks})" * bool(marks)
+    cell = verdict[bool(cpu.refusal), bool(gpu.refusal)]
+    return f"{cell} ({marks})" if marks else cell
 
 
 def _table(heads: list[str], rows: list[list[str]]) -> str:

@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Build the first rank of a large `parallel` layout, on a fake process group with fake tensors,
-beside its plan.
+"""Build the first rank of a large `parallel` layout on fake tensors, and compare it with its plan.
 
 Nothing is allocated. It goes through one step's passes in the real schedule's order, uncompiled,
 and after each adds up the tensors that are alive. The buffers into which the schedule receives are
@@ -73,11 +72,9 @@ class Alive(TorchDispatchMode):
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = operation(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if (
-                isinstance(tensor := getattr(tensor, "_local_tensor", tensor), torch.Tensor)
-                and not tensor.is_meta
-            ):
+        for leaf in tree_leaves(result):
+            tensor = getattr(leaf, "_local_tensor", leaf)
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self.storages[tensor.untyped_storage()] = None
         return result
 

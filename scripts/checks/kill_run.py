@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Kill one run with SIGKILL at random moments, and check that it ends with an unbroken run's
-weights, bit for bit.
+"""SIGKILL a run at random moments, and check that it ends bit for bit like an unbroken run.
 
 The run has dropout and saves every other step, so that many kills land in a save.
 """

@@ -83,10 +83,8 @@ def main(output: Path, people: int, extra: list[str]) -> dict[str, float]:
     parts = dict(zip(("train", "valid"), invent(people, held_out=min(people, 400)), strict=True))
     tokenizer = word_tokenizer(parts["train"])
     for part, texts in parts.items():
-        write_text(
-            text := output / f"{part}.jsonl",
-            "".join(json.dumps({"text": each}) + "\n" for each in texts),
-        )
+        text = output / f"{part}.jsonl"
+        write_text(text, "".join(json.dumps({"text": each}) + "\n" for each in texts))
         pack(gather([str(text)], TextOptions()), tokenizer, output / part, PackOptions())
     overrides = [setting(f"data.{part}", [output / part]) for part in parts]
     overrides += [
@@ -101,10 +99,10 @@ def main(output: Path, people: int, extra: list[str]) -> dict[str, float]:
     recipe = load_recipe("retro-cpu", [*overrides, setting("output", output / "retro")])
     with messages_to(stdout):
         retro.build(recipe)
-    for each in (
-        recipe,
-        load_recipe("retro-cpu", [*overrides, setting("output", output / "gpt"), "retrieval=null"]),
-    ):
+    baseline = load_recipe(
+        "retro-cpu", [*overrides, setting("output", output / "gpt"), "retrieval=null"]
+    )
+    for each in (recipe, baseline):
         if train(each) == "paused":
             raise SystemExit
     tokens, _ = retro.score(recipe, baseline=str(output / "gpt"))

@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Spaced Retrieval: which kind of layer learns to fetch a key over a gap, with the recurrent blocks
-frozen or not.
+"""Spaced Retrieval: which layers learn to fetch a key over a gap, with recurrence frozen or not.
 
 The defaults are those of Shen et al., "Competing Learning in Hybrid Architectures", and want a GPU.
 """
@@ -25,7 +24,7 @@ from spaced_task import (
     accuracy,
     layer_scores,
     rows_of,
-    rows_per_pass,
+    sequences_per_pass,
 )
 
 import tokenmill.scripts.quiet  # noqa: F401
@@ -36,7 +35,9 @@ from tokenmill.common.ownership import require_vacant
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM
 from tokenmill.train.distributed.hardware import find_device
 
-ROWS, WARMUP_STEPS, FINAL_RATE_SHARE = 32, 100, 1 / 30
+BATCH_SIZE = 32
+WARMUP_STEPS = 100
+FINAL_LR_SHARE = 1 / 30
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -47,11 +48,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--output", type=Path, required=True, help="a new folder for results.json and results.png")
     add("--width", type=int, default=256, help="of the model; heads and MLP follow it")
     add("--mixer", choices=["kda", "gdn", "gla"], default="kda", help="of layers 0 and 2")
-    add("--short-gap", type=int, default=64, help="spaces between the keys of a short row")
+    add("--short-gap", type=int, default=64, help="spaces between the keys of a short sequence")
     add("--long-gap", type=int, default=8192, help="and of a long one")
-    add("--short-percent", type=int, default=50, help="of the rows")
-    add("--steps", type=int, default=1500, help="of 32 rows")
-    add("--lr", type=float, default=3e-4, help="the peak rate")
+    add("--short-percent", type=int, default=50, help="of the sequences")
+    add("--steps", type=int, default=1500, help="of 32 sequences")
+    add("--lr", type=float, default=3e-4, help="the peak learning rate")
     add(
         "--freeze-after",
         type=int,
@@ -67,7 +68,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         default=HELD_OUT,
         help="held-out keys, with their twins, in each evaluation",
     )
-    add("--seed", type=int, default=0, help="of the keys, the rows and the weights")
+    add("--seed", type=int, default=0, help="of the keys, the sequences and the weights")
     options = parser.parse_args(arguments)
     limits = {
         "width": (2, 8192),
@@ -122,7 +123,7 @@ class Branch:
     is_frozen: bool = False
     records: list[dict[str, Any]] = field(default_factory=list)
 
-    def step(self, batches: list[tuple[torch.Tensor, torch.Tensor]], rate: float) -> float:
+    def step(self, batches: list[tuple[torch.Tensor, torch.Tensor]], lr: float) -> float:
         for block in self.model.model.layers:
             block.requires_grad_(not (self.is_frozen and block.linear_attn))
         device, total = self.model.device, 0.0
@@ -131,13 +132,13 @@ class Branch:
                 loss = (
                     self.model(tokens.to(device), labels=labels.to(device), use_cache=False).loss
                     * len(tokens)
-                    / ROWS
+                    / BATCH_SIZE
                 )
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad()
         return total
@@ -156,20 +157,23 @@ def first_branch(options: argparse.Namespace) -> Branch:
     return Branch(model, torch.optim.AdamW(groups, betas=(0.9, 0.95)))
 
 
-def rate_at(step: int, options: argparse.Namespace) -> float:
+def lr_at(step: int, options: argparse.Namespace) -> float:
     if step <= WARMUP_STEPS:
         return options.lr * step / WARMUP_STEPS
     height = (1 + math.cos(math.pi * (step - WARMUP_STEPS) / (options.steps - WARMUP_STEPS))) / 2
-    return options.lr * (FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * height)
+    return options.lr * (FINAL_LR_SHARE + (1 - FINAL_LR_SHARE) * height)
 
 
 def short_rows(step: int, percent: int) -> int:
-    return ROWS * step * percent // 100 - ROWS * (step - 1) * percent // 100
+    return BATCH_SIZE * step * percent // 100 - BATCH_SIZE * (step - 1) * percent // 100
 
 
 def train(options: argparse.Namespace) -> dict[str, Any]:
-    random, began = np.random.default_rng(options.seed), time.monotonic()
-    keys, branches = Keys.draw(random), {"unfrozen": (first := first_branch(options))}
+    random = np.random.default_rng(options.seed)
+    began = time.monotonic()
+    keys = Keys.draw(random)
+    first = first_branch(options)
+    branches = {"unfrozen": first}
     gaps = list(dict.fromkeys((options.short_gap, options.long_gap)))
     results: dict[str, Any] = {
         "version": 1,
@@ -184,30 +188,25 @@ def train(options: argparse.Namespace) -> dict[str, Any]:
         if step - 1 in options.freeze_after:
             branches[f"frozen after {step - 1}"] = branch = copy.deepcopy(first)
             branch.is_frozen = True
-        chosen = keys.training[random.integers(len(keys.training), size=ROWS)]
-        indents, short = (
-            torch.from_numpy(random.integers(0, MOST_INDENT + 1, ROWS)),
-            short_rows(step, options.short_percent),
+        chosen = keys.training[random.integers(len(keys.training), size=BATCH_SIZE)]
+        indents = torch.from_numpy(random.integers(0, MOST_INDENT + 1, BATCH_SIZE))
+        short, long = torch.arange(BATCH_SIZE).tensor_split(
+            [short_rows(step, options.short_percent)]
         )
         batches = [
             rows_of(chosen[part], indents[part], gap)
-            for gap, rows in zip(
-                (options.short_gap, options.long_gap),
-                torch.arange(ROWS).tensor_split([short]),
-                strict=True,
-            )
-            for part in rows.split(rows_per_pass(first.model, gap))
+            for gap, indices in ((options.short_gap, short), (options.long_gap, long))
+            for part in indices.split(sequences_per_pass(first.model, gap))
             if len(part)
         ]
         evaluates = step % options.evaluate_every == 0 or step == options.steps
         for name, branch in branches.items():
-            branch.is_frozen &= step != options.unfreeze_at
-            loss = branch.step(batches, rate_at(step, options))
+            if step == options.unfreeze_at:
+                branch.is_frozen = False
+            loss = branch.step(batches, lr_at(step, options))
             for gap in gaps if evaluates else ():
-                right, scores = (
-                    measure(branch.model, keys, gap, options.pairs)
-                    for measure in (accuracy, layer_scores)
-                )
+                right = accuracy(branch.model, keys, gap, options.pairs)
+                scores = layer_scores(branch.model, keys, gap, options.pairs)
                 branch.records.append(
                     {"step": step, "gap": gap, "loss": loss, "accuracy": right, "scores": scores}
                 )

@@ -1,8 +1,7 @@
-"""The Spaced Retrieval task: its rows, a model's accuracy on them, and how much each layer carries
-the answer.
+"""The Spaced Retrieval task: its sequences, a model's accuracy, and each layer's part in it.
 
-A row is up to 20 spaces, a delimiter, a key of 5 digits, a gap of spaces, a delimiter and the key
-again.
+A sequence is up to 20 spaces, a delimiter, a key of 5 digits, a gap of spaces, a delimiter and the
+key again.
 """
 
 import copy
@@ -31,7 +30,7 @@ class Keys:
     training: Tensor
     held_out: Tensor
     twins: Tensor
-    indents: Tensor  # of the held-out rows
+    indents: Tensor  # of the held-out sequences
 
     @classmethod
     def draw(cls, random: np.random.Generator) -> "Keys":
@@ -54,26 +53,24 @@ def answer_start(indents: Tensor, gap: int) -> Tensor:
 def rows_of(keys: Tensor, indents: Tensor, gap: int) -> tuple[Tensor, Tensor]:
     """Tokens, padded with spaces on the right, and labels for the second key alone."""
     tokens = torch.full((len(keys), gap + MOST_INDENT + 2 * DIGITS + 2), SPACE)
-    marked, answer = (
-        torch.nn.functional.pad(keys, (1, 0), value=DELIMITER),
-        answer_start(indents, gap)[:, None],
-    )
+    marked = torch.nn.functional.pad(keys, (1, 0), value=DELIMITER)
+    answer = answer_start(indents, gap)[:, None]
     for start in (indents[:, None], answer - 1):
         tokens.scatter_(1, start + torch.arange(DIGITS + 1), marked)
     return tokens, torch.full_like(tokens, IGNORE).scatter_(1, answer + torch.arange(DIGITS), keys)
 
 
-def rows_per_pass(model: TokenmillForCausalLM, gap: int) -> int:
+def sequences_per_pass(model: TokenmillForCausalLM, gap: int) -> int:
     return max(1, TOKENS_PER_PASS[model.device.type] // (gap + 32))
 
 
 def _alike(model: TokenmillForCausalLM, lengths: Tensor, gap: int) -> Iterator[tuple[int, Tensor]]:
-    """The rows of each length, in groups.
+    """The sequences of each length, in groups.
 
     They need no padding, so no mask: spaces are real input.
     """
     for length in lengths.unique().tolist():
-        for group in (lengths == length).nonzero()[:, 0].split(rows_per_pass(model, gap)):
+        for group in (lengths == length).nonzero()[:, 0].split(sequences_per_pass(model, gap)):
             yield length, group
 
 
@@ -81,7 +78,8 @@ def _alike(model: TokenmillForCausalLM, lengths: Tensor, gap: int) -> Iterator[t
 def accuracy(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) -> dict[str, float]:
     """Of greedy answers."""
     expected, indents = keys.held_out[:count], keys.indents[:count]
-    tokens, right = rows_of(expected, indents, gap)[0].to(model.device), torch.zeros(expected.shape)
+    tokens = rows_of(expected, indents, gap)[0].to(model.device)
+    right = torch.zeros(expected.shape)
     for length, group in _alike(model, answer_start(indents, gap), gap):
         cache, step = DynamicCache(config=model.config), tokens[group, :length]
         for digit in range(DIGITS):
@@ -96,16 +94,13 @@ def accuracy(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) -> d
 
 @torch.no_grad()
 def layer_scores(model: TokenmillForCausalLM, keys: Keys, gap: int, count: int) -> list[float]:
-    """By layer: how much of its margin the right digit loses when that mixer's last output comes
-    from the twin.
-    """
-    indents, probed = keys.indents[:count], torch.arange(count) % DIGITS
+    """By layer: the margin that the right digit loses if its mixer's last output is the twin's."""
+    indents = keys.indents[:count]
+    probed = torch.arange(count) % DIGITS
     sides = torch.stack((keys.held_out[:count], keys.twins[:count]))
     tokens = torch.stack([rows_of(side, indents, gap)[0] for side in sides]).to(model.device)
-    digits, totals = (
-        sides[:, torch.arange(count), probed].to(model.device),
-        torch.zeros(len(model.model.layers)),
-    )
+    digits = sides[:, torch.arange(count), probed].to(model.device)
+    totals = torch.zeros(len(model.model.layers))
     for length, group in _alike(model, answer_start(indents, gap) + probed, 2 * gap):
         prefixes, cache = tokens[:, group, :length].flatten(0, 1), DynamicCache(config=model.config)
         model(prefixes[:, :-1], cache=cache, logits_to_keep=1)

@@ -1,1 +1,1 @@
-"""The groups of scripts/gpu_check.py."""
+"""The groups of `python -m tokenmill.scripts.gpu_check`."""

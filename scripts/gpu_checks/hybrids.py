@@ -1,6 +1,6 @@
 """The recurrent mixers on fla-core and causal-conv1d, against their PyTorch form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -27,13 +27,18 @@ def _without_fla() -> AbstractContextManager[None]:
 def check_kernels(runs: Runs) -> Iterator[Finding]:
     has_fla = fla_kernels.fla_runs_on(mixers.DEVICE, mixers.KEYS)
     for mixer in RECURRENT:
-        for case, error in _against_pytorch(mixer) if has_fla else [("all", None)]:
+        cases: Iterable[tuple[str, float | None]] = [("all", None)]
+        if has_fla:
+            cases = _against_pytorch(mixer)
+        for case, error in cases:
             yield f"{mixer} on fla-core in bf16 against PyTorch in fp32, {case}", error, 3e-2
     figures = mixers.compare([2048, 16384]) if has_fla else {}
     for mixer in RECURRENT:
-        share = (
-            figures[mixer, 16384, "fla"][0] / figures[mixer, 16384, "ours"][0] if has_fla else None
-        )
+        share = None
+        if has_fla:
+            fla_seconds, _ = figures[mixer, 16384, "fla"]
+            pytorch_seconds, _ = figures[mixer, 16384, "ours"]
+            share = fla_seconds / pytorch_seconds
         yield f"{mixer}'s time on fla-core over PyTorch's, at 16,384 tokens", share, 1
 
 
@@ -46,7 +51,9 @@ def _against_pytorch(mixer: str) -> Iterator[tuple[str, float]]:
     config = TokenmillConfig(
         vocab_size=512, linear_value_head_dim=256, initializer_range=0.05, **fields
     )
-    model, ids = TokenmillForCausalLM(config).cuda(), torch.randint(512, (2, 333), device="cuda")
+    model = TokenmillForCausalLM(config).cuda()
+    ids = torch.randint(512, (2, 333), device="cuda")
+    # Two documents in each sequence.
     positions = torch.cat((torch.arange(100), torch.arange(233))).cuda().expand(2, -1)
 
     def trained(**options: Any) -> list[Tensor]:
@@ -69,10 +76,8 @@ def _against_pytorch(mixer: str) -> Iterator[tuple[str, float]]:
                 torch.autocast("cuda", torch.bfloat16),
                 replaced(fla_kernels, has_cuda_convolution=partial(_always, uses_cuda)),
             ):
-                yield (
-                    case + ", with causal-conv1d" * uses_cuda,
-                    max(map(relative, work(), expected)),
-                )
+                name = f"{case}, with causal-conv1d" if uses_cuda else case
+                yield name, max(map(relative, work(), expected))
 
 
 def check_stages(runs: Runs) -> Iterator[Finding]:
@@ -84,7 +89,8 @@ def check_stages(runs: Runs) -> Iterator[Finding]:
     settings: dict[str, Any] = {"model": model, "stages": stages, "budget": {}}
     with _without_fla():
         reference = runs("hybrid", True, **settings)
-    for engine in ("ddp", "fsdp2") if ON_GPU else ("ddp",):
+    engines = ("ddp", "fsdp2") if ON_GPU else ("ddp",)
+    for engine in engines:
         fast = runs(
             f"hybrid-{engine}",
             True,
@@ -94,8 +100,5 @@ def check_stages(runs: Runs) -> Iterator[Finding]:
             attention="auto",
             compile=ON_GPU,
         )
-        yield (
-            f"a hybrid's two stages under {engine}, compiled in bf16, against fp32",
-            worst(fast, reference),
-            5e-2,
-        )
+        name = f"a hybrid's two stages under {engine}, compiled in bf16, against fp32"
+        yield name, worst(fast, reference), 5e-2

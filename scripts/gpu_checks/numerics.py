@@ -17,46 +17,39 @@ from tokenmill.train.loop import Loop
 
 
 def check_loss(runs: Runs) -> Iterator[Finding]:
-    device, (tokens, width, vocab) = (
-        "cuda" if ON_GPU else "cpu",
-        (16384, 1024, 50304) if ON_GPU else (300, 16, 128),
-    )
+    device = "cuda" if ON_GPU else "cpu"
+    tokens, width, vocab = (16384, 1024, 50304) if ON_GPU else (300, 16, 128)
+    real_vocab = vocab - 47  # the rest is padding
     hidden = torch.randn(tokens, width, device=device, requires_grad=True)
     weight = (torch.randn(vocab, width, device=device) / width**0.5).requires_grad_()
-    targets = torch.randint(vocab - 47, (tokens,), device=device)
+    targets = torch.randint(real_vocab, (tokens,), device=device)
     targets[::7] = -100
 
     def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return torch.nn.functional.cross_entropy(
-            (hidden @ weight.T)[:, :-47].float(), targets, reduction="sum"
-        )
+        logits = (hidden @ weight.T)[:, :real_vocab].float()
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
     def timed(loss_of: Callable[..., Tensor], dtype: torch.dtype) -> tuple[list[Tensor], float]:
         for _ in range(3):
             started = time.perf_counter()
             loss = loss_of(hidden.to(dtype), weight.to(dtype), targets)
             results = [loss, *torch.autograd.grad(loss, (hidden, weight))]
-            results[-1].sum().item()
+            results[-1].sum().item()  # waits for the GPU
         return results, time.perf_counter() - started
 
     expected, _ = timed(plain, torch.float32)
-    scores = {"eager": score_logits} | (
-        {"compiled": torch.compile(score_logits, fullgraph=True)} if ON_GPU else {}
-    )
+    scores: dict[str, Callable[..., Any]] = {"eager": score_logits}
+    if ON_GPU:
+        scores["compiled"] = torch.compile(score_logits, fullgraph=True)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         _, plain_seconds = timed(plain, dtype)
         for how, score in scores.items():
-            actual, seconds = timed(
-                partial(fused_cross_entropy, real_vocab_size=vocab - 47, score=score), dtype
-            )
-            name = (
-                f"fused loss, {dtype}, {how} ({plain_seconds / seconds:.2f}x the plain one's speed)"
-            )
-            yield (
-                name,
-                max(map(relative, actual, expected)),
-                1e-4 if dtype == torch.float32 else HALF_TOLERANCE,
-            )
+            fused = partial(fused_cross_entropy, real_vocab_size=real_vocab, score=score)
+            actual, seconds = timed(fused, dtype)
+            speedup = plain_seconds / seconds
+            name = f"fused loss, {dtype}, {how} ({speedup:.2f}x the plain one's speed)"
+            tolerance = 1e-4 if dtype == torch.float32 else HALF_TOLERANCE
+            yield name, max(map(relative, actual, expected)), tolerance
 
 
 def check_training(runs: Runs) -> Iterator[Finding]:
@@ -73,7 +66,7 @@ def check_training(runs: Runs) -> Iterator[Finding]:
     runs("resumed", checkpoint={"pause_at_step": 3})
     yield "a resumed run against an unbroken one", worst(runs("resumed"), reference), 1e-4
 
-    def strictly(method: Any) -> Any:
+    def forbidding_syncs(method: Any) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -85,17 +78,16 @@ def check_training(runs: Runs) -> Iterator[Finding]:
 
     error = None
     if ON_GPU:
-        with replaced(Loop, step=strictly(Loop.step)):
+        with replaced(Loop, step=forbidding_syncs(Loop.step)):
             error = worst(runs("no-sync", precision="bf16"), reference)
     yield "no host sync within a step", error, 5e-2
 
 
 def check_attention(runs: Runs) -> Iterator[Finding]:
-    kernels = [
-        "sdpa",
-        *(["flex_attention"] if ON_GPU else []),
-        *toolchain.flash_kernels(hardware.find_device()),
-    ]
+    kernels = ["sdpa"]
+    if ON_GPU:
+        kernels.append("flex_attention")
+    kernels += toolchain.flash_kernels(hardware.find_device())
     window = {
         "sliding_window": 256 if ON_GPU else 8,
         "window_pattern": [1, 0.5],
@@ -114,27 +106,21 @@ def check_attention(runs: Runs) -> Iterator[Finding]:
         reference = runs(f"fp32-{number}", isolate, **settings)
         for attention in ("sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"):
             fast = settings | {"precision": "bf16", "attention": attention, "compile": ON_GPU}
-            error = (
-                worst(runs(f"{attention}-{number}", isolate, **fast), reference)
-                if attention in kernels
-                else None
-            )
+            error = None
+            if attention in kernels:
+                error = worst(runs(f"{attention}-{number}", isolate, **fast), reference)
             yield f"{attention} in bf16 against fp32, {case}", error, 5e-2
 
 
 def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
     muon: dict[str, Any] = {"optimizer": {"name": "muon", "lr": 2e-3}, "sampled_softmax": 1024}
-    reference, has_deepspeed = (
-        runs("muon", **muon),
-        importlib.util.find_spec("deepspeed") is not None,
-    )
+    reference = runs("muon", **muon)
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
     for engine in ("ddp", "fsdp2", "zero1", "zero3"):
-        can_run = has_deepspeed or not engine.startswith("zero")
-        error = (
-            worst(runs(f"muon-{engine}", engine=engine, precision="bf16", **muon), reference)
-            if can_run
-            else None
-        )
+        error = None
+        if has_deepspeed or not engine.startswith("zero"):
+            curves = runs(f"muon-{engine}", engine=engine, precision="bf16", **muon)
+            error = worst(curves, reference)
         yield f"Muon and a sampled softmax under {engine} in bf16 against fp32", error, 5e-2
     error = None
     if importlib.util.find_spec("torchao") and (hardware.find_device().has_fp8 or not ON_GPU):
@@ -144,16 +130,21 @@ def check_muon_and_fp8(runs: Runs) -> Iterator[Finding]:
 
 
 def check_engines(runs: Runs) -> Iterator[Finding]:
-    reference, has_deepspeed = runs("ddp"), importlib.util.find_spec("deepspeed") is not None
+    reference = runs("ddp")
+    has_deepspeed = importlib.util.find_spec("deepspeed") is not None
+    precisions = ("fp32", "bf16", "fp16") if ON_GPU else ("bf16",)
     layouts = [
         ("fsdp2", "none"),
-        *((f"zero{n}", "none") for n in (1, 2, 3)),
+        ("zero1", "none"),
+        ("zero2", "none"),
+        ("zero3", "none"),
         ("zero2", "optimizer"),
         ("zero3", "all"),
     ]
     for engine, offload in layouts:
-        for precision in ("fp32", "bf16", "fp16") if ON_GPU else ("bf16",):
-            name, error = f"{engine}-{offload}-{precision}", None
+        for precision in precisions:
+            name = f"{engine}-{offload}-{precision}"
+            error = None
             if engine == "fsdp2" or has_deepspeed:
                 compiles = ON_GPU and precision == "bf16"
                 settings: dict[str, Any] = {
@@ -164,8 +155,5 @@ def check_engines(runs: Runs) -> Iterator[Finding]:
                 }
                 runs(name, checkpoint={"pause_at_step": 3}, **settings)
                 error = worst(runs(name, **settings), reference)
-            yield (
-                f"{engine}, offload {offload}, {precision}, resumed",
-                error,
-                1e-4 if precision == "fp32" else 5e-2,
-            )
+            tolerance = 1e-4 if precision == "fp32" else 5e-2
+            yield f"{engine}, offload {offload}, {precision}, resumed", error, tolerance

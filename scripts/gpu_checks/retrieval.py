@@ -22,13 +22,13 @@ def check_retrieval(runs: Runs) -> Iterator[Finding]:
     )
     model = TokenmillForCausalLM(config).to(device)
     for name, parameter in model.named_parameters():
-        # It starts at 0, which would hide all behind it.
+        # It starts at 0, which would zero the gradient of everything before it.
         if name.endswith("cross_attn.o_proj.weight"):
             torch.nn.init.normal_(parameter, std=0.05)
     ids = torch.randint(512, (2, chunks * CHUNK), device=device)
     neighbors = torch.randint(512, (2, chunks, 2, 2 * CHUNK), device=device)
-    # A chunk without any, and documents that end.
-    neighbors[0, 0], neighbors[1, :, 1, CHUNK:] = -1, -1
+    neighbors[0, 0] = -1  # a chunk without neighbours
+    neighbors[1, :, 1, CHUNK:] = -1  # neighbours whose documents end
 
     def gradient(dtype: torch.dtype) -> Tensor:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
@@ -38,15 +38,9 @@ def check_retrieval(runs: Runs) -> Iterator[Finding]:
 
     expected = gradient(torch.float32)
     for dtype in (torch.bfloat16, torch.float16):
-        yield (
-            f"the retrieval layers' gradient in {dtype} against fp32",
-            relative(gradient(dtype), expected),
-            3e-2,
-        )
+        error = relative(gradient(dtype), expected)
+        yield f"the retrieval layers' gradient in {dtype} against fp32", error, 3e-2
     for block in model.model.layers:
         block.forward = torch.compile(block.forward)
-    yield (
-        "the same, compiled in bf16",
-        relative(gradient(torch.bfloat16), expected) if ON_GPU else None,
-        3e-2,
-    )
+    compiled_error = relative(gradient(torch.bfloat16), expected) if ON_GPU else None
+    yield "the same, compiled in bf16", compiled_error, 3e-2

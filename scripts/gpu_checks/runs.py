@@ -41,18 +41,15 @@ class Runs:
             "hidden_size": 256 if ON_GPU else 32,
             "num_attention_heads": 4,
             "num_key_value_heads": 2,
+            "vocab_size": 8192,
+            "num_hidden_layers": 2,
+            "qk_norm": True,
+            "initializer_range": 0.05,
         }
         data = {"seq_len": 1024 if ON_GPU else 32, "train": str(self.tokens), "max_epochs": None}
         values = {
             "output": str(self.folder / name),
-            "model": shape
-            | {
-                "vocab_size": 8192,
-                "num_hidden_layers": 2,
-                "qk_norm": True,
-                "initializer_range": 0.05,
-            }
-            | (model or {}),
+            "model": shape | (model or {}),
             # A line break, for many short documents.
             "data": data | {"isolate_documents": isolate, "separator": 199},
             "batch": {"global": 4, "micro": 2},
@@ -66,9 +63,9 @@ class Runs:
         with contextlib.redirect_stdout(io.StringIO()), environment():
             train(recipe_from(values | settings))
         records = read_metrics(self.folder / name / "metrics.jsonl")
-        return torch.tensor(
-            [[record[key] or math.nan for record in records] for key in ("loss", "grad_norm")]
-        )
+        losses = [record["loss"] or math.nan for record in records]
+        grad_norms = [record["grad_norm"] or math.nan for record in records]
+        return torch.tensor([losses, grad_norms])
 
 
 def worst(actual: Tensor, expected: Tensor) -> float:

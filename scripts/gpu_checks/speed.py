@@ -1,4 +1,4 @@
-"""Rates and memory at full size."""
+"""Throughput and memory at full size."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ from tokenmill.train.recipe_files import load_recipe
 
 
 def check_speedrun(runs: Runs) -> Iterator[Finding]:
-    """The recipe's own model and rows, for 20 steps of one row, with a restart on the way."""
+    """The recipe's own model and sequence length, for 20 steps at batch size 1, with restarts."""
     data = {
         "train": str(runs.tokens),
         "valid": str(runs.tokens),
@@ -31,8 +31,6 @@ def check_speedrun(runs: Runs) -> Iterator[Finding]:
         f"output={runs.folder / 'speedrun'}",
         "tokenizer=null",
         "batch.global=1",
-    ]
-    changes += [
         "budget.steps=20",
         "schedule.window_warmup_steps=20",
         "validation.tokens=100",
@@ -50,31 +48,32 @@ def check_speedrun(runs: Runs) -> Iterator[Finding]:
         with contextlib.redirect_stdout(io.StringIO()):
             train(load_recipe("speedrun", [*changes, f"checkpoint.pause_at_step={pause}"]))
         if pause == 15:  # the last launch also compiles for validation
-            yield "graph breaks", len(counters["graph_break"]) if ON_GPU else None, 0
-            yield (
-                "graphs compiled anew after a restart",
-                counters["inductor"]["fxgraph_cache_miss"] if ON_GPU else None,
-                0,
-            )
+            breaks = len(counters["graph_break"]) if ON_GPU else None
+            yield "graph breaks", breaks, 0
+            cache_misses = counters["inductor"]["fxgraph_cache_miss"] if ON_GPU else None
+            yield "graphs compiled anew after a restart", cache_misses, 0
     records = read_metrics(runs.folder / "speedrun" / "metrics.jsonl")
-    rate = statistics.median(record["tokens_per_second"] for record in records)
-    yield (
-        f"the last loss over the first, at {rate:,.0f} tokens/s (the record: 484,000)",
-        records[-1]["loss"] / records[0]["loss"],
-        0.9,
+    tokens_per_second = statistics.median(record["tokens_per_second"] for record in records)
+    name = (
+        f"the last loss over the first, at {tokens_per_second:,.0f} tokens/s (the record: 484,000)"
     )
+    yield name, records[-1]["loss"] / records[0]["loss"], 0.9
 
 
 def check_memory(runs: Runs) -> Iterator[Finding]:
-    nayara = throughput.Workload(32000, 1024, 2816, 24, 16, 64, 1024)
+    nayara = throughput.Workload(
+        vocab_size=32000, width=1024, inner=2816, layers=24, heads=16, micro_batch=64, seq_len=1024
+    )
     shapes: dict[str, tuple[throughput.Workload, dict[str, Any]]] = {
         "124m, eager": (throughput.WORKLOADS["124m"], {"compile": False}),
         "nayara": (nayara, {"compile": True}),
         "nayara, recomputed": (nayara, {"compile": True, "activation_checkpointing": True}),
     }
-    shapes = shapes if ON_GPU else {"toy": (throughput.WORKLOADS["toy"], {})}
+    if not ON_GPU:
+        shapes = {"toy": (throughput.WORKLOADS["toy"], {})}
+    tolerance = 0.2 if ON_GPU else 0.5
     for name, ratio in zip(shapes, memory.compare(shapes), strict=True):
-        yield f"planned against measured memory, {name}", abs(ratio - 1), 0.2 if ON_GPU else 0.5
+        yield f"planned against measured memory, {name}", abs(ratio - 1), tolerance
 
 
 def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
@@ -88,7 +87,8 @@ def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
             figures = throughput.compare(throughput.WORKLOADS[workload], peers, rounds=5)
         else:
             figures = throughput.compare(throughput.WORKLOADS["toy"], peers[:1], rounds=1)
-        ours, is_h100 = figures[throughput.OURS], "H100" in hardware.find_device().name
+        ours = figures[throughput.OURS]
+        is_h100 = "H100" in hardware.find_device().name
         targets = {
             "124m": {"llm.c's 468,000 tokens/s": 468_000 / ours["tokens_per_second"]},
             "350m": {

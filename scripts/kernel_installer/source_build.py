@@ -43,7 +43,10 @@ def _compiler(target: Target) -> str:
     name, home = ("hipcc", "ROCM_HOME") if target.rocm else ("nvcc", "CUDA_HOME")
     toolkit = f"ROCm {target.rocm}" if target.rocm else f"CUDA {target.cuda}"
     fix = f"Install the {toolkit} toolkit or load its module, and set {home} to its folder."
-    if not (compiler := target.toolkit and shutil.which(Path(target.toolkit, "bin", name))):
+    compiler = None
+    if target.toolkit:
+        compiler = shutil.which(Path(target.toolkit, "bin", name))
+    if not compiler:
         raise Refusal(f"A build needs {name}. {fix}")
     if not shutil.which(os.environ.get("CXX", "c++").split()[0]):
         raise Refusal("A build needs a C++ compiler. Install g++, or name one in CXX.")
@@ -52,15 +55,14 @@ def _compiler(target: Target) -> str:
             [compiler, "--version"], capture_output=True, text=True, check=False
         )
         release = re.search(r"release (\d+)", answer.stdout)
-        if not release or int(release[1]) != numbers(target.cuda)[0]:
-            raise Refusal(
-                f"{compiler} is not of CUDA {numbers(target.cuda)[0]}, as torch is. {fix}"
-            )
+        major = numbers(target.cuda)[0]
+        if not release or int(release[1]) != major:
+            raise Refusal(f"{compiler} is not of CUDA {major}, as torch is. {fix}")
     return str(compiler)
 
 
 def jobs(memory: int) -> int:
-    """MAX_JOBS can only lower it."""
+    """How many compilers fit in `memory` and on the cores. MAX_JOBS can only lower it."""
     limits = [
         memory // MEMORY_PER_JOB,
         len(os.sched_getaffinity(0)),
@@ -70,17 +72,18 @@ def jobs(memory: int) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """The machine's, or the share of a container or Slurm job, which any control group above this
-    one may set.
+    """The bytes available on the machine, or the lower limit of a container or Slurm job.
+
+    Any control group above this process's own may set that limit.
     """
-    limits = [
-        1024 * int(size)
-        for size in re.findall(r"MemAvailable: *(\d+)", (root / "proc/meminfo").read_text())
-    ]
+    meminfo = (root / "proc/meminfo").read_text()
+    limits = [1024 * int(size) for size in re.findall(r"MemAvailable: *(\d+)", meminfo)]
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controller, name = line.split(":", 2)
         file = "memory.limit_in_bytes" if controller else "memory.max"  # versions 1 and 2
-        for group in (own := Path(name.lstrip("/")), *own.parents):
-            if (limit := root / "sys/fs/cgroup" / controller / group / file).exists():
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            limit = root / "sys/fs/cgroup" / controller / group / file
+            if limit.exists():
                 limits += numbers(limit.read_text())
     return min(limits)

@@ -11,6 +11,10 @@ PROBE = """
 import importlib.metadata, json, platform, sys, sysconfig, torch
 from torch.utils import cpp_extension
 gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+if torch.version.hip:
+    architectures = {gpu.gcnArchName.split(":")[0] for gpu in gpus}
+else:
+    architectures = {f"{gpu.major}{gpu.minor}" for gpu in gpus}
 print(json.dumps({
     "python_tag": "cp%d%d" % sys.version_info[:2],
     "abi_flags": getattr(sys, "abiflags", ""),
@@ -19,7 +23,7 @@ print(json.dumps({
     "cuda": torch.version.cuda,
     "rocm": torch.version.hip,
     "cxx11_abi": torch._C._GLIBCXX_USE_CXX11_ABI,
-    "gpus": sorted({g.gcnArchName.split(":")[0] if torch.version.hip else f"{g.major}{g.minor}" for g in gpus}),
+    "gpus": sorted(architectures),
     "toolkit": cpp_extension.ROCM_HOME if torch.version.hip else cpp_extension.CUDA_HOME,
     "programs": sysconfig.get_path("scripts"),
     "packages": [package.name for package in importlib.metadata.distributions()],
@@ -47,7 +51,7 @@ class Kernel:
     name: str
     repository: str
     oldest: str
-    requires: tuple[str, ...]  # but for torch. They need nothing themselves
+    requires: tuple[str, ...]  # besides torch; these have no dependencies of their own
 
     @property
     def module(self) -> str:
@@ -86,7 +90,7 @@ class Target:
                 [python, "-c", PROBE], capture_output=True, text=True, check=False
             )
         except OSError as error:
-            raise Refusal(f"{python} does not start ({error.strerror}). {choose}") from None
+            raise Refusal(f"{python} does not start ({error.strerror}). {choose}") from error
         if answer.returncode or not answer.stdout:
             raise Refusal(
                 f"{python} has no torch that works ({last_line(answer.stderr)}). Install it "
@@ -101,7 +105,7 @@ class Target:
     def wheel_ending(self) -> str:
         """What follows the version in the name of an official wheel."""
         torch = ".".join(self.torch.split(".")[:2])
-        # NVIDIA's containers have a torch that no release is.
+        # NVIDIA's containers have a torch of their own, and wheels named after the container.
         if os.environ.get("NVIDIA_PRODUCT_NAME") == "PyTorch":
             torch = os.environ.get("NVIDIA_PYTORCH_VERSION", torch)
         build = f"cu{numbers(str(self.cuda))[0]}torch{torch}cxx11abi{str(self.cxx11_abi).upper()}"

@@ -43,27 +43,32 @@ def find_wheel(
     versions = re.escape(version) if version else r"[\w.]+"
     suits = re.compile(f"{kernel.module}-{versions}{re.escape(target.wheel_ending)}").fullmatch
     for path in cache.glob("*.whl"):
-        if given and suits(path.name) and (wheel := Wheel(path, path.as_uri(), given)).is_cached():
-            return wheel
+        if given and suits(path.name):
+            wheel = Wheel(path, path.as_uri(), given)
+            if wheel.is_cached():
+                return wheel
 
-    tags, other_torches = target.wheel_ending.partition("-")[2], set()
+    # Wheels for this Python and platform but another torch, which the refusal names.
+    tags = target.wheel_ending.partition("-")[2]
+    for_any_torch = rf"{kernel.module}-{versions}\+cu(\d+)torch(\d\.\d+)cxx11abi\w+-{tags}"
+    other_torches = set()
     for asset in _assets(kernel, api):
-        if suits(name := asset["name"]):
+        name = asset["name"]
+        if suits(name):
             return Wheel(cache / name, asset["browser_download_url"], _digest(kernel, asset, given))
-        if other := re.fullmatch(
-            rf"{kernel.module}-{versions}\+cu(\d+)torch(\d\.\d+)cxx11abi\w+-{tags}", name
-        ):
+        other = re.fullmatch(for_any_torch, name)
+        if other:
             other_torches.add(f"torch {other[2]} with CUDA {other[1]}")
-    newest = ", ".join(sorted(other_torches, key=numbers, reverse=True)[:3])
-    raise Refusal(
-        f"There is no official wheel {kernel.module}-{version or '*'}{target.wheel_ending}. "
-        + (f"The newest for this Python and platform are for {newest}. " if newest else "")
-        + "Train without it, or compile it with --build."
-    )
+
+    message = f"There is no official wheel {kernel.module}-{version or '*'}{target.wheel_ending}. "
+    if other_torches:
+        newest = ", ".join(sorted(other_torches, key=numbers, reverse=True)[:3])
+        message += f"The newest for this Python and platform are for {newest}. "
+    raise Refusal(message + "Train without it, or compile it with --build.")
 
 
 def _assets(kernel: Kernel, api: str) -> Iterator[dict[str, Any]]:
-    """Those of the newest release first."""
+    """The files of the kernel's releases, newest release first."""
     url: str | None = f"{api.rstrip('/')}/repos/{kernel.repository}/releases"
     while url:
         try:
@@ -79,7 +84,7 @@ def _assets(kernel: Kernel, api: str) -> Iterator[dict[str, Any]]:
                 f"{url} gave no list of releases ({error}). Try again later, or put the wheel in "
                 f"WHEEL_DIR and give its digest with --sha256 {kernel.name}=DIGEST, which needs "
                 "no network."
-            ) from None
+            ) from error
         url = following[1] if following else None
         for tag, assets in releases:
             if not re.match(r"v\d", tag):  # FlashAttention 4's are fa4-v...
@@ -87,7 +92,7 @@ def _assets(kernel: Kernel, api: str) -> Iterator[dict[str, Any]]:
             if numbers(tag) >= numbers(kernel.oldest):
                 yield from assets
             else:
-                url = None
+                url = None  # later pages hold only older releases
 
 
 def _digest(kernel: Kernel, asset: dict[str, Any], given: str | None) -> str:
@@ -97,7 +102,8 @@ def _digest(kernel: Kernel, asset: dict[str, Any], given: str | None) -> str:
             f"The publisher's SHA-256 of {asset['name']} is {stated[1]}, not your {given}. Check "
             "yours."
         )
-    if not (digest := stated[1] if stated else given):
+    digest = stated[1] if stated else given
+    if not digest:
         raise Refusal(
             f"The publisher gives no SHA-256 for {asset['name']}, so it is not installed. Give "
             f"one from a source that you trust with --sha256 {kernel.name}=DIGEST, or compile it "
@@ -115,7 +121,8 @@ def download(wheel: Wheel) -> None:
             urllib.request.urlopen(wheel.url, timeout=TIMEOUT) as response,
         ):
             shutil.copyfileobj(response, file)
-        if (found := sha256_of(partial)) != wheel.sha256:
+        found = sha256_of(partial)
+        if found != wheel.sha256:
             raise Stop(
                 f"The download of {wheel.path.name} has the SHA-256 {found}, not {wheel.sha256}. "
                 "It was cut short or is another file, and is deleted. Check the digest, and try "
@@ -125,6 +132,6 @@ def download(wheel: Wheel) -> None:
     except TRANSFER_ERRORS as error:
         raise Stop(
             f"The download of {wheel.url} to {wheel.path.parent} failed ({error}). Try again."
-        ) from None
+        ) from error
     finally:
         partial.unlink(missing_ok=True)

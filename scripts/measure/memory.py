@@ -30,7 +30,7 @@ def compare(shapes: dict[str, tuple[Workload, dict[str, Any]]]) -> list[float]:
                 "output": f"{folder}/{number}",
                 "model": workload.model,
                 "data": {"seq_len": workload.seq_len, "train": str(tokens), "max_epochs": None},
-                "batch": {"global": workload.rows, "micro": workload.rows},
+                "batch": {"global": workload.micro_batch, "micro": workload.micro_batch},
                 "budget": {"steps": 4},
                 "checkpoint": {"every_steps": 2},
             }

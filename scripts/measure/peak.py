@@ -1,6 +1,6 @@
-"""What the benchmarks share.
+"""The peak memory of this process.
 
-It does not import torch, since some of them show the memory of a process without it.
+It does not import torch, since some benchmarks show the memory of a process without it.
 """
 
 import resource
@@ -10,7 +10,8 @@ from pathlib import Path
 
 def peak_memory() -> int:
     """In bytes: the GPU's, if torch is using one, else the process's."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
         return torch.cuda.max_memory_reserved()
     # Getrusage would count the parent's memory, from before the exec.
     status = Path("/proc/self/status")

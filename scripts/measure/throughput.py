@@ -65,9 +65,9 @@ class Workload:
     inner: int
     layers: int
     heads: int
-    rows: int
+    micro_batch: int
     seq_len: int
-    passes: int = 1  # of `rows` each, in a step
+    passes: int = 1  # micro-batches in a step
     is_gpt2: bool = False
     key_heads: int | None = None
     is_tied: bool = False
@@ -91,13 +91,65 @@ class Workload:
 
 
 WORKLOADS = {
-    "reference": Workload(8192, 256, 768, 4, 4, 8, 512),
-    "smollm2": Workload(49152, 576, 1536, 30, 9, 2, 512, key_heads=3, is_tied=True),
-    "isolated": Workload(8192, 256, 768, 4, 4, 1, 4096, isolates_documents=True),
-    "large-vocabulary": Workload(131072, 256, 768, 4, 4, 16, 512),
-    "124m": Workload(50304, 768, 3072, 12, 12, 32, 1024, passes=8, is_gpt2=True),
-    "350m": Workload(32000, 1024, 2816, 24, 16, 12, 2048, passes=4),
-    "toy": Workload(8192, 32, 64, 1, 2, 2, 32, passes=2, is_gpt2=True),
+    "reference": Workload(
+        vocab_size=8192, width=256, inner=768, layers=4, heads=4, micro_batch=8, seq_len=512
+    ),
+    "smollm2": Workload(
+        vocab_size=49152,
+        width=576,
+        inner=1536,
+        layers=30,
+        heads=9,
+        micro_batch=2,
+        seq_len=512,
+        key_heads=3,
+        is_tied=True,
+    ),
+    "isolated": Workload(
+        vocab_size=8192,
+        width=256,
+        inner=768,
+        layers=4,
+        heads=4,
+        micro_batch=1,
+        seq_len=4096,
+        isolates_documents=True,
+    ),
+    "large-vocabulary": Workload(
+        vocab_size=131072, width=256, inner=768, layers=4, heads=4, micro_batch=16, seq_len=512
+    ),
+    "124m": Workload(
+        vocab_size=50304,
+        width=768,
+        inner=3072,
+        layers=12,
+        heads=12,
+        micro_batch=32,
+        seq_len=1024,
+        passes=8,
+        is_gpt2=True,
+    ),
+    "350m": Workload(
+        vocab_size=32000,
+        width=1024,
+        inner=2816,
+        layers=24,
+        heads=16,
+        micro_batch=12,
+        seq_len=2048,
+        passes=4,
+    ),
+    "toy": Workload(
+        vocab_size=8192,
+        width=32,
+        inner=64,
+        layers=1,
+        heads=2,
+        micro_batch=2,
+        seq_len=32,
+        passes=2,
+        is_gpt2=True,
+    ),
 }
 
 
@@ -121,8 +173,9 @@ class Turns:
             torch.cuda.empty_cache()  # the contenders share the GPU
             self.pipe.send((seconds, peak_memory()))
             self.timed_steps = self.pipe.recv()
-            # There, one untimed step fills the cache again.
-            self.steps_left = self.timed_steps + self.on_gpu
+            self.steps_left = self.timed_steps
+            if self.on_gpu:
+                self.steps_left += 1  # an untimed step, which fills the allocator's cache again
         self.started = time.perf_counter()
 
 
@@ -147,7 +200,7 @@ def train_ours(
         "output": output,
         "model": workload.model,
         "data": data,
-        "batch": {"global": workload.rows * workload.passes, "micro": workload.rows},
+        "batch": {"global": workload.micro_batch * workload.passes, "micro": workload.micro_batch},
         "budget": {"steps": RUN_STEPS},
         "checkpoint": {"every_minutes": None},
     }
@@ -165,11 +218,11 @@ def train_peer(
             turns()
 
     ids = torch.from_numpy(np.fromfile(tokens, "<u2", offset=llmc.HEADER.size).astype(np.int64))
-    rows = ids.unfold(0, workload.seq_len, workload.seq_len)
+    sequences = ids.unfold(0, workload.seq_len, workload.seq_len)
     arguments = transformers.TrainingArguments(
         output,
         max_steps=RUN_STEPS,
-        per_device_train_batch_size=workload.rows,
+        per_device_train_batch_size=workload.micro_batch,
         gradient_accumulation_steps=workload.passes,
         learning_rate=6e-4,
         warmup_steps=100,
@@ -191,7 +244,7 @@ def train_peer(
     else:
         config = transformers.LlamaConfig(**workload.model, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    dataset = [{"input_ids": sequence, "labels": sequence} for sequence in sequences]
     if workload.isolates_documents:  # Transformers masks by positions that restart
         dataset = [
             example | {"position_ids": positions_in_documents(example["input_ids"])}
@@ -217,9 +270,8 @@ def contend(
 def write_tokens(data: str | None, path: Path) -> Path:
     """Up to 16M tokens of `data`, or some of Python's standard library under an 8,192-entry BPE."""
     if data:
-        ids = np.concatenate(
-            [source.stream.read(0, 2**23, 8192) for source in Catalog().open([SourceSpec(data)])]
-        )
+        sources = Catalog().open([SourceSpec(data)])
+        ids = np.concatenate([source.stream.read(0, 2**23, 8192) for source in sources])
     else:
         texts = standard_library()[:100]
         encoded = train_tokenizer(texts, 8192).backend.encode_batch_fast(texts)
@@ -238,9 +290,12 @@ def compare(
     from tokenmill.modeling import TokenmillConfig
     from tokenmill.train.models.native_config import empty_model
 
-    device, context = hardware.find_device(), multiprocessing.get_context("spawn")
+    device = hardware.find_device()
+    context = multiprocessing.get_context("spawn")
     contenders = [Contender(OURS, {}), *contenders]
-    pipes, memory, limits = {}, {}, []
+    pipes = {}
+    memory = {}
+    limits = []  # the matmul throughput measured in each round
     seconds = {each.name: list[float]() for each in contenders}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -258,7 +313,7 @@ def compare(
             stack.callback(process.join)
             stack.callback(process.kill)
             far_end.close()
-            pipes[contender.name].recv()
+            pipes[contender.name].recv()  # waits until it has warmed up
         for done in range(rounds):
             update(completed=done, total=rounds, note="")
             limits.append(hardware.matmul_flops(torch.device(device.kind), 0.3))
@@ -269,18 +324,16 @@ def compare(
                 seconds[name].append(taken)
 
     flops = empty_model(TokenmillConfig(**workload.model)).flops_per_token(workload.seq_len)
-    tokens_per_step, limit = (
-        workload.passes * workload.rows * workload.seq_len,
-        statistics.median(limits),
-    )
+    tokens_per_step = workload.passes * workload.micro_batch * workload.seq_len
+    matmul_gflops = statistics.median(limits) / 1e9
     print(
-        f"{device}; torch {torch.__version__}; {rounds} rounds; matrix products at "
-        f"{limit / 1e9:,.0f} GFLOP/s"
+        f"{device}; torch {torch.__version__}; {rounds} rounds; "
+        f"matmuls at {matmul_gflops:,.0f} GFLOP/s"
     )
-    print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of that rate':>14}")
+    print(f"{'':32}{'tokens/s':>10}{'tokenmill / it':>16}{'peak memory':>14}{'of matmuls':>14}")
     figures = {}
     for name, taken in seconds.items():
-        rate = tokens_per_step / statistics.median(taken)
+        throughput = tokens_per_step / statistics.median(taken)
         ratio = statistics.median(
             theirs / ours for theirs, ours in zip(taken, seconds[OURS], strict=True)
         )
@@ -288,20 +341,19 @@ def compare(
             tokens_per_step * flops / s / best for s, best in zip(taken, limits, strict=True)
         )
         figures[name] = {
-            "tokens_per_second": rate,
+            "tokens_per_second": throughput,
             "ratio": ratio,
             "memory": memory[name],
-            "flops": rate * flops,
+            "flops": throughput * flops,
         }
-        mfu = f"  MFU {rate * flops / device.peak_tflops / 1e12:.1%}" if device.peak_tflops else ""
-        print(
-            f"{name:32}{rate:10,.0f}{ratio:15.2f}x{memory[name] / 2**20:10,.0f} "
-            f"MiB{share:14.0%}{mfu}"
-        )
-    if peers := [each.name for each in contenders if not each.is_ours]:
+        mebibytes = memory[name] / 2**20
+        line = f"{name:32}{throughput:10,.0f}{ratio:15.2f}x{mebibytes:10,.0f} MiB{share:14.0%}"
+        if device.peak_tflops:
+            line += f"  MFU {throughput * flops / device.peak_tflops / 1e12:.1%}"
+        print(line)
+    peers = [each.name for each in contenders if not each.is_ours]
+    if peers:
         best = min(peers, key=lambda name: figures[name]["ratio"])
-        print(
-            f"tokenmill runs at {figures[best]['ratio']:.2f} times the rate of the fastest peer: "
-            f"{best}."
-        )
+        ratio = figures[best]["ratio"]
+        print(f"tokenmill runs at {ratio:.2f} times the throughput of the fastest peer: {best}.")
     return figures

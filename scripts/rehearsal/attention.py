@@ -35,18 +35,16 @@ def _fused_sdpa(
 ) -> Tensor:
     aten = torch.ops.aten
     if torch.is_autocast_enabled("cuda"):
-        query, key, value = (
-            each.to(torch.get_autocast_dtype("cuda")) for each in (query, key, value)
-        )
+        dtype = torch.get_autocast_dtype("cuda")
+        query, key, value = (each.to(dtype) for each in (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
             f"Attention got queries in {query.dtype}, keys in {key.dtype} and values in "
             f"{value.dtype}."
         )
     if attn_mask is None and query.dtype != torch.float32:
-        return aten._scaled_dot_product_flash_attention(
-            query, key, value, dropout_p, is_causal, scale=scale
-        )[0]
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)

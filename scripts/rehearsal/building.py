@@ -1,6 +1,4 @@
-"""Building Inductor's Triton kernels for real GPUs, which takes no GPU and shows what each kernel
-needs of one.
-"""
+"""Build Inductor's Triton kernels for real GPUs, without one, to show what each kernel needs."""
 
 import importlib.util
 import re
@@ -23,7 +21,9 @@ DECORATORS = ("pointwise", "reduction", "persistent_reduction", "foreach", "temp
 # Inductor would time several block sizes on the GPU. One of the usual ones shows that the kernel
 # builds.
 BLOCK_SIZES = {"pointwise": 256, "reduction": 1, "persistent_reduction": 1}
-TILE, REDUCED_BLOCK, WARPS = 32, 1024, 4
+TILE = 32
+REDUCED_BLOCK = 1024
+WARPS = 4
 
 
 def build_kernels(
@@ -42,9 +42,8 @@ def build_kernels(
                 options["kind"] == "template" or "libdevice.mul_rn" in kernel.source
             )
             if target == "sm_90" or not is_only_for_nvidia:
-                yield {"kernel": kernel.name, "target": target} | _build(
-                    function, options, target, scratch
-                )
+                needs = _build(function, options, target, scratch)
+                yield {"kernel": kernel.name, "target": target} | needs
 
 
 def _keeping_options(kind: str) -> Any:
@@ -84,10 +83,10 @@ def _build(function: Any, options: dict[str, Any], target: str, scratch: Path) -
 
 def _registers(code: dict[str, Any], scratch: Path) -> dict[str, int]:
     if "cubin" in code:
-        (file := scratch / "kernel.cubin").write_bytes(code["cubin"])
-        report = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file], text=True
-        )
+        file = scratch / "kernel.cubin"
+        file.write_bytes(code["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file]
+        report = subprocess.check_output(command, text=True)
         found = re.search(r"REG:(?P<registers>\d+) STACK:(?P<spilled_bytes>\d+)", report)
     else:
         found = re.search(

@@ -30,27 +30,22 @@ def _compilations_per_layer(rehearsal: Rehearsal) -> list[str]:
         return []
     blocks = rehearsal.engine.prepared[0].blocks
     problems = []
-    layers_by_kind, graphs_by_kind = (
-        defaultdict[Any, list[int]](list),
-        defaultdict[Any, set[frozenset[str]]](set),
-    )
-    for layer, (block, window) in enumerate(
-        zip(blocks, rehearsal.job.model.config.windows(), strict=True)
-    ):
+    layers_by_kind: defaultdict[Any, list[int]] = defaultdict(list)
+    graphs_by_kind: defaultdict[Any, set[frozenset[str]]] = defaultdict(set)
+    windows = rehearsal.job.model.config.windows()
+    for layer, (block, window) in enumerate(zip(blocks, windows, strict=True)):
         graphs = rehearsal.ledger.graphs_by_block[block]
         if not graphs:
             problems.append(f"Not compiled: layer {layer} runs eager")
-        kind = (
-            window,
-            *(
-                (name, weight.shape, weight.requires_grad)
-                for name, weight in block.named_parameters()
-            ),
-        )
+        weights = [
+            (name, weight.shape, weight.requires_grad) for name, weight in block.named_parameters()
+        ]
+        kind = (window, *weights)
         layers_by_kind[kind].append(layer)
         graphs_by_kind[kind].add(frozenset(graphs))
     for kind, layers in layers_by_kind.items():
-        if (count := len(graphs_by_kind[kind])) > GRAPHS_PER_KIND_OF_BLOCK:
+        count = len(graphs_by_kind[kind])
+        if count > GRAPHS_PER_KIND_OF_BLOCK:
             problems.append(
                 f"Compilation per layer: layers {layers} are alike, but were compiled {count} times"
             )

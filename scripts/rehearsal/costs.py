@@ -13,23 +13,19 @@ from tokenmill.scripts.rehearsal.ledger import Work
 MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}
 COLLECTIVES = ("c10d", "_c10d_functional")
 LAUNCH_NOTHING = (
-    *(
-        "empty",
-        "empty_like",
-        "empty_strided",
-        "empty_permuted",
-        "new_empty",
-        "new_empty_strided",
-        "_unsafe_view",
-    ),
-    *(
-        "set",
-        "resize",
-        "resize_storage_bytes",
-        "record_stream",
-        "wait_tensor",
-        "_wrap_tensor_autograd",
-    ),
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+    "_unsafe_view",
+    "set",
+    "resize",
+    "resize_storage_bytes",
+    "record_stream",
+    "wait_tensor",
+    "_wrap_tensor_autograd",
 )
 READ_ONLY_A_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 # They do not read what they write to.
@@ -77,7 +73,7 @@ def costs_of(
 
 
 def _matmul_costs(name: str, args: tuple[Any, ...], result: Tensor) -> dict[Work, float]:
-    """A matmul's own reads and writes are part of its rate."""
+    """A matmul's own reads and writes are part of its throughput."""
     left, right = args[MATMULS[name] :][:2]
     work = Work.FP8_MATMUL if left.element_size() == 1 else Work.MATMUL
     costs: dict[Work, float] = {work: 2 * left.numel() * right.shape[-1]}
@@ -91,7 +87,8 @@ def _traffic(
     operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> int:
     """Each input is read once, and each output is written once."""
-    name, schema = name_of(operation), operation._schema.arguments
+    name = name_of(operation)
+    schema = operation._schema.arguments
     if name in READ_ONLY_A_SHAPE:
         return bytes_of([result])
     if name in GATHERS:
@@ -100,12 +97,14 @@ def _traffic(
     if operation.overloadpacket.__name__ in SCATTERS:
         return 3 * bytes_of(tensors_in(args[1:]))
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    read, written = list[Tensor](), list[Tensor]()
+    read: list[Tensor] = []
+    written: list[Tensor] = []
     for argument in schema:
         tensors = tensors_in(given.get(argument.name))
         is_written = argument.alias_info is not None and argument.alias_info.is_write
         if is_written:
             written += tensors
-        if not (is_written and (argument.is_out or name in OVERWRITE)):
+        is_overwritten = is_written and (argument.is_out or name in OVERWRITE)
+        if not is_overwritten:
             read += tensors
     return bytes_of(read) + bytes_of(written or tensors_in(result))

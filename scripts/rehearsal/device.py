@@ -81,7 +81,7 @@ class FakeGpu(TorchDispatchMode):
 
     def _launch(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.fake_mode:
-            # Which has no fake form; the other one checks the inputs.
+            # The `out` overload has no fake form, so the default one checks the inputs.
             if operation is torch.ops.aten._scaled_mm.out:
                 kwargs = dict(kwargs)
                 result = kwargs.pop("out")
@@ -107,18 +107,18 @@ class FakeGpu(TorchDispatchMode):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=GPU)
 
     def _copy(self, operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Between host and GPU, in either direction, torch waits for the stream unless it is told
-        not to.
-        """
+        """A copy between host and GPU, in either direction, waits unless it is non-blocking."""
         if name_of(operation) == "copy":
-            target, source, non_blocking = args[0].device, args[1].device, any(args[2:])
+            target = args[0].device
+            source = args[1].device
+            non_blocking = any(args[2:])
         else:
-            target, source = kwargs.get("device") or args[0].device, args[0].device
+            source = args[0].device
+            target = kwargs.get("device") or source
             non_blocking = kwargs.get("non_blocking", False)
         if {target.type, source.type} == {"cpu", "cuda"} and not non_blocking:
-            self.ledger.add_sync(
-                "a copy to the host" if target.type == "cpu" else "a blocking copy to the GPU"
-            )
+            cause = "a copy to the host" if target.type == "cpu" else "a blocking copy to the GPU"
+            self.ledger.add_sync(cause)
         if target.type == "cpu":
             return self._on_host(operation, args, _unpinned(kwargs))
         return self._launch(operation, args, kwargs)

@@ -13,7 +13,7 @@ from tokenmill.train.setup.job import Job
 
 PEAK_FLOPS = 989e12  # dense bf16, which MFU is a share of
 MATMUL_FLOPS = 650e12
-FP8_SPEEDUP, TF32_SLOWDOWN = 2, 2  # as their peak rates compare with bf16's
+FP8_SPEEDUP, TF32_SLOWDOWN = 2, 2  # as their peak throughputs compare with bf16's
 ATTENTION_FLOPS = 275e12
 BYTES_PER_SECOND = 2.8e12
 # For each query and key that it sees, by unit of width: two matmuls forward, and five backward.
@@ -25,16 +25,13 @@ def tokens_per_device(job: Job) -> int:
 
 
 def mixer_flops(job: Job) -> float:
-    """Of a step's attention and recurrent kernels on one device, with the windows at their full
-    size.
-    """
-    runtime, seq_len = job.runtime, job.recipe.data.seq_len
-    passes = 2 if runtime.recompute else 1
+    """The FLOPs of a step's attention and recurrent kernels on one device, at full window size."""
+    seq_len = job.recipe.data.seq_len
+    passes = 2 if job.runtime.recompute else 1
     per_pair = passes * FORWARD_FLOPS_PER_PAIR + BACKWARD_FLOPS_PER_PAIR
     per_token = 0.0
-    for block, window in zip(
-        empty_model(job.model.config).model.layers, job.model.config.windows(), strict=True
-    ):
+    blocks = empty_model(job.model.config).model.layers
+    for block, window in zip(blocks, job.model.config.windows(), strict=True):
         if isinstance(block.mixer, Attention):
             per_token += per_pair * block.mixer.q_proj.out_features * _keys_per_query(job, window)
         elif isinstance(block.mixer, Recurrent):
@@ -47,25 +44,25 @@ def _keys_per_query(job: Job, window: int | None) -> float:
 
     Kernels skip what is masked, except that SDPA does not look into a mask that it is given.
     """
-    data, seq_len = job.stages[0], job.recipe.data.seq_len
+    data = job.stages[0]
+    seq_len = job.recipe.data.seq_len
     window = min(window or seq_len, seq_len)
     if job.runtime.attention == "sdpa" and (data.sequences.isolate_documents or window < seq_len):
         return seq_len
     stream = data.train[0].stream
-    batch = data.sequences.read(
-        [(stream, start) for start in range(0, len(stream) - seq_len, seq_len)]
-    )
+    starts = range(0, len(stream) - seq_len, seq_len)
+    batch = data.sequences.read([(stream, start) for start in starts])
     positions = np.arange(seq_len) if batch.positions is None else batch.positions
     return float(np.minimum(positions + 1, window).mean())
 
 
 def seconds_by_part(job: Job, ledger: Ledger) -> dict[str, float]:
     """The parts run in turn. Collectives and launches are taken to be hidden behind them."""
-    rate = MATMUL_FLOPS / TF32_SLOWDOWN if job.runtime.precision == "fp32" else MATMUL_FLOPS
+    throughput = MATMUL_FLOPS / TF32_SLOWDOWN if job.runtime.precision == "fp32" else MATMUL_FLOPS
 
     def matmul_seconds(phase: Phase) -> float:
         return (
-            ledger.total(phase, Work.MATMUL) / rate
+            ledger.total(phase, Work.MATMUL) / throughput
             + ledger.total(phase, Work.FP8_MATMUL) / FP8_SPEEDUP / MATMUL_FLOPS
         )
 

@@ -22,7 +22,9 @@ class FakeWorld(World):
     def __init__(self, size: int, is_sharded: bool) -> None:
         super().__init__(find_device())
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-        self.size, self.device, self.is_sharded = size, GPU, is_sharded
+        self.size = size
+        self.device = GPU
+        self.is_sharded = is_sharded
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
         # No other rank would answer.
         replace(distributed, _verify_param_shape_across_processes=returning(None))
@@ -30,7 +32,8 @@ class FakeWorld(World):
         replace(Logger, set_runtime_stats_and_log=returning(None))
         if size > 1:  # Accelerate then wraps the model in the real DistributedDataParallel
             for state in (PartialState(), self.accelerator.state):
-                state.distributed_type, state.num_processes = DistributedType.MULTI_GPU, size
+                state.distributed_type = DistributedType.MULTI_GPU
+                state.num_processes = size
 
     def gather(self, value: Value, background: bool = False) -> list[Value]:
         """The other ranks say the same.
@@ -43,6 +46,7 @@ class FakeWorld(World):
 
 
 def _shards_of(rank: int, value: Any) -> Any:
-    return tree_map_only(
-        range, lambda first: range(rank * len(first), (rank + 1) * len(first)), value
-    )
+    def shifted(first: range) -> range:
+        return range(rank * len(first), (rank + 1) * len(first))
+
+    return tree_map_only(range, shifted, value)

@@ -10,7 +10,8 @@ from types import FrameType
 
 import torch
 
-OWN_FOLDER, TORCH_FOLDER = str(Path(__file__).parent), str(Path(torch.__file__).parent)
+OWN_FOLDER = str(Path(__file__).parent)
+TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 class Phase(StrEnum):
@@ -78,10 +79,8 @@ def caller() -> str:
     """The innermost line that belongs to neither torch nor the rehearsal."""
     for frame in frames():
         file = frame.f_code.co_filename
-        if (
-            not file.startswith((OWN_FOLDER, TORCH_FOLDER, "<"))
-            and Path(file).name != "contextlib.py"
-        ):
+        is_internal = file.startswith((OWN_FOLDER, TORCH_FOLDER, "<"))
+        if not is_internal and Path(file).name != "contextlib.py":
             return f"{'/'.join(Path(file).parts[-2:])}:{frame.f_lineno}"
     return "torch"
 

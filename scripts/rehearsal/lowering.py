@@ -96,9 +96,8 @@ class Lowering:
                 kernels[name].traffic = node.get_read_write_buffers_sizes() / len(names)
         self.launches.clear()
         with open(module.__file__) as file:
-            graph = Graph(
-                self._name(lowered), lowered.is_backward, file.read(), list(kernels.values())
-            )
+            code = file.read()
+        graph = Graph(self._name(lowered), lowered.is_backward, code, list(kernels.values()))
         self.graphs.append(graph)
         # The wrapper's own ways to make tensors go around the dispatcher.
         replace(module, empty_strided_cuda=_empty_strided, reinterpret_tensor=_reinterpret)
@@ -118,7 +117,8 @@ class Lowering:
         self, graph: Graph, call: Callable[[list[Any]], Any]
     ) -> Callable[[list[Any]], Any]:
         def run(inputs: list[Any]) -> Any:
-            if not graph.is_backward and (block := _running_block()):
+            block = None if graph.is_backward else _running_block()
+            if block:
                 self.ledger.graphs_by_block[block].add(graph.name)
             self.ledger.graph = graph.name
             try:

@@ -13,9 +13,12 @@ SHOWN_KERNELS, SHOWN_BUILDS = 12, 4
 
 def figures_of(rehearsal: Rehearsal) -> dict[str, Any]:
     """All are for one step on one device."""
-    job, runtime, ledger = rehearsal.job, rehearsal.job.runtime, rehearsal.ledger
+    job = rehearsal.job
+    runtime = job.runtime
+    ledger = rehearsal.ledger
     seconds = estimate.seconds_by_part(job, ledger)
-    step_seconds, tokens = sum(seconds.values()), estimate.tokens_per_device(job)
+    step_seconds = sum(seconds.values())
+    tokens = estimate.tokens_per_device(job)
     traffic = [
         {"gb": amount / GB, "launches": ledger.launches[entry], **vars(entry)}
         for entry, amount in sorted(ledger.amounts.items(), key=lambda item: -item[1])
@@ -68,10 +71,13 @@ def _summary(figures: dict[str, Any]) -> list[str]:
     lines = [
         "One step on a fake H100, the first of {devices}: {engine}, {precision}, {attention}",
         "{tokens:,} tokens in micro-batches of {micro_batch}, {launches:,} launches",
-        "{graphs} graphs traced, {lowered_graphs} lowered, {graph_breaks} graph breaks"
-        if figures["compiled"]
-        else "Not compiled; compile=true rehearses the compiled step",
     ]
+    if figures["compiled"]:
+        lines.append(
+            "{graphs} graphs traced, {lowered_graphs} lowered, {graph_breaks} graph breaks"
+        )
+    else:
+        lines.append("Not compiled; compile=true rehearses the compiled step")
     return [line.format(**figures) for line in lines]
 
 
@@ -111,11 +117,8 @@ def _built_kernels(rows: list[dict[str, Any]]) -> list[str]:
         f"{len(built)} kernels built",
         f"{'target':8}{'shared bytes':>14}{'registers':>11}{'spilled bytes':>15}",
     ]
+    template = "{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}"
     for target in sorted({row["target"] for row in built}):
-        for row in [row for row in built if row["target"] == target][:SHOWN_BUILDS]:
-            lines.append(
-                (
-                    "{target:8}{shared_bytes:14,}{registers:11}{spilled_bytes:15,}  {kernel:.70}"
-                ).format(**row)
-            )
+        of_target = [row for row in built if row["target"] == target]
+        lines += [template.format(**row) for row in of_target[:SHOWN_BUILDS]]
     return lines

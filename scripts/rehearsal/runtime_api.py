@@ -59,7 +59,9 @@ def install(ledger: Ledger) -> None:
 
 
 def _describe_device() -> None:
-    properties, capability = returning(H100), returning((H100.major, H100.minor))
+    properties = returning(H100)
+    capability = returning((H100.major, H100.minor))
+    architecture = 10 * H100.major + H100.minor
     replace(
         torch.cuda,
         _lazy_init=returning(None),
@@ -89,11 +91,9 @@ def _describe_device() -> None:
         is_available=staticmethod(returning(True)),
         is_bf16_supported=staticmethod(returning(True)),
     )
-    replace(
-        CudaInterface, get_compute_capability=staticmethod(returning(10 * H100.major + H100.minor))
-    )
+    replace(CudaInterface, get_compute_capability=staticmethod(returning(architecture)))
     torch.utils._triton.has_triton.cache_clear()
-    target = GPUTarget("cuda", 10 * H100.major + H100.minor, H100.warp_size)
+    target = GPUTarget("cuda", architecture, H100.warp_size)
     driver = SimpleNamespace(get_current_target=returning(target), get_current_device=returning(0))
     triton.runtime.driver.set_active(driver)
 

@@ -39,11 +39,8 @@ def _library() -> Path:
     assert spec is not None and spec.origin is not None
     torch_folder = Path(spec.origin).parent
     identity = f"{torch_folder} {importlib.metadata.version('torch')} {SOURCE.read_text()}"
-    library = (
-        cache_folder()
-        / "rehearsal"
-        / f"shim-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
-    )
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    library = cache_folder() / "rehearsal" / f"shim-{digest}.so"
     if not library.exists():
         _build(library, torch_folder)
     return library
@@ -57,19 +54,12 @@ def _build(library: Path, torch_folder: Path) -> None:
             "set CXX."
         )
     library.parent.mkdir(parents=True, exist_ok=True)
-    headers, libraries = torch_folder / "include", torch_folder / "lib"
+    headers = torch_folder / "include"
+    libraries = torch_folder / "lib"
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch, library.name)
-        command = [
-            compiler,
-            "-std=c++20",
-            "-shared",
-            "-fPIC",
-            f"-I{headers}",
-            str(SOURCE),
-            "-o",
-            str(built),
-        ]
+        command = [compiler, "-std=c++20", "-shared", "-fPIC", f"-I{headers}"]
+        command += [str(SOURCE), "-o", str(built)]
         command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lc10", "-ltorch_cpu"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:

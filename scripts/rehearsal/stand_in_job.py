@@ -1,6 +1,4 @@
-"""A recipe as a job that needs none of its files: the same model, batch and optimizer on made-up
-tokens.
-"""
+"""A job that needs none of a recipe's files: its model, batch and optimizer on made-up tokens."""
 
 import logging
 from dataclasses import replace
@@ -36,10 +34,8 @@ def stand_in_job(recipe: Recipe, devices: int, scratch: Path) -> tuple[Job, RunS
     recipe = replace(recipe, model=recipe.model | _vocabulary(recipe), tokenizer=None)
     vocab_size = resolve_config(recipe, None, recipe.init_from).real_vocab_size
     tokens_per_step = stage.batch.global_ * stage.data.seq_len
-    steps = (
-        stage.budget.steps
-        or (stage.budget.tokens or STEPS_WITHOUT_BUDGET * tokens_per_step) // tokens_per_step
-    )
+    tokens = stage.budget.tokens or STEPS_WITHOUT_BUDGET * tokens_per_step
+    steps = stage.budget.steps or tokens // tokens_per_step
     stand_in = replace(
         recipe,
         output=str(scratch / "run"),
@@ -77,9 +73,7 @@ def _refuse_what_is_not_covered(recipe: Recipe) -> None:
 
 
 def _vocabulary(recipe: Recipe) -> dict[str, int]:
-    """The field that the recipe leaves to its tokenizer, which is read only if it is on this
-    machine.
-    """
+    """`vocab_size`, if the recipe leaves it to its tokenizer. Only a local tokenizer is read."""
     if "vocab_size" in recipe.model or recipe.init_from:
         return {}
     places = [recipe.tokenizer] if isinstance(recipe.tokenizer, str) else []
@@ -95,7 +89,8 @@ def _vocabulary(recipe: Recipe) -> dict[str, int]:
 
 def _made_up(data: DataConfig, vocab_size: int, path: Path) -> DataConfig:
     """Ids by Zipf's law, in documents of unequal length, read again and again."""
-    random, length = np.random.default_rng(0), max(2**20, 16 * data.seq_len)
+    random = np.random.default_rng(0)
+    length = max(2**20, 16 * data.seq_len)
     tokens = (vocab_size ** random.random(length)).astype(np.int32)
     tokens[random.random(length) < 1 / DOCUMENT_TOKENS] = SEPARATOR
     np.save(path, tokens)

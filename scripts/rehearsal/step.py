@@ -85,7 +85,12 @@ def rehearse(recipe: Recipe, devices: int, scratch: Path) -> Rehearsal:
             raise RuntimeError(f"The loop ended as {outcome} before step {MEASURED_STEP}.")
     breaks = {reason.splitlines()[0]: count for reason, count in counters["graph_break"].items()}
     return Rehearsal(
-        job, engine, ledger, lowering.graphs, counters["stats"]["unique_graphs"], breaks
+        job=job,
+        engine=engine,
+        ledger=ledger,
+        graphs=lowering.graphs,
+        traced_graphs=counters["stats"]["unique_graphs"],
+        graph_breaks=breaks,
     )
 
 

@@ -43,9 +43,10 @@ class Values:
     ) -> None:
         """Repeat an operation on the host, if all its tensors are small."""
         outputs = tensors_in(result)
-        if operation.namespace != "aten" or not all(
-            map(_is_small, tensors_in((args, kwargs)) + outputs)
-        ):
+        if operation.namespace != "aten":
+            return
+        inputs = tensors_in((args, kwargs))
+        if not all(_is_small(tensor) for tensor in inputs + outputs):
             return
         args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
         if "device" in kwargs:
