@@ -14,6 +14,32 @@ NOT_RECURRENT = ("attention", "none")
 # In a field's annotation: a run that starts from trained weights may change it. The others decide
 # what weights mean.
 ADJUSTABLE = "adjustable"
+POSITIVE_FIELDS = (
+    "vocab_size",
+    "unpadded_vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "initializer_range",
+    "embedding_initializer_range",
+    "attention_scale",
+    "sliding_window",
+    "final_logit_softcapping",
+    "linear_num_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "retrieval_chunk_length",
+    "retrieval_encoder_layers",
+)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 @dataclass(kw_only=True, repr=False)
@@ -144,14 +170,23 @@ class Architecture:
         Raises ValueError where the fields contradict each other.
         """
         self._check_ranges()
+        self._complete_heads()
+        self._check_rotary()
+        self._check_patterns()
+        self._complete_mlp()
+        if self.attention_output_bias is None:
+            self.attention_output_bias = self.attention_bias
+        if self.is_recurrent:
+            self._complete_recurrent()
+        if self.retrieval_layers:
+            self._complete_retrieval(self.retrieval_layers)
+
+    def _complete_heads(self) -> None:
         width = self.hidden_size
-        heads = self.num_attention_heads = self.num_attention_heads or max(
-            1, width // (self.head_dim or 64)
-        )
+        heads = self.num_attention_heads or max(1, width // (self.head_dim or 64))
+        self.num_attention_heads = heads
         if self.head_dim is None and width % heads:
-            nearest = min(
-                (n for n in range(1, width + 1) if width % n == 0), key=lambda n: abs(n - heads)
-            )
+            nearest = min(_divisors(width), key=lambda divisor: abs(divisor - heads))
             raise ValueError(
                 f"num_attention_heads ({heads}) does not divide hidden_size ({width}). "
                 f"Use {nearest} heads, or set head_dim."
@@ -161,76 +196,47 @@ class Architecture:
         if heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_key_value_heads ({self.num_key_value_heads}) does not divide "
-                f"num_attention_heads ({heads}). Use one of "
-                f"{[n for n in range(1, heads + 1) if heads % n == 0]}."
+                f"num_attention_heads ({heads}). Use one of {_divisors(heads)}."
             )
-        self._check_rotary()
-        self._check_patterns()
-        if self.intermediate_size is None:
-            self.intermediate_size = -(-8 * width // (3 * 64)) * 64 if self.gated_mlp else 4 * width
-        if self.attention_output_bias is None:
-            self.attention_output_bias = self.attention_bias
-        if self.is_recurrent:
-            self.linear_key_head_dim = (
-                self.linear_key_head_dim or min(128, width // (self.linear_num_heads or 1)) or 1
-            )
-            self.linear_value_head_dim = self.linear_value_head_dim or self.linear_key_head_dim
-            self.linear_num_heads = self.linear_num_heads or max(
-                1, width // self.linear_key_head_dim
-            )
-            self.linear_conv_kernel_dim = (
-                4 if self.linear_conv_kernel_dim is None else self.linear_conv_kernel_dim
-            )
-        if self.retrieval_layers:
-            self.retrieval_chunk_length = self.retrieval_chunk_length or 64
-            self.retrieval_encoder_layers = self.retrieval_encoder_layers or 2
-            if strays := [
-                index
-                for index in self.retrieval_layers
-                if index not in range(self.num_hidden_layers)
-            ]:
+
+    def _complete_mlp(self) -> None:
+        if self.intermediate_size is not None:
+            return
+        if self.gated_mlp:
+            # 8/3 of the width, rounded up to a multiple of 64.
+            self.intermediate_size = -(-8 * self.hidden_size // (3 * 64)) * 64
+        else:
+            self.intermediate_size = 4 * self.hidden_size
+
+    def _complete_recurrent(self) -> None:
+        width = self.hidden_size
+        if not self.linear_key_head_dim:
+            width_per_head = width // (self.linear_num_heads or 1)
+            self.linear_key_head_dim = min(128, width_per_head) or 1
+        self.linear_value_head_dim = self.linear_value_head_dim or self.linear_key_head_dim
+        self.linear_num_heads = self.linear_num_heads or max(1, width // self.linear_key_head_dim)
+        if self.linear_conv_kernel_dim is None:
+            self.linear_conv_kernel_dim = 4
+
+    def _complete_retrieval(self, layers: list[int]) -> None:
+        self.retrieval_chunk_length = self.retrieval_chunk_length or 64
+        self.retrieval_encoder_layers = self.retrieval_encoder_layers or 2
+        for index in layers:
+            if index not in range(self.num_hidden_layers):
                 raise ValueError(
-                    f"There is no layer {strays[0]} for retrieval. Choose from 0 to "
+                    f"There is no layer {index} for retrieval. Choose from 0 to "
                     f"{self.num_hidden_layers - 1}."
                 )
 
     def _check_ranges(self) -> None:
-        for name in (
-            *(
-                "vocab_size",
-                "unpadded_vocab_size",
-                "hidden_size",
-                "intermediate_size",
-                "num_hidden_layers",
-            ),
-            *(
-                "num_attention_heads",
-                "num_key_value_heads",
-                "head_dim",
-                "max_position_embeddings",
-                "rms_norm_eps",
-            ),
-            *(
-                "initializer_range",
-                "embedding_initializer_range",
-                "attention_scale",
-                "sliding_window",
-            ),
-            *(
-                "final_logit_softcapping",
-                "linear_num_heads",
-                "linear_key_head_dim",
-                "linear_value_head_dim",
-            ),
-            *("retrieval_chunk_length", "retrieval_encoder_layers"),
-        ):
-            if (value := getattr(self, name)) is not None and value <= 0:
+        for name in POSITIVE_FIELDS:
+            value = getattr(self, name)
+            if value is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, not {value}.")
         for name in ("attention_dropout", "hidden_dropout", "embedding_dropout"):
-            if not 0 <= getattr(self, name) < 1:
-                raise ValueError(
-                    f"{name} must be at least 0 and below 1, not {getattr(self, name)}."
-                )
+            value = getattr(self, name)
+            if not 0 <= value < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, not {value}.")
         if (self.linear_conv_kernel_dim or 0) < 0:
             raise ValueError(
                 f"linear_conv_kernel_dim must be at least 0, not {self.linear_conv_kernel_dim}."
@@ -246,11 +252,10 @@ class Architecture:
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"partial_rotary_factor must be above 0 and at most 1, not {share}.")
         if self.position_embedding_type == "rope" and (self.rotary_dim % 2 or not self.rotary_dim):
-            fix = (
-                "Set an even head_dim."
-                if share == 1
-                else "Change head_dim or partial_rotary_factor."
-            )
+            if share == 1:
+                fix = "Set an even head_dim."
+            else:
+                fix = "Change head_dim or partial_rotary_factor."
             raise ValueError(
                 f"RoPE rotates pairs, but a head has {self.rotary_dim} dimensions to rotate. {fix}"
             )
@@ -283,11 +288,9 @@ class Architecture:
             raise ValueError(
                 "value_embedding_pattern leaves a table out. Number them 0, 1, 2 without a gap."
             )
-        if any(
-            table is not None and mixer != "attention"
-            for table, mixer in zip(tables, self.mixers, strict=True)
-        ):
-            raise ValueError(
-                "value_embedding_pattern gives a table to a layer without attention. Put null "
-                "there."
-            )
+        for table, mixer in zip(tables, self.mixers, strict=True):
+            if table is not None and mixer != "attention":
+                raise ValueError(
+                    "value_embedding_pattern gives a table to a layer without attention. "
+                    "Put null there."
+                )

@@ -13,6 +13,12 @@ from .layers import Mix, ResidualProjection, RMSNorm, SharedInput
 from .rotary import rotate
 
 
+def _head_norm(config: TokenmillConfig, head_dim: int) -> RMSNorm | nn.Identity:
+    if config.qk_norm:
+        return RMSNorm(head_dim, config.rms_norm_eps, config.norm_gain)
+    return nn.Identity()
+
+
 class Attention(SharedInput):
     is_causal = True
 
@@ -23,21 +29,18 @@ class Attention(SharedInput):
         self.layer_idx = layer_idx
         self.head_dim = config.head_dim
         self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
-        width, bias = config.hidden_size, config.attention_bias
+        width = config.hidden_size
+        bias = config.attention_bias
         self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias)
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias)
         self.o_proj = ResidualProjection(
             self.q_proj.out_features, width, bool(config.attention_output_bias)
         )
-        self.q_norm, self.k_norm = (
-            RMSNorm(self.head_dim, config.rms_norm_eps, config.norm_gain)
-            if config.qk_norm
-            else nn.Identity()
-            for _ in range(2)
-        )
+        self.q_norm = _head_norm(config, self.head_dim)
+        self.k_norm = _head_norm(config, self.head_dim)
         has_table = config.by_layer(config.value_embedding_pattern)[layer_idx] is not None
-        self.value_mix = Mix(0.5, 0.5) if has_table else None
+        self.value_mix = Mix(own=0.5, joined=0.5) if has_table else None
         self.scaling = config.attention_scale or self.head_dim**-0.5
         self.rotate = rotate  # a trainer may put a faster form here
         self.shifted_from = config.rotary_dim if config.key_shift else 0
@@ -56,7 +59,7 @@ class Attention(SharedInput):
         continued: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        # -1: a tensor-parallel rank holds only some of the heads.
+        # [batch, time, heads, head_dim], with -1 since a tensor-parallel rank holds fewer heads.
         by_head = (*x.shape[:2], -1, self.head_dim)
         query, key, value = (projected.view(by_head) for projected in self.project(x))
         query, key = self.q_norm(query), self.k_norm(key)
@@ -67,6 +70,8 @@ class Attention(SharedInput):
         if continued is not None:  # nothing is handed on from padding, or over a document's end
             stays = torch.arange(self.head_dim, device=x.device) < self.shifted_from
             key = key * (stays | continued[..., None, None])
+
+        # From here on, [batch, heads, time, head_dim].
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
@@ -84,11 +89,6 @@ class Attention(SharedInput):
         return self.o_proj(mixed.flatten(2)), weights
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Forward and backward FLOPs per token beyond the projections, by the usual count: the row,
-        or the window.
-        """
-        return (
-            12
-            * self.q_proj.out_features
-            * min(seq_len, self.config.windows()[self.layer_idx] or seq_len)
-        )
+        """Training FLOPs per token beyond the projections, over the whole sequence or window."""
+        window = self.config.windows()[self.layer_idx] or seq_len
+        return 12 * self.q_proj.out_features * min(seq_len, window)

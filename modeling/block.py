@@ -16,16 +16,17 @@ from .retrieval import Neighbors, Retrieval, RetrievalCache
 class Block(GradientCheckpointingLayer):
     def __init__(self, config: TokenmillConfig, index: int) -> None:
         super().__init__()
-        kind, in_upper_half = config.mixers[index], 2 * index >= config.num_hidden_layers
+        kind = config.mixers[index]
+        in_upper_half = 2 * index >= config.num_hidden_layers
         self.skip_scale = Scale(1.0) if config.unet_shortcuts and in_upper_half else None
-        self.embedding_mix = Mix(1.0, 0.0) if config.embedding_shortcut else None
+        self.embedding_mix = Mix(own=1.0, joined=0.0) if config.embedding_shortcut else None
         self.input_layernorm = None if kind == "none" else build_norm(config)
         self.self_attn = Attention(config, index) if kind == "attention" else None
         self.linear_attn = None if kind in NOT_RECURRENT else Recurrent.named(kind)(config, index)
-        retrieving = config.retrieval_layers or []
-        self.retrieval = (
-            Retrieval(config, is_first=index == min(retrieving)) if index in retrieving else None
-        )
+        retrieval_layers = config.retrieval_layers or []
+        self.retrieval: Retrieval | None = None
+        if index in retrieval_layers:
+            self.retrieval = Retrieval(config, is_first=index == min(retrieval_layers))
         self.post_attention_layernorm = build_norm(config)
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)
@@ -43,7 +44,7 @@ class Block(GradientCheckpointingLayer):
         embedding: Tensor | None = None,
         **context: Any,
     ) -> Tensor | tuple[Tensor, Neighbors]:
-        """Neighbours that are given come back too, encoded."""
+        """x is [batch, time, width]. Neighbours that are given come back too, encoded."""
         if self.skip_scale:
             x = x + self.skip_scale(skip)
         if self.embedding_mix:

@@ -26,9 +26,7 @@ class TokenmillConfig(Architecture, PreTrainedConfig):
 
     @property
     def layer_types(self) -> list[str]:
-        """Tells Transformers' caches to keep every key: windows differ by layer, and are the masks'
-        business.
-        """
+        """Tells Transformers' caches to keep every key: the masks apply each layer's window."""
         other = "linear_attention" if self.is_recurrent else "full_attention"
         return ["full_attention" if mixer == "attention" else other for mixer in self.mixers]
 

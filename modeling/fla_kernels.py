@@ -24,7 +24,7 @@ KERNELS = {
 CONVOLUTION = "fla.modules.causal_conv1d"
 # The log-decay at a document's start. It leaves 1e-13 of the state, which is below fp32's rounding.
 # The kernels subtract sums of log-decays, so a lower one would cost precision. fla-core's own way,
-# a list of borders, would change its length from batch to batch, and make the host wait.
+# a list of boundaries, would change its length from batch to batch, and make the host wait.
 FORGET = -30.0
 
 
@@ -33,8 +33,7 @@ def _load(name: str) -> ModuleType | None:
     """By name, so that Transformers does not demand the package of everyone who loads the model."""
     try:
         return importlib.import_module(name)
-    # Also one that was built for another torch or driver.
-    except (ImportError, OSError, RuntimeError):
+    except (ImportError, OSError, RuntimeError):  # missing, or built for another torch or driver
         return None
 
 
@@ -107,12 +106,10 @@ def _call(module: str, kernel: str, **arguments: Any) -> tuple[Tensor, Tensor | 
 
 
 def fla_convolve(x: Tensor, weight: Tensor, starts: Tensor | None) -> Tensor | None:
-    """The causal convolution of [batch, time, channels] with its SiLU, or None where no kernel
-    takes it.
-    """
+    """The causal convolution of [batch, time, channels] with SiLU. None if no kernel takes it."""
     if x.shape[-1] % 8 == 0 and has_cuda_convolution(weight.shape[1]):
         documents = None if starts is None else starts.cumsum(1, dtype=torch.int32)
         return convolve(x, weight, documents, by_cuda=True)
-    if starts is None and has_operators():  # fla-core's takes documents only as a list of borders
+    if starts is None and has_operators():  # fla-core's needs documents as a list of boundaries
         return convolve(x, weight, None, by_cuda=False)
     return None

@@ -1,5 +1,4 @@
-"""fla-core's forward and backward kernels as torch operators, so that a compiled block stays one
-graph.
+"""fla-core's kernels as torch operators, so that a compiled block stays one graph.
 
 fla-core's public functions opt out of compilation. These call the functions beneath them, whose
 signatures are those of `FLA_SERIES`. Every shape follows from the inputs' shapes, so nothing here
@@ -18,7 +17,7 @@ CHUNK = 64
 # gets a namespace.
 NAMESPACE = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in __name__)
 
-WHOLE_ROWS: dict[str, Any] = {"initial_state": None, "chunk_size": CHUNK}
+WHOLE_SEQUENCES: dict[str, Any] = {"initial_state": None, "chunk_size": CHUNK}
 NO_BIAS: dict[str, Any] = {"bias": None, "initial_states": None, "silu_activation": True}
 
 
@@ -28,8 +27,9 @@ def _packed(*tensors: Tensor) -> list[Tensor]:
 
 @torch.library.custom_op(f"{NAMESPACE}::delta_rule", mutates_args=())
 def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> list[Tensor]:
-    """The output, then what the backward pass needs. g is shaped as k for KDA, and as beta for
-    Gated DeltaNet.
+    """The output, then what the backward pass needs.
+
+    g is shaped as k for KDA, and as beta for Gated DeltaNet.
     """
     q, k, v, g, beta = _packed(q, k, v, g, beta)
     with torch.cuda.device_of(q):
@@ -42,7 +42,7 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> lis
             "g": g,
             "beta": beta,
             "scale": k.shape[-1] ** -0.5,
-            **WHOLE_ROWS,
+            **WHOLE_SEQUENCES,
         }
         if g.dim() == 4:
             kernel = import_module("fla.ops.kda.chunk_fwd").chunk_kda_fwd
@@ -78,7 +78,7 @@ def _delta_rule_backward(grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tenso
         "g": summed_g,
         "beta": beta,
         "scale": k.shape[-1] ** -0.5,
-        **WHOLE_ROWS,
+        **WHOLE_SEQUENCES,
     }
     with torch.cuda.device_of(q):
         if summed_g.dim() == 4:
@@ -129,7 +129,7 @@ def _gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> list[Tensor]:
         "g": g,
         "g_cumsum": None,
         "scale": k.shape[-1] ** -0.5,
-        **WHOLE_ROWS,
+        **WHOLE_SEQUENCES,
     }
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_fwd
@@ -155,7 +155,7 @@ def _gla_backward(
         "g": None,
         "g_cumsum": summed_g,
         "scale": k.shape[-1] ** -0.5,
-        **WHOLE_ROWS,
+        **WHOLE_SEQUENCES,
     }
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_bwd
@@ -196,16 +196,16 @@ def _channels_last(x: Tensor) -> Tensor:
 
     A slice of a fused projection needs no copy.
     """
-    is_aligned = x.stride(2) == 1 and not any(
-        step % 8 for step in (x.stride(0), x.stride(1), x.storage_offset())
-    )
-    return (x if is_aligned else x.clone(memory_format=torch.contiguous_format)).mT
+    steps = (x.stride(0), x.stride(1), x.storage_offset())
+    is_aligned = x.stride(2) == 1 and not any(step % 8 for step in steps)
+    if not is_aligned:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x.mT
 
 
 @torch.library.custom_op(f"{NAMESPACE}::convolve", mutates_args=())
 def convolve(x: Tensor, weight: Tensor, documents: Tensor | None, by_cuda: bool) -> Tensor:
-    """The causal convolution of [batch, time, channels] with its SiLU, by causal-conv1d or by
-    fla-core.
+    """The causal convolution of [batch, time, channels] with SiLU, by causal-conv1d or fla-core.
 
     Only causal-conv1d takes `documents`, which numbers each token's document in int32.
     """

@@ -1,4 +1,4 @@
-"""Norms, learned factors, projections, the MLP, and how each kind of parameter starts."""
+"""Norms, learned factors, projections, the MLP, and each parameter's initialization."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ class Mix(nn.Module):
 
     def __init__(self, own: float, joined: float) -> None:
         super().__init__()
-        self.own, self.joined = Scale(own), Scale(joined)
+        self.own = Scale(own)
+        self.joined = Scale(joined)
 
     def forward(self, stream: Tensor, joining: Tensor) -> Tensor:
         return self.own(stream) + self.joined(joining.to(stream.dtype))
@@ -60,10 +61,9 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
     A GPU does that anyway. A CPU sums in the table's own format, where a frequent token's sum soon
     stops growing.
     """
-    needs_care = (
-        table.is_cpu and table.itemsize == 2 and table.requires_grad and torch.is_grad_enabled()
-    )
-    if not needs_care or torch.compiler.is_compiling():  # compiled code sums in fp32 too
+    is_half_on_cpu = table.is_cpu and table.itemsize == 2
+    needs_fp32_sum = is_half_on_cpu and table.requires_grad and torch.is_grad_enabled()
+    if not needs_fp32_sum or torch.compiler.is_compiling():  # compiled code sums in fp32 too
         return nn.functional.embedding(ids, table)
     distinct, places = ids.unique(return_inverse=True)
     rows = nn.functional.embedding(distinct, table)
@@ -73,10 +73,8 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
 class SharedInput(nn.Module):
     """A module with linear layers that read the same input.
 
-    A trainer can have them run as one product.
-
-    That is not the default, since it bypasses the layers themselves, which adapters and quantizers
-    replace.
+    A trainer can have them run as one matmul. That is not the default, since it bypasses the layers
+    themselves, which adapters and quantizers replace.
     """
 
     is_fused = False
@@ -95,7 +93,8 @@ class SharedInput(nn.Module):
 
     def joined_matmul(self, x: Tensor) -> Tensor:
         """The layers' outputs, side by side."""
-        layers, weight = self.projections, self.joined_weight
+        layers = self.projections
+        weight = self.joined_weight
         if weight is None:
             weight = torch.cat([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
@@ -107,9 +106,7 @@ class Head(nn.Linear):
 
 
 class ResidualProjection(nn.Linear):
-    """A linear layer whose output is added to the residual stream, so that its start may shrink
-    with depth.
-    """
+    """A linear layer into the residual stream, whose initialization may shrink with depth."""
 
 
 class ZeroProjection(ResidualProjection):
@@ -120,7 +117,9 @@ class MLP(SharedInput):
     def __init__(self, config: TokenmillConfig) -> None:
         super().__init__()
         assert config.intermediate_size is not None
-        width, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        width = config.hidden_size
+        inner = config.intermediate_size
+        bias = config.mlp_bias
         self.gate_proj = nn.Linear(width, inner, bias) if config.gated_mlp else None
         self.up_proj = nn.Linear(width, inner, bias)
         self.down_proj = ResidualProjection(inner, width, bias)
@@ -142,17 +141,15 @@ def matmul_flops(*modules: nn.Module | None) -> int:
 
     A frozen one spares its weight's gradient.
     """
-    linears = (
-        part
-        for module in modules
-        if module
-        for part in module.modules()
-        if isinstance(part, nn.Linear)
-    )
-    return sum(
-        (4 + 2 * each.weight.requires_grad) * each.in_features * each.out_features
-        for each in linears
-    )
+    total = 0
+    for module in modules:
+        if not module:
+            continue
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear):
+                flops_per_weight = 6 if layer.weight.requires_grad else 4
+                total += flops_per_weight * layer.in_features * layer.out_features
+    return total
 
 
 def initialize(
@@ -162,13 +159,14 @@ def initialize(
     config: TokenmillConfig,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Fill `tensor` as the parameter `name` of `module` starts.
+    """Fill `tensor` with the initialization of the parameter `name` of `module`.
 
     Only `nn.init` may write here: Transformers makes those calls skip the weights that it has just
     loaded.
     """
-    if own_way := getattr(module, "draw", None):
-        return own_way(tensor, name, generator)
+    draw = getattr(module, "draw", None)  # a module may initialize its own parameters
+    if draw:
+        return draw(tensor, name, generator)
     if name == "bias" or isinstance(module, ZeroProjection):
         return nn.init.zeros_(tensor)
     if isinstance(module, nn.RMSNorm | nn.LayerNorm):
@@ -179,11 +177,10 @@ def initialize(
         return nn.init.zeros_(tensor)
     if isinstance(module, Head) and config.zero_init and not config.tie_word_embeddings:
         return nn.init.zeros_(tensor)
-    spread = config.initializer_range
-    if isinstance(module, nn.Embedding) or (
-        isinstance(module, Head) and config.tie_word_embeddings
-    ):
-        spread = config.embedding_initializer_range or spread
+    std = config.initializer_range
+    is_tied_head = isinstance(module, Head) and config.tie_word_embeddings
+    if isinstance(module, nn.Embedding) or is_tied_head:
+        std = config.embedding_initializer_range or std
     if isinstance(module, ResidualProjection) and config.depth_scaled_init:
-        spread /= math.sqrt(2 * config.num_hidden_layers)
-    return nn.init.normal_(tensor, std=spread, generator=generator)
+        std /= math.sqrt(2 * config.num_hidden_layers)
+    return nn.init.normal_(tensor, std=std, generator=generator)

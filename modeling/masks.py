@@ -48,8 +48,8 @@ def masks_by_window(
     if kernel == "flex_attention":
         overlays = {window: window and sliding_window_overlay(window) for window in windows}
         return {
-            w: create_causal_mask(config, x, **arguments, and_mask_function=limit)
-            for w, limit in overlays.items()
+            window: create_causal_mask(config, x, **arguments, and_mask_function=overlay)
+            for window, overlay in overlays.items()
         }
     causal = create_causal_mask(config, x, **arguments)
     if "flash" in kernel:  # takes its window as a number
@@ -61,26 +61,23 @@ def masks_by_window(
 
 
 def _narrowed(causal: Tensor | None, window: int, x: Tensor, cache: Cache | None) -> Tensor | None:
+    """The causal mask, limited to a window. None stands for plain causal attention."""
     past = cache.get_seq_length() if cache else 0
     length = int(past) + x.shape[1] if causal is None else causal.shape[-1]
     if length <= window:
         return causal
-    queries, keys = (
-        torch.arange(x.shape[1], device=x.device)[:, None] + past,
-        torch.arange(length, device=x.device),
-    )
+    queries = torch.arange(x.shape[1], device=x.device)[:, None] + past
+    keys = torch.arange(length, device=x.device)
     near = keys > queries - window
     if causal is None:
         return (near & (keys <= queries))[None, None]
-    return (
-        causal & near
-        if causal.dtype == torch.bool
-        else causal.masked_fill(~near, torch.finfo(causal.dtype).min)
-    )
+    if causal.dtype == torch.bool:
+        return causal & near
+    return causal.masked_fill(~near, torch.finfo(causal.dtype).min)  # an additive mask
 
 
 def _first_visible(x: Tensor, position_ids: Tensor | None, window: int | None) -> Tensor:
-    """[batch, time]: the earliest key that each query sees. It never falls along a row."""
+    """[batch, time]: the earliest key that each query sees. It never falls along a sequence."""
     columns = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
     first = torch.zeros_like(columns)
     if position_ids is not None:
@@ -90,8 +87,7 @@ def _first_visible(x: Tensor, position_ids: Tensor | None, window: int | None) -
 
 
 def block_mask(first: Tensor) -> BlockMask:
-    """FlexAttention's mask from the blocks' corners alone, without a pass over all pairs of a long
-    row.
+    """FlexAttention's mask from the blocks' corners alone, without a pass over all token pairs.
 
     Window and documents are data in it, so that changing them compiles nothing.
     """
@@ -99,16 +95,18 @@ def block_mask(first: Tensor) -> BlockMask:
     first = torch.nn.functional.pad(first, (0, -length % FLEX_BLOCK), value=length)
     starts = torch.arange(0, length, FLEX_BLOCK, device=first.device)
     by_block = first.view(len(first), 1, -1, FLEX_BLOCK)
+    # Both are [batch, 1, query blocks, key blocks]: some pairs are visible, or all of them.
     touched = (starts <= starts[:, None]) & (starts + FLEX_BLOCK > by_block[..., :1])
     whole = (starts < starts[:, None]) & (starts >= by_block[..., -1:])
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        return blocks.sum(-1, dtype=torch.int32), blocks.int().argsort(
-            dim=-1, descending=True, stable=True
-        ).int()
+        """For each query block, the number of these key blocks, and their indices first."""
+        counts = blocks.sum(-1, dtype=torch.int32)
+        indices = blocks.int().argsort(dim=-1, descending=True, stable=True).int()
+        return counts, indices
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= first[row, query])
+    def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first[sequence, query])
 
     return BlockMask.from_kv_blocks(
         *listed(touched & ~whole),
@@ -120,12 +118,13 @@ def block_mask(first: Tensor) -> BlockMask:
 
 
 def continued(length: int, given: Tensor | None, position_ids: Tensor | None) -> Tensor | None:
-    """[batch, time]: whether the next token goes on from this one, which is then neither padding
-    nor a document's end.
+    """[batch, time]: whether the next token continues from this one. None if all do.
 
-    None where that holds for all.
+    Nothing continues from padding, or from a document's last token.
     """
-    result = given[:, -length:].bool() if given is not None and len(given.shape) == 2 else None
+    result = None
+    if given is not None and len(given.shape) == 2:
+        result = given[:, -length:].bool()
     if position_ids is None:
         return result
     in_sequence = position_ids.diff(append=position_ids[:, -1:] + 1) == 1
@@ -140,6 +139,5 @@ def layout_of(
         return Layout(is_real=given[:, -x.shape[1] :].bool())
     if position_ids is None or cache is not None:
         return Layout()
-    return Layout(
-        starts=(position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).expand(x.shape[:2])
-    )
+    starts = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
+    return Layout(starts=starts.expand(x.shape[:2]))

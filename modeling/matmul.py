@@ -1,7 +1,7 @@
-"""fp32 matrix products by the oneDNN in torch, on the CPUs where that outruns its MKL.
+"""fp32 matmuls by the oneDNN in torch, on the CPUs where that outruns its MKL.
 
-torch hands a product to MKL and a convolution to oneDNN. So where gradients are needed, a linear
-layer is run as a convolution of one pixel. Where none are, oneDNN's own product takes any number of
+torch hands a matmul to MKL and a convolution to oneDNN. So where gradients are needed, a linear
+layer is run as a convolution of one pixel. Where none are, oneDNN's own matmul takes any number of
 rows, and a weight packed in advance.
 """
 
@@ -16,16 +16,18 @@ from transformers.pytorch_utils import Conv1D
 _CPU: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
 # Only AMD has SSE4a.
 ONEDNN_IS_FASTER = bool(_CPU.get("sse4a")) and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Each call rearranges the weight, which smaller products do not earn back.
-FEWEST_ROWS, NARROWEST = 1024, 256
+# Each call rearranges the weight, which smaller matmuls do not earn back.
+FEWEST_ROWS = 1024
+NARROWEST = 256
 IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
-# Without gradients. Fewer rows only wait for memory, and a smaller product does not earn back the
+# Without gradients. Fewer rows only wait for memory, and a smaller matmul does not earn back the
 # call.
-FEWEST_DIRECT_ROWS, FEWEST_MULTIPLICATIONS = 4, 2**23
+FEWEST_DIRECT_ROWS = 4
+FEWEST_MULTIPLICATIONS = 2**23
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return ONEDNN_IS_FASTER and (_suits_convolution(x, weight) or _suits_direct_product(x, weight))
+    return ONEDNN_IS_FASTER and (_suits_convolution(x, weight) or _suits_direct_matmul(x, weight))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,8 +37,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         images = x.reshape(IMAGES, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
         output = nn.functional.conv2d(images, weight[:, :, None, None], bias)
         return output.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-    if ONEDNN_IS_FASTER and _suits_direct_product(x, weight):
-        return _direct_product(x, weight, bias)
+    if ONEDNN_IS_FASTER and _suits_direct_matmul(x, weight):
+        return _direct_matmul(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
 
 
@@ -49,11 +51,9 @@ def use_onednn(model: nn.Module, packed_bytes: int = 0) -> None:
     if not ONEDNN_IS_FASTER:
         return
     for layer in model.modules():
-        has_plain_forward = type(layer).forward in (
-            nn.Linear.forward,
-            Conv1D.forward,
-        ) and "forward" not in vars(layer)
-        if has_plain_forward:
+        is_linear = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+        is_patched = "forward" in vars(layer)
+        if is_linear and not is_patched:
             packed_bytes -= _weight_of(layer).nbytes
             layer.forward = MethodType(_packed_forward if packed_bytes >= 0 else _forward, layer)
 
@@ -76,14 +76,14 @@ def _suits_convolution(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _suits_direct_product(x: Tensor, weight: Tensor) -> bool:
+def _suits_direct_matmul(x: Tensor, weight: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_fp32_on_cpu(x, weight):
         return False
     rows = x.shape[:-1].numel()
     return rows >= FEWEST_DIRECT_ROWS and rows * weight.numel() >= FEWEST_MULTIPLICATIONS
 
 
-def _direct_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _direct_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # "none": no activation after it.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
@@ -109,13 +109,12 @@ class _Packed:
 
 def _packed_forward(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     weight = _weight_of(layer)
-    if not _suits_direct_product(x, weight):
+    if not _suits_direct_matmul(x, weight):
         return linear(x, weight, layer.bias)
     packed = vars(layer).get("packed")
     # Quantizing changes weights between passes.
     if packed is None or not packed.is_copy_of(layer.weight):
         reordered = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
-        packed = vars(layer)["packed"] = _Packed(
-            reordered, layer.weight.detach(), layer.weight._version
-        )
-    return _direct_product(x, packed.weight, layer.bias)
+        packed = _Packed(reordered, source=layer.weight.detach(), version=layer.weight._version)
+        vars(layer)["packed"] = packed
+    return _direct_matmul(x, packed.weight, layer.bias)

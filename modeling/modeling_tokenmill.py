@@ -31,7 +31,7 @@ class TokenmillPreTrainedModel(PreTrainedModel):
     _supports_flex_attn = True
     _supports_attention_backend = True
     _no_split_modules: ClassVar[list[str]] = ["Block"]
-    # A decay's error compounds.
+    # A rounding error in a decay compounds over the sequence, so these stay in fp32.
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["A_log", "dt_bias"]
     _can_record_outputs: ClassVar[dict[str, type]] = {
         "hidden_states": Block,
@@ -43,15 +43,12 @@ class TokenmillPreTrainedModel(PreTrainedModel):
             initialize(parameter, module, name, self.config)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> Tensor:
-        """A parameter's first value, from the seed and its name alone: the same however the model
-        is sharded.
-        """
+        """A parameter's initialization, from seed and name alone, so sharding cannot change it."""
         digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
-        owner, _, leaf = name.rpartition(".")
-        return initialize(
-            torch.empty(shape), self.get_submodule(owner), leaf, self.config, generator
-        )
+        module_name, _, leaf = name.rpartition(".")
+        module = self.get_submodule(module_name)
+        return initialize(torch.empty(shape), module, leaf, self.config, generator)
 
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any
@@ -70,11 +67,12 @@ class TokenmillPreTrainedModel(PreTrainedModel):
 class TokenmillModel(TokenmillPreTrainedModel):
     def __init__(self, config: TokenmillConfig) -> None:
         super().__init__(config)
-        positions, width = config.position_embedding_type, config.hidden_size
+        positions = config.position_embedding_type
+        width = config.hidden_size
         self.embed_tokens = Embedding(config.vocab_size, width)
-        self.embed_positions = (
-            Embedding(config.max_position_embeddings, width) if positions == "learned" else None
-        )
+        self.embed_positions: Embedding | None = None
+        if positions == "learned":
+            self.embed_positions = Embedding(config.max_position_embeddings, width)
         assert config.num_key_value_heads and config.head_dim
         self.embed_values = nn.ModuleList(
             Embedding(config.vocab_size, config.num_key_value_heads * config.head_dim)
@@ -105,12 +103,13 @@ class TokenmillModel(TokenmillPreTrainedModel):
         retrieval_cache: RetrievalCache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Without a mask or a cache, `position_ids` that restart mark documents, and attention
-        stays within each.
+        """The final hidden states, [batch, time, width].
 
-        `sliding_window` replaces the configuration's for this call. `neighbor_ids` is [batch,
-        chunks, neighbours, tokens], for each chunk that these tokens complete, with -1 for padding;
-        without it nothing is retrieved.
+        Without a mask or a cache, `position_ids` that restart mark documents, and attention stays
+        within each. `sliding_window` replaces the configuration's for this call.
+
+        `neighbor_ids` is [batch, chunks, neighbours, tokens], for each chunk that these tokens
+        complete, with -1 for padding. Without it nothing is retrieved.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
@@ -120,13 +119,14 @@ class TokenmillModel(TokenmillPreTrainedModel):
                 "inputs_embeds."
             )
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = past_key_values if cache is None else cache
+        if cache is None:
+            cache = past_key_values
+
+        # What each token may see.
         padding = attention_mask
         if isinstance(attention_mask, dict):  # from `generate` with a static cache
-            padding, attention_mask = (
-                attention_mask.get("linear_attention"),
-                attention_mask.get("full_attention"),
-            )
+            padding = attention_mask.get("linear_attention")
+            attention_mask = attention_mask.get("full_attention")
         if self.config.is_recurrent:
             kwargs["layout"] = layout_of(x, padding, cache, position_ids)
         windows = self.config.windows(sliding_window)
@@ -134,76 +134,76 @@ class TokenmillModel(TokenmillPreTrainedModel):
         masks = masks_by_window(self.config, x, attention_mask, cache, position_ids, set(windows))
         if self.config.key_shift:
             kwargs["continued"] = continued(x.shape[1], attention_mask, position_ids)
+
         positions = position_ids
         if positions is None:
-            positions = torch.arange(x.shape[1], device=x.device)[None] + (
-                cache.get_seq_length() if cache else 0
-            )
-        use_cache = self.config.use_cache if use_cache is None else use_cache
+            cached_tokens = cache.get_seq_length() if cache else 0
+            positions = torch.arange(x.shape[1], device=x.device)[None] + cached_tokens
+        if use_cache is None:
+            use_cache = self.config.use_cache
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             cache = None  # a recomputed block would write to it twice
         elif use_cache and cache is None:
             cache = DynamicCache(config=self.config)
 
         if self.embed_positions is not None:
-            self._check_length(x.shape[1] + int(cache.get_seq_length() if cache else 0), positions)
+            cached_length = int(cache.get_seq_length()) if cache else 0
+            self._check_length(cached_length + x.shape[1], positions)
             x = x + self.embed_positions(positions)
         rotation = self.rotary(positions) if self.rotary else None
         x = self.dropout(self.embedding_norm(x))
         if self.config.embedding_shortcut:
             kwargs["embedding"] = x
-        values = dict(enumerate(table(input_ids) for table in self.embed_values))
-        neighbors = (
-            None
-            if neighbor_ids is None
-            else self._embed_neighbors(neighbor_ids, x, cache, retrieval_cache)
-        )
-        tables, skips = self.config.by_layer(self.config.value_embedding_pattern), list[Tensor]()
+        value_embeddings = [table(input_ids) for table in self.embed_values]
+        neighbors = None
+        if neighbor_ids is not None:
+            neighbors = self._embed_neighbors(neighbor_ids, x, cache, retrieval_cache)
+
+        tables = self.config.by_layer(self.config.value_embedding_pattern)
+        skips: list[Tensor] = []  # U-Net: the lower half's outputs, which the upper half pops
         for block, window, table in zip(self.layers, windows, tables, strict=True):
-            own = {
+            context = {
                 "mask": masks[window],
-                "value_embedding": None if table is None else values[table],
+                "value_embedding": None if table is None else value_embeddings[table],
             }
             if window and "flash" in self.config._attn_implementation:
-                own["sliding_window"] = window
+                context["sliding_window"] = window
+            context |= {"rotation": rotation, "cache": cache, "position_ids": position_ids}
             skip = skips.pop() if block.skip_scale else None
-            own |= {"rotation": rotation, "cache": cache, "position_ids": position_ids}
             if neighbors and block.retrieval:
-                x, neighbors = block(x, skip, neighbors, retrieval_cache, **own, **kwargs)
+                x, neighbors = block(x, skip, neighbors, retrieval_cache, **context, **kwargs)
             else:
-                x = block(x, skip, **own, **kwargs)
-            if (
-                self.config.unet_shortcuts
-                and not block.skip_scale
-                and len(skips) < len(self.layers) // 2
-            ):
+                x = block(x, skip, **context, **kwargs)
+            feeds_shortcut = self.config.unet_shortcuts and not block.skip_scale
+            if feeds_shortcut and len(skips) < len(self.layers) // 2:
                 skips.append(x)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(x), **{CACHE: cache})
 
     def _embed_neighbors(
-        self, ids: Tensor, x: Tensor, cache: Cache | None, kept: RetrievalCache | None
+        self, ids: Tensor, x: Tensor, cache: Cache | None, retrieval_cache: RetrievalCache | None
     ) -> Neighbors:
-        if not (self.config.retrieval_layers and (size := self.config.retrieval_chunk_length)):
+        chunk_length = self.config.retrieval_chunk_length
+        if not self.config.retrieval_layers or not chunk_length:
             raise ValueError("This model has no retrieval layers. Leave neighbor_ids out.")
-        offset = kept.length if kept else 0
+        offset = retrieval_cache.length if retrieval_cache else 0
         if offset != int(cache.get_seq_length() if cache else 0):
             raise ValueError(
                 "To go on from a cache with neighbours, give every call the same retrieval_cache."
             )
-        chunks = (offset % size + x.shape[1]) // size
+        chunks = (offset % chunk_length + x.shape[1]) // chunk_length
         if ids.dim() != 4 or ids.shape[:2] != (len(x), chunks):
             raise ValueError(
                 f"neighbor_ids is {list(ids.shape)}. Give [{len(x)}, {chunks}, neighbours, tokens]."
             )
-        if kept:
-            kept.length += x.shape[1]
-        return Neighbors(
-            self.dropout(self.embedding_norm(self.embed_tokens(ids.clamp(min=0)))), ids >= 0, offset
-        )
+        if retrieval_cache:
+            retrieval_cache.length += x.shape[1]
+        # Padding (-1) is embedded as id 0, and masked by `is_real`.
+        states = self.dropout(self.embedding_norm(self.embed_tokens(ids.clamp(min=0))))
+        return Neighbors(states, is_real=ids >= 0, offset=offset)
 
     def _check_length(self, length: int, positions: Tensor) -> None:
         limit = self.config.max_position_embeddings
-        # Padded or packed rows may be longer than their positions.
+        # Padded or packed sequences may be longer than their positions.
         if length > limit and int(positions.max()) >= limit:
             raise ValueError(
                 f"This model has learned positions for {limit} tokens, not {length}. Shorten the "
@@ -257,14 +257,19 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         if shift_labels is None and labels is not None:
             shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
 
-        logits = loss = None
+        logits = None
         if return_logits or (shift_labels is not None and not self._has_plain_head()):
-            kept = (
-                slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            )
-            logits = self.lm_head(body.last_hidden_state[:, kept])
-            logits = cap * torch.tanh(logits / cap) if cap else logits
-            logits[..., real_vocab_size:] = torch.finfo(logits.dtype).min
+            kept: slice | Tensor
+            if isinstance(logits_to_keep, int):
+                kept = slice(-logits_to_keep, None)  # 0 keeps every position
+            else:
+                kept = logits_to_keep
+            logits = self.lm_head(body.last_hidden_state[:, kept])  # [batch, kept, vocabulary]
+            if cap:
+                logits = cap * torch.tanh(logits / cap)
+            logits[..., real_vocab_size:] = torch.finfo(logits.dtype).min  # padded ids
+
+        loss = None
         if shift_labels is not None:
             targets = shift_labels.to(body.last_hidden_state.device)
             if logits is None:
@@ -275,9 +280,9 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
                 loss = nn.functional.cross_entropy(
                     logits.flatten(0, 1).float(), targets.flatten(), reduction="sum"
                 )
-            loss = loss / (
-                (targets != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch
-            )
+            if num_items_in_batch is None:
+                num_items_in_batch = (targets != IGNORE).sum()
+            loss = loss / num_items_in_batch
         return CausalLMOutputWithPast(
             loss=loss,
             logits=logits if return_logits else None,
@@ -287,21 +292,19 @@ class TokenmillForCausalLM(TokenmillPreTrainedModel, GenerationMixin):
         )
 
     def _has_plain_head(self) -> bool:
-        """The fused loss reads the head's weight, and would pass by an adapter, a quantizer or a
-        hook.
-        """
+        """The fused loss reads the weight directly, bypassing any adapter, quantizer or hook."""
         head = self.lm_head
         has_hooks = bool(head._forward_hooks or head._forward_pre_hooks)
         return type(head) is Head and "forward" not in vars(head) and not has_hooks
 
     def flops_per_token(self, seq_len: int, neighbors: int = 0) -> int:
-        """Training FLOPs: 6 per weight of a matrix product, the head included, plus what mixers and
-        retrieval add.
-        """
-        total, goes_back = matmul_flops(self.lm_head), self.model.embed_tokens.weight.requires_grad
-        # No backward pass reaches those below the first trained tensor.
+        """Training FLOPs: 6 per matmul weight, head included, plus mixing and retrieval."""
+        total = matmul_flops(self.lm_head)
+        # The backward pass does not reach the blocks below the first trained tensor.
+        has_backward = self.model.embed_tokens.weight.requires_grad
         for block in self.model.layers:
             assert isinstance(block, Block)
-            goes_back |= any(parameter.requires_grad for parameter in block.parameters())
-            total += block.flops(seq_len, neighbors) // (1 if goes_back else 2)
+            has_backward |= any(parameter.requires_grad for parameter in block.parameters())
+            flops = block.flops(seq_len, neighbors)
+            total += flops if has_backward else flops // 2
         return total

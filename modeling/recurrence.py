@@ -1,5 +1,4 @@
-"""The recurrence behind KDA, Gated DeltaNet and GLA, in plain PyTorch: by chunks, and one token at
-a time.
+"""The recurrence behind KDA, Gated DeltaNet and GLA in plain PyTorch, by chunks or by tokens.
 
 Each head has a state S of [key width, value width]. For each token, in this order:
 
@@ -43,22 +42,22 @@ def scan(
     if state is None:
         state = k.new_zeros(batch, heads, k.shape[-1], v.shape[-1])
     if length == 1:
-        output, state = step(
-            q[:, 0], k[:, 0], v[:, 0], decay[:, 0], None if beta is None else beta[:, 0], state
-        )
+        token_beta = None if beta is None else beta[:, 0]
+        output, state = step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], token_beta, state)
         return output[:, None], state
-    size = min(CHUNK, 1 << (length - 1).bit_length())
+    size = min(CHUNK, 1 << (length - 1).bit_length())  # a power of two
 
     def in_chunks(x: Tensor, filler: float = 0.0) -> Tensor:
         """[chunks, batch x heads, size, width]. The filler at the end leaves the state alone."""
-        x = pad(x, (0, 0, 0, 0, 0, -length % size), value=filler) if length % size else x
+        if length % size:
+            x = pad(x, (0, 0, 0, 0, 0, -length % size), value=filler)
         return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
 
     q, k, v = in_chunks(q), in_chunks(k), in_chunks(v)
     # The delta rule reads the state twice: with the query, and with the key, to see what is stored
     # there already.
     readers = q[..., None, :] if beta is None else torch.stack((q, k), dim=-2)
-    scores, readers, writers, total_decay = _within_chunks(readers, k, in_chunks(decay, 1.0))
+    scores, readers, writers, total_decay = _within_chunks(readers, k, in_chunks(decay, filler=1.0))
     query_scores, *key_scores = scores.unbind(-2)
     query_scores = query_scores + torch.diag_embed((q * k).sum(-1))
     solutions: tuple[Tensor | None, ...] = (None,) * len(k)
@@ -68,7 +67,8 @@ def scan(
             beta * key_scores[0], torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
         ).unbind()
 
-    state, outputs = state.flatten(0, 1), []
+    state = state.flatten(0, 1)  # [batch x heads, key width, value width]
+    outputs = []
     chunks = (
         x.unbind() for x in (readers.flatten(2, 3), writers.mT, total_decay.mT, v, query_scores)
     )
@@ -87,18 +87,24 @@ def scan(
 def _within_chunks(
     readers: Tensor, keys: Tensor, decay: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What does not depend on the state, for readers of [..., size, count, width] and keys of [...,
-    size, width].
+    """The part of each chunk's work that does not depend on the state.
+
+    `readers` is [..., size, count, width], and `keys` is [..., size, width].
 
     Gives the readers' scores on each earlier key, [..., size, count, size]; the readers decayed
     from the chunk's start; the keys decayed to its end; and the whole chunk's decay.
     """
     if decay.shape[-1] > 1:
         return _merge_blocks(readers, keys, decay)
-    ones = torch.ones_like(decay)  # one decay for all channels can be applied after the products
+    ones = torch.ones_like(decay)  # one decay for all channels can be applied after the matmuls
     between, from_start, to_end, total = _merge_blocks(ones[..., None], ones, decay)
     scores = (readers.flatten(-3, -2) @ keys.mT).unflatten(-2, readers.shape[-3:-1])
     return scores * between, readers * from_start, keys * to_end, total
+
+
+def _pairs(blocks: Tensor) -> tuple[Tensor, ...]:
+    """The left and the right block of each neighbouring pair."""
+    return blocks.unflatten(0, (-1, 2)).unbind(1)
 
 
 def _merge_blocks(
@@ -107,21 +113,21 @@ def _merge_blocks(
     """Neighbouring blocks of 1, 2, 4... tokens merge, until one is left.
 
     In a block, readers are decayed from its start and keys to its end. So the scores of a right
-    block on its left neighbour are one plain product.
+    block on its left neighbour are one plain matmul.
     """
     *outer, size, count, width = readers.shape
     # Each is [blocks, its rows, width].
     readers = (readers * decay[..., None, :]).reshape(-1, count, width)
-    keys, total = keys.reshape(-1, 1, width), decay.reshape(-1, 1, width)
+    keys = keys.reshape(-1, 1, width)
+    total = decay.reshape(-1, 1, width)
     scores = readers.new_zeros(len(readers), count, 1)
     for _ in range(size.bit_length() - 1):
-        (
-            (left_readers, right_readers),
-            (left_keys, right_keys),
-            (left_total, right_total),
-            (upper, lower),
-        ) = (x.unflatten(0, (-1, 2)).unbind(1) for x in (readers, keys, total, scores))
+        left_readers, right_readers = _pairs(readers)
+        left_keys, right_keys = _pairs(keys)
+        left_total, right_total = _pairs(total)
+        upper, lower = _pairs(scores)
         across = torch.bmm(right_readers, left_keys.mT)
+        # The merged scores are the block matrix [[upper, 0], [across, lower]].
         scores = torch.cat(
             (pad(upper, (0, upper.shape[-1])), torch.cat((across, lower), dim=2)), dim=1
         )

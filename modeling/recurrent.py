@@ -21,17 +21,16 @@ from .short_convolution import Layout, ShortConvolution
 
 
 class Decay(nn.Module):
-    """From a projection's output to a log-decay: a rate for each head, times a step that depends on
-    the token.
-    """
+    """A log-decay: each head's decay rate, times a step size that depends on the token."""
 
     def __init__(self, heads: int, width: int, lowest_rate: float) -> None:
         super().__init__()
-        self.heads, self.lowest_rate = heads, lowest_rate
+        self.heads = heads
+        self.lowest_rate = lowest_rate
         self.A_log = nn.Parameter(torch.empty(heads))
         self.dt_bias = nn.Parameter(torch.empty(heads * width))
-        # By parameter, from a trainer that has to round them to half precision: what that took from
-        # the fp32 values.
+        # By parameter name: the fp32 value minus the rounded one. Set by a trainer that has to
+        # round the parameters to half precision.
         self.rounding_errors: dict[str, Tensor] = {}
 
     def forward(self, a: Tensor) -> Tensor:
@@ -46,15 +45,14 @@ class Decay(nn.Module):
         return value.float() + self.rounding_errors[name]
 
     def draw(self, tensor: Tensor, name: str, generator: torch.Generator | None) -> Tensor:
-        """A parameter's first value, drawn in fp32, since half precision can round a rate to 0."""
-        share = torch.rand(
+        """Initialize a parameter in fp32, since half precision can round a decay rate to 0."""
+        uniform = torch.rand(
             tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device
         )
         if name == "A_log":
-            return initialization.copy_(
-                tensor, (self.lowest_rate + share * (16 - self.lowest_rate)).log()
-            )
-        step = (math.log(0.001) + share * math.log(100)).exp()
+            decay_rate = self.lowest_rate + uniform * (16 - self.lowest_rate)
+            return initialization.copy_(tensor, decay_rate.log())
+        step = (math.log(0.001) + uniform * math.log(100)).exp()  # log-uniform in [0.001, 0.1]
         return initialization.copy_(tensor, step.expm1().log())  # the inverse of softplus
 
 
@@ -73,8 +71,9 @@ def _plain_scan(
     state: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As `fla_scan`, in PyTorch and in fp32."""
-    q, k, decay = q.float(), k.float(), log_decay.exp()
-    if beta is not None:
+    q, k = q.float(), k.float()
+    decay = log_decay.exp()
+    if beta is not None:  # the delta rule takes queries and keys of unit length
         q, k = (z * (z.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for z in (q, k))
         beta = beta.float()
     if starts is not None:
@@ -96,10 +95,9 @@ class Recurrent(SharedInput):
     def __init_subclass__(cls) -> None:
         if "kind" not in vars(cls):  # it is only a base for others
             return
-        is_taken = cls.kind in NOT_RECURRENT or (
-            cls.kind in RECURRENT and cls.kind in Recurrent.by_kind
-        )
-        if is_taken:  # stored models must find under that name what they were trained with
+        replaces_built_in = cls.kind in RECURRENT and cls.kind in Recurrent.by_kind
+        # Stored models must find under that name what they were trained with.
+        if cls.kind in NOT_RECURRENT or replaces_built_in:
             raise ValueError(
                 f"There is a mixer named {cls.kind} already. Give {cls.__name__} another `kind`."
             )
@@ -117,26 +115,26 @@ class Recurrent(SharedInput):
 
     def __init__(self, config: TokenmillConfig, layer_idx: int) -> None:
         super().__init__()
-        assert (
-            config.linear_num_heads and config.linear_key_head_dim and config.linear_value_head_dim
-        )
-        self.layer_idx, self.heads, self.width = (
-            layer_idx,
-            config.linear_num_heads,
-            config.hidden_size,
-        )
-        self.key_width, self.value_width = config.linear_key_head_dim, config.linear_value_head_dim
-        sizes = [self.heads * width for width in (self.key_width, self.key_width, self.value_width)]
-        self.q_proj, self.k_proj, self.v_proj = (
-            nn.Linear(self.width, size, bias=False) for size in sizes
-        )
+        assert config.linear_num_heads
+        assert config.linear_key_head_dim and config.linear_value_head_dim
+        self.layer_idx = layer_idx
+        self.heads = config.linear_num_heads
+        self.width = config.hidden_size
+        self.key_width = config.linear_key_head_dim
+        self.value_width = config.linear_value_head_dim
+
+        key_channels = self.heads * self.key_width
+        value_channels = self.heads * self.value_width
+        self.q_proj = nn.Linear(self.width, key_channels, bias=False)
+        self.k_proj = nn.Linear(self.width, key_channels, bias=False)
+        self.v_proj = nn.Linear(self.width, value_channels, bias=False)
         taps = config.linear_conv_kernel_dim
-        self.q_conv, self.k_conv, self.v_conv = (
-            ShortConvolution(size, taps) if taps else None for size in sizes
-        )
+        self.q_conv = ShortConvolution(key_channels, taps) if taps else None
+        self.k_conv = ShortConvolution(key_channels, taps) if taps else None
+        self.v_conv = ShortConvolution(value_channels, taps) if taps else None
         self.build_gates()
         self.o_norm = RMSNorm(self.value_width, config.rms_norm_eps)
-        self.o_proj = ResidualProjection(sizes[2], self.width, bias=False)
+        self.o_proj = ResidualProjection(value_channels, self.width, bias=False)
 
     @property
     def projections(self) -> list[nn.Linear]:
@@ -159,13 +157,12 @@ class Recurrent(SharedInput):
             self._check(cache)
         on_fla = fla_runs_on(x.device.type, self.key_width, self.kind)
         q, k, v = self.project(x)
-        q = self._convolve(q, self.q_conv, layout, cache, 0, on_fla).unflatten(-1, (self.heads, -1))
-        k = self._convolve(k, self.k_conv, layout, cache, 1, on_fla).unflatten(-1, (self.heads, -1))
-        v = self._convolve(v, self.v_conv, layout, cache, 2, on_fla).unflatten(-1, (self.heads, -1))
-        log_decay, beta = (
-            self.log_decay(x),
-            None if self.b_proj is None else self.b_proj(x).sigmoid(),
-        )
+        by_head = (self.heads, -1)  # each becomes [batch, time, heads, key or value width]
+        q = self._convolve(q, self.q_conv, layout, cache, on_fla, slot=0).unflatten(-1, by_head)
+        k = self._convolve(k, self.k_conv, layout, cache, on_fla, slot=1).unflatten(-1, by_head)
+        v = self._convolve(v, self.v_conv, layout, cache, on_fla, slot=2).unflatten(-1, by_head)
+        log_decay = self.log_decay(x)
+        beta = None if self.b_proj is None else self.b_proj(x).sigmoid()  # [batch, time, heads]
         if layout.is_real is not None:  # padding neither writes nor lets the state fade
             k, log_decay = (values * layout.is_real[..., None, None] for values in (k, log_decay))
         mixed = self._scan(q, k, v, log_decay, beta, layout, cache, on_fla)
@@ -191,8 +188,8 @@ class Recurrent(SharedInput):
         taps: ShortConvolution | None,
         layout: Layout,
         cache: Cache | None,
-        slot: int,
         on_fla: bool,
+        slot: int,
     ) -> Tensor:
         if taps is None:
             if cache is not None and slot == 0:  # the cache counts its tokens by these calls
@@ -230,12 +227,9 @@ class Recurrent(SharedInput):
         return mixed
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Forward and backward FLOPs per token beyond the projections: the state's reads and its
-        write.
-        """
-        return (
-            6 * (2 if self.b_proj is None else 3) * self.heads * self.key_width * self.value_width
-        )
+        """Training FLOPs per token beyond the projections: the state's reads and its write."""
+        matmuls = 2 if self.b_proj is None else 3  # the delta rule also reads with the key
+        return 6 * matmuls * self.heads * self.key_width * self.value_width
 
 
 class KDA(Recurrent):
@@ -244,14 +238,11 @@ class KDA(Recurrent):
     kind = "kda"
 
     def build_gates(self) -> None:
-        self.f_proj = _low_rank(
-            self.width, self.value_width, self.heads * self.key_width, bias=False
-        )
+        rank = self.value_width
+        self.f_proj = _low_rank(self.width, rank, self.heads * self.key_width, bias=False)
         self.decay = Decay(self.heads, self.key_width, lowest_rate=1.0)
         self.b_proj = nn.Linear(self.width, self.heads, bias=False)
-        self.g_proj = _low_rank(
-            self.width, self.value_width, self.heads * self.value_width, bias=True
-        )
+        self.g_proj = _low_rank(self.width, rank, self.heads * self.value_width, bias=True)
 
     def log_decay(self, x: Tensor) -> Tensor:
         return self.decay(self.f_proj(x))
@@ -267,7 +258,7 @@ class GatedDeltaNet(Recurrent):
 
     def build_gates(self) -> None:
         self.a_proj = nn.Linear(self.width, self.heads, bias=False)
-        self.decay = Decay(self.heads, 1, lowest_rate=0.01)
+        self.decay = Decay(self.heads, width=1, lowest_rate=0.01)
         self.b_proj = nn.Linear(self.width, self.heads, bias=False)
         self.g_proj = nn.Linear(self.width, self.heads * self.value_width, bias=False)
 
@@ -281,7 +272,7 @@ class GLA(Recurrent):
     kind = "gla"
 
     def build_gates(self) -> None:
-        self.gk_proj = _low_rank(self.width, 16, self.heads * self.key_width, bias=True)
+        self.gk_proj = _low_rank(self.width, rank=16, out=self.heads * self.key_width, bias=True)
         self.b_proj = None
         self.g_proj = nn.Linear(self.width, self.heads * self.value_width, bias=False)
 

@@ -32,9 +32,7 @@ class RetrievalCache:
 
 
 class Neighbors(NamedTuple):
-    """On their way through the blocks: embeddings up to the first retrieval layer, encoded from
-    there on.
-    """
+    """Retrieved text: embeddings up to the first retrieval layer, and encoded from there on."""
 
     states: Tensor  # [batch, chunks, neighbours, tokens, width]
     is_real: Tensor  # [batch, chunks, neighbours, tokens]
@@ -52,11 +50,13 @@ class CrossAttention(SharedInput):
     ) -> None:
         super().__init__()
         assert config.head_dim and config.num_attention_heads
-        self.head_dim, self.dropout = config.head_dim, config.attention_dropout
-        width, inner = config.hidden_size, config.num_attention_heads * config.head_dim
-        self.q_proj, self.k_proj, self.v_proj = (
-            nn.Linear(width, inner, config.attention_bias) for _ in range(3)
-        )
+        self.head_dim = config.head_dim
+        self.dropout = config.attention_dropout
+        width = config.hidden_size
+        inner = config.num_attention_heads * config.head_dim
+        self.q_proj = nn.Linear(width, inner, config.attention_bias)
+        self.k_proj = nn.Linear(width, inner, config.attention_bias)
+        self.v_proj = nn.Linear(width, inner, config.attention_bias)
         self.o_proj = output(inner, width, bool(config.attention_output_bias))
 
     @property
@@ -64,38 +64,36 @@ class CrossAttention(SharedInput):
         return [self.k_proj, self.v_proj]
 
     def forward(self, x: Tensor, source: Tensor, is_real: Tensor, first: int = 0) -> Tensor:
-        """x and source are [rows, passages, tokens, width].
+        """x and source are [batch, passages, tokens, width].
 
         Positions restart in each passage, x's from `first`.
         """
-        query = self._rotate(self.q_proj(x).unflatten(-1, (-1, self.head_dim)), first).flatten(1, 2)
-        key, value = (
-            projected.unflatten(-1, (-1, self.head_dim)) for projected in self.project(source)
-        )
-        key, value = self._rotate(key, 0).flatten(1, 2), value.flatten(1, 2)
-        is_real = is_real.flatten(1)[:, None]
-        # A softmax over nothing is NaN, so such rows see all and get 0.
+        by_head = (-1, self.head_dim)
+        # Each becomes [batch, passages x tokens, heads, head_dim].
+        query = self._rotate(self.q_proj(x).unflatten(-1, by_head), first).flatten(1, 2)
+        key, value = (projected.unflatten(-1, by_head) for projected in self.project(source))
+        key = self._rotate(key, first=0).flatten(1, 2)
+        value = value.flatten(1, 2)
+
+        is_real = is_real.flatten(1)[:, None]  # [batch, 1, keys]
+        # A softmax over no keys is NaN, so such queries see every key and their output is zeroed.
         has_keys = is_real.any(-1, keepdim=True)
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        mask = (is_real | ~has_keys)[:, None]
         dropout = self.dropout if self.training else 0.0
-        mixed = scaled_dot_product_attention(
-            query, key, value, (is_real | ~has_keys)[:, None], dropout
-        )
+        mixed = scaled_dot_product_attention(query, key, value, mask, dropout)
         return (self.o_proj(mixed.transpose(1, 2).flatten(2)) * has_keys).view(x.shape)
 
     def flops(self, queries: int, sources: int, seen: int) -> int:
-        """Per token of the decoder, for so many queries and source tokens, and `seen` keys for each
-        query.
-        """
+        """Per decoder token, with so many queries and source tokens, and `seen` keys per query."""
         per_query = matmul_flops(self.q_proj, self.o_proj) + 12 * self.q_proj.out_features * seen
         return queries * per_query + sources * matmul_flops(self.k_proj, self.v_proj)
 
     def _rotate(self, x: Tensor, first: int) -> Tensor:
         pairs = self.head_dim // 4
         positions = torch.arange(first, first + x.shape[-3], device=x.device)
-        frequencies = ROTARY_BASE ** -(
-            torch.arange(pairs, dtype=torch.float32, device=x.device) / pairs
-        )
+        exponents = torch.arange(pairs, dtype=torch.float32, device=x.device) / pairs
+        frequencies = ROTARY_BASE**-exponents
         angles = positions[:, None, None] * frequencies
         return rotate(x, angles.cos(), angles.sin())
 
@@ -103,10 +101,12 @@ class CrossAttention(SharedInput):
 class EncoderLayer(nn.Module):
     def __init__(self, config: TokenmillConfig, is_conditioned: bool) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = build_norm(config), CrossAttention(config)
+        self.input_layernorm = build_norm(config)
+        self.self_attn = CrossAttention(config)
         self.chunk_layernorm = build_norm(config) if is_conditioned else None
         self.chunk_attn = CrossAttention(config) if is_conditioned else None
-        self.post_attention_layernorm, self.mlp = build_norm(config), MLP(config)
+        self.post_attention_layernorm = build_norm(config)
+        self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(self, x: Tensor, is_real: Tensor, chunks: Tensor) -> Tensor:
@@ -114,8 +114,9 @@ class EncoderLayer(nn.Module):
 
         Each neighbour sees itself, and the chunk that retrieved it.
         """
-        each = self.input_layernorm(x).flatten(0, 1)[:, None]
-        x = x + self.dropout(self.self_attn(each, each, is_real.flatten(0, 1))).view(x.shape)
+        # [chunks x neighbours, 1, tokens, width]
+        normed = self.input_layernorm(x).flatten(0, 1)[:, None]
+        x = x + self.dropout(self.self_attn(normed, normed, is_real.flatten(0, 1))).view(x.shape)
         if self.chunk_attn and self.chunk_layernorm:
             all_real = is_real.new_ones(chunks.shape[:2])
             x = x + self.dropout(
@@ -144,17 +145,21 @@ class Retrieval(nn.Module):
         self, x: Tensor, neighbors: Neighbors, cache: RetrievalCache | None
     ) -> tuple[Tensor, Neighbors]:
         """What to add to x, and the neighbours for the next retrieval layer."""
-        x, size = self.norm(x), self.chunk_length
+        x = self.norm(x)
+        size = self.chunk_length
         if self.encoder:
             neighbors = self._encode(x, neighbors, cache or RetrievalCache())
-        if not (chunks := neighbors.states.shape[1]):
+        chunks = neighbors.states.shape[1]
+        if not chunks:
             return torch.zeros_like(x), neighbors
         # The first position to see the first of these chunks, counted within this call. It may lie
         # before the call.
         start = max(1, neighbors.offset // size) * size - 1 - neighbors.offset
         end = start + chunks * size - x.shape[1]
+        # Negative padding crops. The result is [batch x chunks, 1, chunk length, width].
         windows = pad(x, (0, 0, -start, end)).reshape(-1, 1, size, x.shape[-1])
-        source, is_real = neighbors.states.flatten(0, 1), neighbors.is_real.flatten(0, 1)
+        source = neighbors.states.flatten(0, 1)
+        is_real = neighbors.is_real.flatten(0, 1)
         added = self.cross_attn(windows, source, is_real, first=size - 1)
         return pad(added.view(len(x), chunks * size, -1), (0, 0, start, -end)), neighbors
 
@@ -163,37 +168,35 @@ class Retrieval(nn.Module):
 
         A neighbour with its continuation is two chunks long.
         """
-        size, retrieved = self.chunk_length, 2 * neighbors
-        total = self.cross_attn.flops(1, retrieved, retrieved * size)
+        size = self.chunk_length
+        retrieved = 2 * neighbors  # retrieved tokens per decoder token
+        total = self.cross_attn.flops(queries=1, sources=retrieved, seen=retrieved * size)
         for layer in self.encoder.children():
             assert isinstance(layer, EncoderLayer)
-            total += layer.self_attn.flops(
-                retrieved, retrieved, 2 * size
-            ) + retrieved * matmul_flops(layer.mlp)
-            total += layer.chunk_attn.flops(retrieved, 1, size) if layer.chunk_attn else 0
+            total += layer.self_attn.flops(queries=retrieved, sources=retrieved, seen=2 * size)
+            total += retrieved * matmul_flops(layer.mlp)
+            if layer.chunk_attn:
+                total += layer.chunk_attn.flops(queries=retrieved, sources=1, seen=size)
         return total
 
     def _encode(self, x: Tensor, given: Neighbors, cache: RetrievalCache) -> Neighbors:
         assert self.encoder_norm is not None
         states = x if cache.pending is None else torch.cat((cache.pending, x), dim=1)
-        whole = states.shape[1] // self.chunk_length * self.chunk_length
-        encoded, is_real = given.states, given.is_real
+        whole = states.shape[1] // self.chunk_length * self.chunk_length  # tokens in whole chunks
+        encoded = given.states
+        is_real = given.is_real
         if whole:
-            chunks, rows = (
-                states[:, :whole].reshape(-1, self.chunk_length, x.shape[-1]),
-                encoded.flatten(0, 1),
-            )
+            chunks = states[:, :whole].reshape(-1, self.chunk_length, x.shape[-1])
+            hidden = encoded.flatten(0, 1)  # [batch x chunks, neighbours, tokens, width]
             for layer in self.encoder:
-                rows = layer(rows, is_real.flatten(0, 1), chunks)
-            encoded = self.encoder_norm(rows).view(encoded.shape)
+                hidden = layer(hidden, is_real.flatten(0, 1), chunks)
+            encoded = self.encoder_norm(hidden).view(encoded.shape)
+
+        # This call's first tokens still see the neighbours of the last chunk before it.
         if cache.encoded is not None and cache.is_real is not None:
-            encoded, is_real = (
-                torch.cat((cache.encoded, encoded), dim=1),
-                torch.cat((cache.is_real, is_real), dim=1),
-            )
-        cache.pending, cache.encoded, cache.is_real = (
-            states[:, whole:],
-            encoded[:, -1:],
-            is_real[:, -1:],
-        )
+            encoded = torch.cat((cache.encoded, encoded), dim=1)
+            is_real = torch.cat((cache.is_real, is_real), dim=1)
+        cache.pending = states[:, whole:]
+        cache.encoded = encoded[:, -1:]
+        cache.is_real = is_real[:, -1:]
         return Neighbors(encoded, is_real, given.offset)

@@ -44,14 +44,14 @@ class Rotary:
         if self.kind != "default":
             return ROPE_INIT_FUNCTIONS[self.kind](self.config, device=device, seq_len=length)
         width = self.config.rotary_dim
-        return 1.0 / self.base ** (
-            torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
-        ), 1.0
+        exponents = torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
+        return 1.0 / self.base**exponents, 1.0
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does. x is [batch,
-    time, heads, dim].
+    """Of a head's first n dimensions, turn j with j + n / 2, as Transformers does.
+
+    x is [batch, time, heads, dim].
     """
     half = cos.shape[-1]
     groups, rest = divmod(x.shape[-1], 2 * half)

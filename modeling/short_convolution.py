@@ -1,6 +1,4 @@
-"""The short causal convolution in front of a recurrent mixer, and what it must know of padding and
-documents.
-"""
+"""The short causal convolution before a recurrent mixer, aware of padding and documents."""
 
 from dataclasses import dataclass
 
@@ -12,7 +10,7 @@ from transformers.cache_utils import Cache
 
 @dataclass
 class Layout:
-    """Where the rows of one call have padding or start a document.
+    """Where the sequences of one call have padding or start a document.
 
     Each is [batch, time], or None if they do not.
     """
@@ -38,7 +36,9 @@ class ShortConvolution(nn.Module):
 
         `slot` tells this convolution's state from the layer's others.
         """
-        width, state = self.weight.shape[1], cache.layers[layer] if cache is not None else None
+        width = self.weight.shape[1]
+        state = cache.layers[layer] if cache is not None else None
+        # `inputs` is [batch, width + time, channels]: the cached tokens or zeros, and then x.
         if state is not None and state.has_previous_state[slot]:
             inputs = torch.cat((state.conv_states[slot].mT, x), dim=1)
         else:
@@ -52,19 +52,19 @@ class ShortConvolution(nn.Module):
             cache.update_conv_state(x.mT, layer, slot, conv_kernel_size=width)
             state.conv_states[slot].copy_(inputs[:, -width:].mT.detach())
 
-        length, taps = x.shape[1], self.weight.T.to(x.dtype).contiguous()
-        documents = (
-            None if layout.starts is None else pad(layout.starts.cumsum(1), (width, 0))[..., None]
-        )
+        length = x.shape[1]
+        taps = self.weight.T.to(x.dtype).contiguous()  # [width, channels]
+        documents = None  # each input's document number, so that no tap crosses a boundary
+        if layout.starts is not None:
+            documents = pad(layout.starts.cumsum(1), (width, 0))[..., None]
         output = inputs[:, width:] * taps[-1]
         for lag in range(1, width):
             earlier = inputs.narrow(1, width - lag, length)
             if documents is not None:
-                earlier = earlier * (
-                    documents.narrow(1, width - lag, length) == documents[:, width:]
-                )
+                same_document = documents.narrow(1, width - lag, length) == documents[:, width:]
+                earlier = earlier * same_document
             output = output.addcmul(earlier, taps[-1 - lag])
-        if layout.is_real is not None:
+        if layout.is_real is not None:  # back to the original order
             places = (order.argsort(dim=1)[:, width:] - width).clamp(min=0)
             output = output.take_along_dim(places[..., None], dim=1)
         return silu(output)

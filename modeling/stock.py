@@ -13,28 +13,22 @@ from .architecture import Architecture
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
 LLAMA_FIELDS = (
-    *(
-        "vocab_size",
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "head_dim",
-    ),
-    *(
-        "num_key_value_heads",
-        "hidden_act",
-        "max_position_embeddings",
-        "rope_parameters",
-        "rms_norm_eps",
-    ),
-    *(
-        "attention_bias",
-        "mlp_bias",
-        "attention_dropout",
-        "initializer_range",
-        "tie_word_embeddings",
-    ),
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "head_dim",
+    "num_key_value_heads",
+    "hidden_act",
+    "max_position_embeddings",
+    "rope_parameters",
+    "rms_norm_eps",
+    "attention_bias",
+    "mlp_bias",
+    "attention_dropout",
+    "initializer_range",
+    "tie_word_embeddings",
 )
 LLAMA_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -97,25 +91,25 @@ def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
     Raises ValueError, naming the field, where there is none.
     """
     is_ours = config.model_type == "tokenmill"
-    for name, honoured in ({"quantization_config": None} if is_ours else FIXED_FIELDS).items():
-        if (value := getattr(config, name, None)) not in (None, honoured):
+    fixed_fields = {"quantization_config": None} if is_ours else FIXED_FIELDS
+    for name, honoured in fixed_fields.items():
+        value = getattr(config, name, None)
+        if value not in (None, honoured):
             raise ValueError(
                 f"its config has {name}={value!r}, which tokenmill's model cannot honour"
             )
     fields = {name: getattr(config, name, None) for name in TOKEN_IDS}
     if is_ours:
         return fields | {name: getattr(config, name) for name in Architecture.__dataclass_fields__}
-    if (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0) != 1.0:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
         raise ValueError(
             f"its config has a partial_rotary_factor, which {config.model_type} itself does not "
             "honour"
         )
     if config.model_type == "gpt2":
-        return (
-            fields
-            | {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()}
-            | GPT2_STYLE
-        )
+        fields |= {ours: getattr(config, theirs) for ours, theirs in GPT2_FIELDS.items()}
+        return fields | GPT2_STYLE
     if config.model_type in LLAMA_FAMILY:
         fields |= {name: getattr(config, name) for name in LLAMA_FIELDS if hasattr(config, name)}
         return fields | LLAMA_FAMILY[config.model_type]
@@ -126,13 +120,13 @@ def fields_from(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def stored_name(model_type: str, stored: Collection[str], name: str) -> str:
-    """Of the tensor that holds our parameter `name`.
+    """The name of the stored tensor that holds our parameter `name`.
 
     A model saved without its head has no prefix.
     """
     if model_type != "gpt2" or name == "lm_head.weight":
         return name if name in stored else name.removeprefix("model.")
-    theirs = _in_gpt2(name)[2]
+    _, _, theirs = _in_gpt2(name)
     return theirs if theirs in stored else f"transformer.{theirs}"
 
 
@@ -147,18 +141,23 @@ def weight_from(
     if module.endswith("_proj") and leaf == "weight":
         tensor = tensor.T  # GPT-2 stores its matrices as [in, out]
     if GPT2_MODULES[module] == "attn.c_attn":
-        tensor = tensor.chunk(3)["qkv".index(module[len("self_attn.")])]
+        # Query, key and value are stored as one tensor.
+        part = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj").index(module)
+        tensor = tensor.chunk(3)[part]
     return tensor.contiguous()
 
 
 def weights_for(model_type: str, ours: Mapping[str, Tensor], vocab_size: int) -> dict[str, Tensor]:
     """The tensors that a model of `model_type` stores, without the padding past `vocab_size`."""
     weights = {
-        name: w[:vocab_size] if name in VOCABULARY_TENSORS else w for name, w in ours.items()
+        name: tensor[:vocab_size] if name in VOCABULARY_TENSORS else tensor
+        for name, tensor in ours.items()
     }
     if model_type != "gpt2":
         return weights
-    parts = {name: [weights.pop(name)] for name in ("lm_head.weight",) if name in weights}
+    parts: dict[str, list[Tensor]] = {}
+    if "lm_head.weight" in weights:
+        parts["lm_head.weight"] = [weights.pop("lm_head.weight")]
     for name, tensor in weights.items():  # query, key and value come in that order
         module, leaf, theirs = _in_gpt2(name)
         is_matrix = module.endswith("_proj") and leaf == "weight"
@@ -171,4 +170,5 @@ def _in_gpt2(name: str) -> tuple[str, str, str]:
     match = re.fullmatch(r"model\.(?:layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
     assert match is not None
     layer, module, leaf = match.groups()
-    return module, leaf, f"{f'h.{layer}.' if layer else ''}{GPT2_MODULES[module]}.{leaf}"
+    prefix = f"h.{layer}." if layer else ""
+    return module, leaf, f"{prefix}{GPT2_MODULES[module]}.{leaf}"

@@ -34,26 +34,23 @@ class Assets:
     @classmethod
     def of(cls, folder: Path, tokenizer: Tokenizer | None) -> "Assets":
         """`tokenizer` is the folder's, or one that takes its place."""
-        files = (
-            file for pattern in LICENSE_FILES for file in folder.glob(pattern) if file.is_file()
-        )
-        return cls(
-            tokenizer, generation_of(folder), {file.name: file.read_bytes() for file in files}
-        )
+        licenses = {
+            file.name: file.read_bytes()
+            for pattern in LICENSE_FILES
+            for file in folder.glob(pattern)
+            if file.is_file()
+        }
+        return cls(tokenizer, generation_of(folder), licenses)
 
     def generation_for(self, config: PreTrainedConfig) -> dict[str, Any]:
         """With the ids of a model of `config`.
 
         It stops at its own end of text, and wherever its source did.
         """
-        stops = list(
-            dict.fromkeys(
-                [*stop_ids(self.generation.get("eos_token_id")), *stop_ids(config.eos_token_id)]
-            )
-        )
-        ids = {
-            name: getattr(config, name) for name in TOKEN_IDS if getattr(config, name) is not None
-        } | self.generation
+        stops = _merged_stop_ids(self.generation, config)
+        own_ids = {name: getattr(config, name) for name in TOKEN_IDS}
+        ids = {name: value for name, value in own_ids.items() if value is not None}
+        ids |= self.generation
         if stops:
             ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
             ids.setdefault("pad_token_id", stops[0])
@@ -76,6 +73,12 @@ def stop_ids(value: int | list[int] | None) -> list[int]:
     return list(value) if isinstance(value, list) else [value]
 
 
+def _merged_stop_ids(settings: dict[str, Any], config: PreTrainedConfig) -> list[int]:
+    """The stop tokens of the generation settings and then the configuration's, each once."""
+    both = stop_ids(settings.get("eos_token_id")) + stop_ids(config.eos_token_id)
+    return list(dict.fromkeys(both))
+
+
 def generation_of(folder: Path) -> dict[str, Any]:
     """The settings that are not defaults.
 
@@ -86,18 +89,15 @@ def generation_of(folder: Path) -> dict[str, Any]:
         try:
             settings = dict(json.loads((folder / GENERATION).read_bytes()))
         except (ValueError, TypeError) as error:
-            raise InputError(f"{folder / GENERATION} cannot be read ({error}). Mend it.") from None
+            raise InputError(f"{folder / GENERATION} cannot be read ({error}). Fix it.") from error
     else:
-        stored, known = (
-            json.loads((folder / "config.json").read_bytes()),
-            GenerationConfig().to_dict(),
-        )
+        stored = json.loads((folder / "config.json").read_bytes())
+        known = GenerationConfig().to_dict()
         settings = {
             name: value for name, value in stored.items() if name in known and name != "use_cache"
         }
-    if stops := list(
-        dict.fromkeys([*stop_ids(settings.get("eos_token_id")), *stop_ids(config.eos_token_id)])
-    ):
+    stops = _merged_stop_ids(settings, config)
+    if stops:
         settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
     is_about_the_file = {"transformers_version", "_from_model_config"}
     return {
@@ -109,9 +109,11 @@ def generation_of(folder: Path) -> dict[str, Any]:
 
 def difference(source: Path, written: Path, tokenizer: Tokenizer | None) -> str | None:
     """What Transformers makes of one folder and not of the other. `tokenizer` is the source's."""
-    before, after = generation_of(source), GenerationConfig.from_pretrained(written).to_dict()
-    if lost := [name for name, value in before.items() if after.get(name) != value]:
-        return f"its generation setting {lost[0]}"
+    before = generation_of(source)
+    after = GenerationConfig.from_pretrained(written).to_dict()
+    for name, value in before.items():
+        if after.get(name) != value:
+            return f"its generation setting {name}"
     if tokenizer is None:
         return None
     copy = _as_transformers_reads(written)
@@ -122,15 +124,10 @@ def difference(source: Path, written: Path, tokenizer: Tokenizer | None) -> str 
     texts = (*PROBES, "a".join(original.all_special_tokens))
     if any(copy(text).input_ids != original(text).input_ids for text in texts):
         return "its token ids"
-    names = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
-    return next(
-        (
-            f"its {name}"
-            for name in names
-            if getattr(original, name) not in (None, getattr(copy, name))
-        ),
-        None,
-    )
+    for name in ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token"):
+        if getattr(original, name) not in (None, getattr(copy, name)):
+            return f"its {name}"
+    return None
 
 
 def _defines_tokenizer(folder: Path) -> bool:

@@ -13,7 +13,8 @@ from tokenmill.common.files import read_versioned, write_json, write_text
 from tokenmill.release.scores import Scores, as_text, rows_of
 
 VERSION = 1
-RECORD, CARD = "training.json", "README.md"
+RECORD = "training.json"
+CARD = "README.md"
 USE = """## Use
 
 {needs}
@@ -53,48 +54,59 @@ def write_card(
     own_code: bool = True,
     license_id: str | None = None,
 ) -> None:
-    rows, total = rows_of(scores), sum(training.tokens_by_source.values())
+    rows = rows_of(scores)
     metadata: dict[str, object] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
+        "tags": ["tokenmill"],
     }
-    metadata |= {"tags": ["tokenmill"]} | ({"license": license_id} if license_id else {})
-    # A score on the first few examples is no benchmark result, so the Hub's index gets only whole
-    # ones.
-    if results := [_indexed(*key, value) for key, (value, _, limit) in rows.items() if not limit]:
+    if license_id:
+        metadata["license"] = license_id
+    # A score on the first few examples is no benchmark result, so the Hub's index leaves it out.
+    results = [
+        _indexed(task, metric, score.value)
+        for (task, metric), score in rows.items()
+        if not score.limit
+    ]
+    if results:
         metadata["model-index"] = [{"name": inert(training.name), "results": results}]
-    origin = "pretrained with tokenmill. It has had no instruction or safety tuning there"
+
+    if training.step:
+        origin = "pretrained with tokenmill. It has had no instruction or safety tuning there"
+    else:
+        origin = "converted with tokenmill"
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_as_text(training.name)}",
-        f"A causal language model, {origin if training.step else 'converted with tokenmill'}.",
+        f"A causal language model, {origin}.",
     ]
     if training.facts:
         parts.append(_table(("", ""), training.facts.items()))
+    total = sum(training.tokens_by_source.values())
     if total:
         mix = (
-            (source, f"{n:,}", f"{n / total:.1%}")
-            for source, n in training.tokens_by_source.items()
+            (source, f"{tokens:,}", f"{tokens / total:.1%}")
+            for source, tokens in training.tokens_by_source.items()
         )
         parts += ["## Training data", _table(("Source", "Tokens read", "Share"), mix)]
     if rows:
-        table = _table(
-            ("Task", "Metric", "Score"), ((*key, as_text(*score)) for key, score in rows.items())
-        )
+        cells = [(task, metric, as_text(*score)) for (task, metric), score in rows.items()]
+        table = _table(("Task", "Metric", "Score"), cells)
         parts += ["## Scores", "Zero-shot, from `tokenmill eval`, with standard errors.", table]
-    needs = "The folder holds its own model code, which needs only torch and transformers."
-    needs = (
-        needs
-        if own_code
-        else "The architecture is one of Transformers' own, and needs no further code."
-    )
-    parts.append(USE.format(needs=needs, trust=", trust_remote_code=True" * own_code))
+    if own_code:
+        needs = "The folder holds its own model code, which needs only torch and transformers."
+        trust = ", trust_remote_code=True"
+    else:
+        needs = "The architecture is one of Transformers' own, and needs no further code."
+        trust = ""
+    parts.append(USE.format(needs=needs, trust=trust))
     write_text(folder / CARD, "\n\n".join(parts) + "\n")
     training.save(folder)
 
 
 def _indexed(task: str, metric: str, value: float) -> dict[str, object]:
-    dataset, metrics = {"name": task, "type": task}, [{"type": metric, "value": value}]
+    dataset = {"name": task, "type": task}
+    metrics = [{"type": metric, "value": value}]
     return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics}
 
 
@@ -105,6 +117,6 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _as_text(text: str) -> str:
     """Names come from the user's paths, and must not turn into markup."""
-    return re.sub(
-        r"([\\`*_\[\]|])", r"\\\1", html.escape(for_sharing(" ".join(text.split())), quote=False)
-    )
+    one_line = " ".join(text.split())
+    escaped = html.escape(for_sharing(one_line), quote=False)
+    return re.sub(r"([\\`*_\[\]|])", r"\\\1", escaped)

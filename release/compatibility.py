@@ -10,10 +10,16 @@ from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, stock
 from tokenmill.modeling.architecture import Architecture
 
-STOCK_TYPES, GGUF_TYPES = ("llama", "qwen3", "gpt2", "qwen2"), ("llama", "qwen3", "gpt2")
+STOCK_TYPES = ("llama", "qwen3", "gpt2", "qwen2")
+GGUF_TYPES = ("llama", "qwen3", "gpt2")
 ONLY_FOR_TRAINING = (
-    *("initializer_range", "embedding_initializer_range", "depth_scaled_init", "zero_init"),
-    *("attention_dropout", "hidden_dropout", "embedding_dropout"),
+    "initializer_range",
+    "embedding_initializer_range",
+    "depth_scaled_init",
+    "zero_init",
+    "attention_dropout",
+    "hidden_dropout",
+    "embedding_dropout",
 )
 GGUF_ACTIVATIONS = {
     "llama": ("silu", "swish"),
@@ -51,7 +57,7 @@ def nearest_stock(config: TokenmillConfig, model_types: tuple[str, ...] = STOCK_
 
 
 def _match(config: TokenmillConfig, model_type: str) -> Match:
-    """What does not survive the way there and back is what that architecture cannot say."""
+    """Convert there and back: what does not survive is what that architecture cannot express."""
     ours = {
         name: getattr(config, name)
         for name in (*Architecture.__dataclass_fields__, *stock.TOKEN_IDS)
@@ -61,11 +67,11 @@ def _match(config: TokenmillConfig, model_type: str) -> Match:
     is_partial = rope.pop("partial_rotary_factor", 1.0) != 1.0
     ours["rope_parameters"] = rope
     kind = CONFIG_MAPPING[model_type]
-    names = (
-        stock.GPT2_FIELDS
-        if model_type == "gpt2"
-        else {n: n for n in stock.LLAMA_FIELDS if hasattr(kind(), n)}
-    )
+    if model_type == "gpt2":
+        names = stock.GPT2_FIELDS
+    else:
+        defaults = kind()
+        names = {name: name for name in stock.LLAMA_FIELDS if hasattr(defaults, name)}
     if model_type == "qwen2":
         # Its code reads this, though its configuration does not list it.
         names["head_dim"] = "head_dim"
@@ -76,19 +82,17 @@ def _match(config: TokenmillConfig, model_type: str) -> Match:
         **{name: ours[name] for name in stock.TOKEN_IDS},
     )
     back = TokenmillConfig(**stock.fields_from(theirs))
-    idle = ONLY_FOR_TRAINING + ("rope_parameters",) * (
-        config.position_embedding_type != "rope" or model_type == "gpt2"
-    )
+    irrelevant = set(ONLY_FOR_TRAINING)
+    if config.position_embedding_type != "rope" or model_type == "gpt2":
+        irrelevant.add("rope_parameters")
     lost = [
         f"{name}={_shown(value)}"
         for name, value in ours.items()
-        if name not in idle and getattr(back, name) != value
+        if name not in irrelevant and getattr(back, name) != value
     ]
-    return Match(
-        model_type,
-        theirs,
-        lost + [f"partial_rotary_factor={config.rotary_dim / ours['head_dim']:g}"] * is_partial,
-    )
+    if is_partial:
+        lost.append(f"partial_rotary_factor={config.rotary_dim / ours['head_dim']:g}")
+    return Match(model_type, theirs, lost)
 
 
 def _shown(value: object) -> str:
@@ -96,17 +100,18 @@ def _shown(value: object) -> str:
 
 
 def splitting_rule(tokenizer: Tokenizer) -> str | None:
-    """llama.cpp's name for how this tokenizer splits text, if it is a byte-level BPE with a rule
-    that it has.
-    """
+    """llama.cpp's name for how this byte-level BPE splits text. None for any other tokenizer."""
     stored = json.loads(tokenizer.backend.to_str())
-    model, splitter = stored["model"], stored["pre_tokenizer"] or {}
+    model = stored["model"]
+    splitter = stored["pre_tokenizer"] or {}
     if model["type"] != "BPE" or stored["normalizer"] or model.get("continuing_subword_prefix"):
         return None
     steps = splitter.get("pretokenizers", [splitter])
     for name, rule in SPLITTING_RULES.items():
-        same_steps = len(steps) == len(rule) and all(
-            a.items() <= b.items() for a, b in zip(rule, steps, strict=True)
+        if len(steps) != len(rule):
+            continue
+        same_steps = all(
+            wanted.items() <= step.items() for wanted, step in zip(rule, steps, strict=True)
         )
         if same_steps and bool(model.get("ignore_merges")) == (name == "llama-bpe"):
             return name
@@ -115,20 +120,18 @@ def splitting_rule(tokenizer: Tokenizer) -> str | None:
 
 def _gguf_obstacles(config: TokenmillConfig) -> list[str]:
     match = nearest_stock(config, GGUF_TYPES)
-    rope_type, is_llama_like = (
-        (config.rope_parameters or {}).get("rope_type", "default"),
-        match.model_type != "gpt2",
-    )
-    limits = {
-        f"hidden_act={config.hidden_act}": config.hidden_act
-        not in GGUF_ACTIVATIONS[match.model_type],
-        f"rope_type={rope_type}": is_llama_like and rope_type != "default",
-        "attention_bias=true": is_llama_like and config.attention_bias,
-        "mlp_bias=true": is_llama_like and config.mlp_bias,
-    }
-    return list(
-        dict.fromkeys(match.in_the_way + [limit for limit, applies in limits.items() if applies])
-    )
+    found = list(match.in_the_way)
+    if config.hidden_act not in GGUF_ACTIVATIONS[match.model_type]:
+        found.append(f"hidden_act={config.hidden_act}")
+    if match.model_type != "gpt2":
+        rope_type = (config.rope_parameters or {}).get("rope_type", "default")
+        if rope_type != "default":
+            found.append(f"rope_type={rope_type}")
+        if config.attention_bias:
+            found.append("attention_bias=true")
+        if config.mlp_bias:
+            found.append("mlp_bias=true")
+    return list(dict.fromkeys(found))  # each once
 
 
 def obstacles(

@@ -32,7 +32,8 @@ from tokenmill.release.scores import Scores
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # of the largest logit, in fp32
-LONGEST_CHECK, CHECKED_POSITIONS = 8192, 128
+LONGEST_CHECK = 8192  # tokens
+CHECKED_POSITIONS = 128
 CPU = torch.device("cpu")
 
 
@@ -43,29 +44,36 @@ def export(
 
     `scores` join those that the model's run has.
     """
-    if to != "gguf":
-        require_vacant(output)
-    elif output.exists():
-        raise InputError(f"{output} exists. Name a new file, as in model.gguf.")
     if to == "gguf":
-        from tokenmill.release import gguf_file
+        if output.exists():
+            raise InputError(f"{output} exists. Name a new file, as in model.gguf.")
+        from tokenmill.release import gguf_file  # needs an optional package
+    else:
+        require_vacant(output)
+
     folder = model_folder(model)
     training = Training.of(folder, Path(model).absolute().name)
     digest = weights_digest(folder) if scores else ""
-    if foreign := [each for each in scores if not are_of(each, folder, digest)]:
+    foreign = [each for each in scores if not are_of(each, folder, digest)]
+    if foreign:
         raise InputError(
             f"--scores has those of {foreign[0]['model']}, whose weights are not {model}'s. Score "
             "it anew."
         )
-    config, tokenizer = config_as_ours(folder), tokenizer_of(folder)
-    if in_the_way := compatibility.obstacles(config, tokenizer)[to]:
+    config = config_as_ours(folder)
+    tokenizer = tokenizer_of(folder)
+    in_the_way = compatibility.obstacles(config, tokenizer)[to]
+    if in_the_way:
         raise InputError(
             f"{model} has no exact {to} form. In the way: {', '.join(in_the_way)}. "
             "Use --to hub, which takes every model; `tokenmill plan` shows the exports of a recipe."
         )
     if tokenizer is None:
         log.warning(f"{model} has no tokenizer, so the export has none.")
-    vocab_size, length = config.real_vocab_size, min(trained_length(config), LONGEST_CHECK)
+
+    # The export must reproduce the source's logits on random tokens.
+    vocab_size = config.real_vocab_size
+    length = min(trained_length(config), LONGEST_CHECK)
     ids = torch.randint(vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     expected = _logits(load_model(folder, device=CPU), ids)[:, :vocab_size]
     ours = load_as_ours(folder)
@@ -84,15 +92,12 @@ def export(
             weights: dict[str, Tensor] = dict(ours.named_parameters())
         else:
             weights = _write_stock_config(ours, assets, partial)
-        write_weights(
-            partial,
-            {name: w.shape for name, w in weights.items()},
-            ours.dtype,
-            lambda n: weights[n].data,
-        )
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        write_weights(partial, shapes, ours.dtype, read=lambda name: weights[name].data)
         all_scores = [*kept_for(folder, training.step), *scores]
         write_card(partial, training, all_scores, own_code=to == "hub", license_id=license_id)
-        if lost := difference(folder, partial, tokenizer):
+        lost = difference(folder, partial, tokenizer)
+        if lost:
             raise RunFailed(
                 f"The export differs from the source in {lost}, so nothing was written."
             )
@@ -107,10 +112,8 @@ def _write_stock_config(
 
     match = compatibility.nearest_stock(model.config)
     assert match.config is not None
-    match.config.dtype, match.config.architectures = (
-        model.dtype,
-        [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]],
-    )
+    match.config.dtype = model.dtype
+    match.config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[match.model_type]]
     write_config(folder, match.config, assets)
     return stock.weights_for(
         match.model_type, dict(model.named_parameters()), match.config.vocab_size
@@ -125,9 +128,11 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def _check(actual: Tensor, expected: Tensor) -> float:
-    real, padding = actual[:, : expected.shape[1]], actual[:, expected.shape[1] :]
+    vocab_size = expected.shape[1]
+    real = actual[:, :vocab_size]
+    padding = actual[:, vocab_size:]
     error = ((real - expected).abs().max() / expected.abs().max().clamp(min=1)).item()
-    if not error <= TOLERANCE:
+    if not error <= TOLERANCE:  # also catches NaN
         raise RunFailed(
             f"The export's logits differ from the source's by {error:.1e}, so nothing was written."
         )

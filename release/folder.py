@@ -21,16 +21,15 @@ def write_description(
 ) -> None:
     """All but the weights: configuration, model code, tokenizer and generation settings."""
     config = copy.deepcopy(config)
-    config.dtype, config.architectures = dtype, [TokenmillForCausalLM.__name__]
+    config.dtype = dtype
+    config.architectures = [TokenmillForCausalLM.__name__]
     write_config(folder, config, assets)
     custom_object_save(TokenmillForCausalLM, folder)
     write_mixers(folder, config)
 
 
 def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None:
-    """Sets the configuration's stop tokens to those of the assets, since some readers look only
-    there.
-    """
+    """Also copies the assets' stop tokens into `config`, since some readers look only there."""
     assets.save(folder, config)
     config.eos_token_id = assets.generation_for(config).get("eos_token_id")
     config.save_pretrained(folder)
@@ -39,19 +38,17 @@ def write_config(folder: Path, config: PreTrainedConfig, assets: Assets) -> None
 
 
 def _add_older_spellings(file: Path) -> None:
-    """Transformers 4, and the engines built on it, ignore `rope_parameters` and would take the base
-    10,000.
-    """
+    """For Transformers 4 and its engines, which ignore `rope_parameters` and take base 10,000."""
     stored = json.loads(file.read_bytes())
     stored["torch_dtype"] = stored["dtype"]
-    if rope := stored.get("rope_parameters"):
+    rope = stored.get("rope_parameters")
+    if rope:
         scaling = {name: value for name, value in rope.items() if name != "rope_theta"}
         stored["rope_theta"] = rope["rope_theta"]
         stored["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
-        if rope["rope_type"] == "longrope":  # for which they look beside it
-            stored["original_max_position_embeddings"] = rope.get(
-                "original_max_position_embeddings"
-            )
+        if rope["rope_type"] == "longrope":  # they look for this key at the top level
+            key = "original_max_position_embeddings"
+            stored[key] = rope.get(key)
     write_json(file, stored)
 
 

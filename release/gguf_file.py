@@ -101,39 +101,40 @@ def _add_shape(writer: Any, config: TokenmillConfig, kind: str, vocab_size: int)
 
 
 def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
-    tokens, types = (
-        [f"[PAD{id_}]" for id_ in range(vocab_size)],
-        [gguf.TokenType.UNUSED] * vocab_size,
-    )
+    tokens = [f"[PAD{id_}]" for id_ in range(vocab_size)]
+    types = [gguf.TokenType.UNUSED] * vocab_size
     for token, id_ in tokenizer.vocabulary.items():
-        tokens[id_], types[id_] = token, gguf.TokenType.NORMAL
+        tokens[id_] = token
+        types[id_] = gguf.TokenType.NORMAL
     for id_, added in tokenizer.backend.get_added_tokens_decoder().items():
         types[id_] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(compatibility.splitting_rule(tokenizer))
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    writer.add_token_merges(
-        [" ".join(pair) for pair in json.loads(tokenizer.backend.to_str())["model"]["merges"]]
-    )
-    if (first := tokenizer.first_id) is not None:  # left out, llama.cpp would take id 11
+    merges = json.loads(tokenizer.backend.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    first = tokenizer.first_id
+    if first is not None:  # left out, llama.cpp would take id 11
         writer.add_bos_token_id(first)
     for role, add in (
         ("pad_token", writer.add_pad_token_id),
         ("unk_token", writer.add_unk_token_id),
     ):
-        if (special := tokenizer.id_of(role)) is not None:
+        special = tokenizer.id_of(role)
+        if special is not None:
             add(special)
     writer.add_add_bos_token(bool(tokenizer.prompt_start))
     writer.add_add_eos_token(len(tokenizer.backend.encode("").ids) > len(tokenizer.prompt_start))
-    if template := tokenizer.settings.get("chat_template"):
+    template = tokenizer.settings.get("chat_template")
+    if template:
         writer.add_chat_template(template)
 
 
 def _add_generation(writer: Any, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    own_end = (
-        tokenizer.first_id if tokenizer.id_of("eos_token") is None else tokenizer.id_of("eos_token")
-    )
+    own_end = tokenizer.id_of("eos_token")
+    if own_end is None:
+        own_end = tokenizer.first_id
     stops = list(dict.fromkeys([*stop_ids(own_end), *stop_ids(settings.get("eos_token_id"))]))
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     if len(stops) > len(places):
@@ -157,7 +158,8 @@ def _add_generation(writer: Any, tokenizer: Tokenizer, settings: dict[str, Any])
 def _add_tensors(writer: Any, model: TokenmillForCausalLM, kind: str, vocab_size: int) -> None:
     names = gguf.get_tensor_name_map(ARCHITECTURES[kind], model.config.num_hidden_layers)
     for name, tensor in stock.weights_for(kind, dict(model.named_parameters()), vocab_size).items():
-        tensor, theirs = tensor.data, names.get_name(name, try_suffixes=(".weight", ".bias"))
+        tensor = tensor.data
+        theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if kind == "gpt2" and ".h." in name and tensor.dim() == 2:
             tensor = tensor.T
         if kind == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -175,7 +177,5 @@ def _add_tensors(writer: Any, model: TokenmillForCausalLM, kind: str, vocab_size
 
 
 def _with_neighbouring_pairs(weight: Tensor, head_dim: int) -> Tensor:
-    """Transformers rotates dimension j of a head with j + head_dim / 2; llama.cpp's Llama rotates
-    neighbours.
-    """
+    """Reorder for llama.cpp's Llama, which rotates dimension j with j + 1, not j + head_dim / 2."""
     return weight.view(-1, 2, head_dim // 2, weight.shape[1]).transpose(1, 2).reshape(weight.shape)

@@ -1,6 +1,4 @@
-"""What ties a score to a model: a digest of its weights, and of the settings that give them their
-meaning.
-"""
+"""What ties a score to a model: a digest of its weights and the settings that they depend on."""
 
 import datetime
 import hashlib
@@ -16,29 +14,29 @@ from tokenmill.release.weights import StoredTensors
 
 # These say how a folder was saved, or how it generates, and not what its weights compute.
 INCIDENTAL = {
-    *(
-        "transformers_version",
-        "architectures",
-        "auto_map",
-        "_name_or_path",
-        "dtype",
-        "torch_dtype",
-        "use_cache",
-    ),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    "transformers_version",
+    "architectures",
+    "auto_map",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
 }
 
 
 def weights_digest(folder: Path) -> str:
     """The same however the tensors are spread over files."""
-    stored, tensors = StoredTensors(folder, "model"), {}
+    stored = StoredTensors(folder, "model")
+    tensors = {}
     for name in stored.files:
         data = stored.read(name).flatten().view(torch.uint8).numpy().data
         tensors[name] = hashlib.sha256(data).hexdigest()
     config = json.loads((folder / "config.json").read_bytes())
-    return digest_of(
-        tensors, {name: value for name, value in config.items() if name not in INCIDENTAL}
-    )
+    settings = {name: value for name, value in config.items() if name not in INCIDENTAL}
+    return digest_of(tensors, settings)
 
 
 def are_of(scores: Scores, folder: Path, digest: str) -> bool:

@@ -19,7 +19,7 @@ from tokenmill.release.locate import model_folder
 from tokenmill.release.weights import StoredTensors
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Which older models store needlessly.
+# Older models store these, though they follow from the configuration.
 DERIVED_TENSORS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
@@ -27,10 +27,11 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 def stored_config(where: str | Path) -> PreTrainedConfig:
     try:
         values, _ = PreTrainedConfig.get_config_dict(model_folder(where, weights=False))
-        if (kind := values.get("model_type")) in CONFIG_MAPPING:
+        kind = values.get("model_type")
+        if kind in CONFIG_MAPPING:
             return CONFIG_MAPPING[kind].from_dict(values)
     except (OSError, ValueError) as error:
-        raise InputError(f"The config.json of {where} cannot be used: {error}") from None
+        raise InputError(f"The config.json of {where} cannot be used: {error}") from error
     raise InputError(
         f"{where} has the model_type {kind}, which Transformers lacks. Choose another model."
     )
@@ -58,8 +59,9 @@ def load_model(
         raise InputError(
             f"{folder} does not load as a causal language model: {str(error).splitlines()[0]}\n"
             "It needs whole weights in safetensors; pickled ones are never loaded."
-        ) from None
-    if missing := sorted(report["missing_keys"]):  # Transformers would fill them at random
+        ) from error
+    missing = sorted(report["missing_keys"])
+    if missing:  # Transformers would fill them at random
         raise InputError(f"{folder} lacks the tensor {missing[0]}. Copy or download it again.")
     model = model.to(device or best_device()).eval()
     if getattr(config, "quantization_config", None):
@@ -76,8 +78,9 @@ def config_as_ours(folder: Path) -> TokenmillConfig:
     except ValueError as error:
         raise InputError(
             f"{folder} cannot be converted: {error}. Give the model that it was made from."
-        ) from None
-    if (tokenizer := tokenizer_of(folder)) and tokenizer.size < config.real_vocab_size:
+        ) from error
+    tokenizer = tokenizer_of(folder)
+    if tokenizer and tokenizer.size < config.real_vocab_size:
         config.unpadded_vocab_size = tokenizer.size  # another trainer's padding
     return config
 
@@ -89,7 +92,8 @@ def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
             f"{folder} holds an adapter, which would be left out. Merge it first: "
             "merge_and_unload()."
         )
-    kind, stored = stored_config(folder).model_type, StoredTensors(folder, "model")
+    kind = stored_config(folder).model_type
+    stored = StoredTensors(folder, "model")
     names = [name for name, _ in model.named_parameters()]
     if kind != "tokenmill":  # a retrofit adds layers that no stock architecture has a name for
         names = [name for name in names if ".retrieval." not in name]
@@ -103,7 +107,7 @@ def weights_of(folder: Path, model: TokenmillForCausalLM) -> StoredTensors:
                 )
         elif not name.endswith(DERIVED_TENSORS):
             raise InputError(
-                f"{folder} has the tensor {name}, for which its config.json has no place. Mend "
+                f"{folder} has the tensor {name}, for which its config.json has no place. Fix "
                 "one of them."
             )
     return stored
@@ -113,7 +117,8 @@ def load_as_ours(folder: Path) -> TokenmillForCausalLM:
     """The same function as a `TokenmillForCausalLM`, on the CPU and in the stored precision."""
     with torch.device("meta"):
         model = TokenmillForCausalLM(config_as_ours(folder))
-    kind, stored = stored_config(folder).model_type, weights_of(folder, model)
+    kind = stored_config(folder).model_type
+    stored = weights_of(folder, model)
     weights = {
         name: stock.weight_from(kind, stored.files, stored.read, name)
         for name, _ in model.named_parameters()
@@ -124,15 +129,14 @@ def load_as_ours(folder: Path) -> TokenmillForCausalLM:
 
 
 def tokenizer_of(folder: Path) -> Tokenizer | None:
-    return (
-        load_tokenizer(folder)
-        if any((folder / name).exists() for name in TOKENIZER_FILES)
-        else None
-    )
+    if any((folder / name).exists() for name in TOKENIZER_FILES):
+        return load_tokenizer(folder)
+    return None
 
 
 def require_tokenizer(folder: Path) -> Tokenizer:
-    if (tokenizer := tokenizer_of(folder)) is None:
+    tokenizer = tokenizer_of(folder)
+    if tokenizer is None:
         raise InputError(
             f"{folder} has no tokenizer. Copy in the tokenizer.json that its data was made with."
         )
@@ -145,22 +149,17 @@ def trained_length(config: PreTrainedConfig) -> int:
 
 def real_vocab_size(config: PreTrainedConfig) -> int:
     """Only our configuration tells its padding apart."""
-    return (
-        config.real_vocab_size
-        if isinstance(config, TokenmillConfig)
-        else config.get_text_config().vocab_size
-    )
+    if isinstance(config, TokenmillConfig):
+        return config.real_vocab_size
+    return config.get_text_config().vocab_size
 
 
 def length_limit(config: PreTrainedConfig) -> int | None:
     """The longest input that the model takes at all. Only learned positions have one."""
     if isinstance(config, TokenmillConfig):
-        return (
-            config.max_position_embeddings if config.position_embedding_type == "learned" else None
-        )
-    text = config.get_text_config()
-    return (
-        None
-        if getattr(text, "rope_parameters", None)
-        else getattr(text, "max_position_embeddings", None)
-    )
+        is_learned = config.position_embedding_type == "learned"
+        return config.max_position_embeddings if is_learned else None
+    text_config = config.get_text_config()
+    if getattr(text_config, "rope_parameters", None):
+        return None
+    return getattr(text_config, "max_position_embeddings", None)

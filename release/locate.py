@@ -10,14 +10,16 @@ log = logging.getLogger(__name__)
 
 LICENSE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 DESCRIPTION_FILES = [
-    *(
-        "config.json",
-        "generation_config.json",
-        "training.json",
-        "tokenizer*.json",
-        "tokenizer.model",
-    ),
-    *("special_tokens_map.json", "vocab.json", "merges.txt", "added_tokens.json", "*.jinja"),
+    "config.json",
+    "generation_config.json",
+    "training.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "*.jinja",
     *LICENSE_FILES,
 ]
 
@@ -39,21 +41,22 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
         )
     from huggingface_hub import snapshot_download
 
+    patterns = list(DESCRIPTION_FILES)
+    if weights:
+        patterns += ["model*.safetensors", "model.safetensors.index.json"]
     try:
-        patterns = DESCRIPTION_FILES + (
-            ["model*.safetensors", "model.safetensors.index.json"] if weights else []
-        )
         return Path(snapshot_download(str(model), allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         cause = str(error).splitlines()[0]
         raise InputError(
             f"{model} is no folder here, nor a Hub model within reach ({cause}). Check the name."
-        ) from None
+        ) from error
 
 
 def _warn_if_extended(run: Path) -> None:
     """A run that goes on keeps its final/ until it finishes again."""
-    progress, saved = progress_in(run), list(checkpoints_of(run).values())
+    progress = progress_in(run)
+    saved = list(checkpoints_of(run).values())
     if progress and saved and progress["status"] != "finished":
         log.warning(
             f"{run} has not finished, so its final/ may be an earlier one. Its newest weights are "

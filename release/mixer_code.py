@@ -83,33 +83,32 @@ def _needed_names(statements: list[ast.stmt], name: str) -> set[str]:
 
 
 def _globals_in(statement: ast.stmt) -> Iterator[str]:
-    # Whose other names are not needed for that.
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        return
+        return  # needing one name of an import does not make its other names needed
     top = symtable.symtable(ast.unparse(statement), "plug-in", "exec")
     yield from top.get_identifiers()
     scopes = top.get_children()
-    for scope in scopes:
+    for scope in scopes:  # the list grows as nested scopes are found
         scopes += scope.get_children()
         yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
 
 
 def _names_set_by(statement: ast.AST) -> set[str]:
-    """Those that it binds or changes: TABLE for `TABLE = ...`, `TABLE[0] = ...` and
-    `TABLE.update(...)` alike.
+    """The names that a statement binds or changes.
+
+    That is TABLE for `TABLE = ...`, `TABLE[0] = ...` and `TABLE.update(...)` alike.
     """
     if isinstance(statement, Definition):
         return {statement.name}
     if isinstance(statement, ast.alias):
         return {_bound_by(statement)}
     if isinstance(statement, ast.Expr):
-        is_method_call = isinstance(statement.value, ast.Call) and isinstance(
-            statement.value.func, ast.Attribute
-        )
-        return _owner_of(statement.value.func.value) if is_method_call else set()  # type: ignore[attr-defined]
-    if isinstance(getattr(statement, "ctx", None), ast.Store) and not isinstance(
-        statement, ast.Tuple | ast.List
-    ):
+        call = statement.value
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+            return _owner_of(call.func.value)  # a method may change its object
+        return set()
+    is_target = isinstance(getattr(statement, "ctx", None), ast.Store)
+    if is_target and not isinstance(statement, ast.Tuple | ast.List):
         return _owner_of(statement)
     if isinstance(statement, ast.comprehension):  # whose variables are its own
         return set()
@@ -158,9 +157,7 @@ def _check_inner_imports(statement: ast.stmt, mixer: type) -> None:
 
 
 def _require_installable(module: str, mixer: type) -> None:
-    """A stranger can install a library, but has neither tokenmill nor the files beside
-    the plug-in.
-    """
+    """A stranger can install a library, but has neither tokenmill nor the plug-in's siblings."""
     package = module.partition(".")[0]
     if package in ("", "tokenmill", mixer.__module__.partition(".")[0]):
         raise _cannot_travel(mixer, f"it imports {module}")

@@ -20,9 +20,8 @@ def check_access(repository: str, is_folder: bool) -> None:
         user = api.whoami()["name"]
         name = repository if "/" in repository else f"{user}/{repository}"
         files = api.list_repo_files(name) if is_folder and api.repo_exists(name) else []
-    if RECORD not in files and (
-        "config.json" in files or fnmatch.filter(files, "model*.safetensors*")
-    ):
+    holds_model = "config.json" in files or fnmatch.filter(files, "model*.safetensors*")
+    if holds_model and RECORD not in files:
         raise InputError(
             f"{repository} holds a model that tokenmill did not upload. Name another repository."
         )
@@ -31,26 +30,25 @@ def check_access(repository: str, is_folder: bool) -> None:
 def upload(export: Path, repository: str, private: bool) -> str:
     """Creates the repository if need be, and returns the commit's address."""
     with _hub_errors(f"{export} is whole, but was not uploaded (`hf upload` tries again)"):
-        api, root = HfApi(), export if export.is_dir() else export.parent
-        files = (
-            [file for file in export.glob("[!.]*") if file.is_file()]
-            if export.is_dir()
-            else [export]
-        )
+        api = HfApi()
+        if export.is_dir():
+            root = export
+            files = [file for file in export.glob("[!.]*") if file.is_file()]
+        else:
+            root = export.parent
+            files = [export]
         additions = [CommitOperationAdd(str(file.relative_to(root)), file) for file in files]
         name = api.create_repo(repository, private=private, exist_ok=True).repo_id
         # Left there, an earlier export's single file would be loaded in place of these shards.
-        earlier = (
-            fnmatch.filter(api.list_repo_files(name), "model*.safetensors*")
-            if export.is_dir()
-            else []
-        )
+        earlier: list[str] = []
+        if export.is_dir():
+            earlier = fnmatch.filter(api.list_repo_files(name), "model*.safetensors*")
         deletions = [
             CommitOperationDelete(file) for file in earlier if not (export / file).exists()
         ]
-        return api.create_commit(
-            name, [*additions, *deletions], commit_message="Upload with tokenmill"
-        ).commit_url
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [*additions, *deletions]
+        commit = api.create_commit(name, operations, commit_message="Upload with tokenmill")
+        return commit.commit_url
 
 
 @contextmanager
@@ -61,4 +59,4 @@ def _hub_errors(what: str) -> Iterator[None]:
         cause = (str(error) or repr(error)).splitlines()[0]
         raise InputError(
             f"{what}: {cause}\nCheck the name, the network and `hf auth login`."
-        ) from None
+        ) from error

@@ -1,6 +1,4 @@
-"""A model with its blocks' matrices in 8 or 4 bits, in the compressed-tensors format of
-Transformers and vLLM.
-"""
+"""The blocks' matrices in 8 or 4 bits, as compressed-tensors for Transformers and vLLM."""
 
 import logging
 import re
@@ -44,9 +42,9 @@ with needs_extra("quantize", "quantize"):
 log = logging.getLogger(__name__)
 
 GROUP_SIZES = (32, 16, 8)
-# Of a recurrent mixer: small, narrow and sensitive.
+# A recurrent mixer's gates are small, narrow and sensitive, so they are not quantized.
 STATE_GATES = re.compile(r"linear_attn\.(a|b|f|gk)_proj")
-CALIBRATION_ROW = 256
+CALIBRATION_LENGTH = 256  # tokens per sequence
 COVARIANCE_BYTES = 2**31  # held at once; a large model takes several passes
 
 
@@ -72,62 +70,65 @@ def quantize(
             "GPT-2's own layers cannot be quantized, so the result is a tokenmill model of the "
             "same function."
         )
-    model = (
-        load_as_ours(folder).to(best_device(), torch.float32)
-        if config.model_type == "gpt2"
-        else load_model(folder)
-    )
+        model: Any = load_as_ours(folder).to(best_device(), torch.float32)
+    else:
+        model = load_model(folder)
     # So that the calibration text is the model's own distribution.
     model.generation_config = GenerationConfig()
     head = model.get_output_embeddings()
-    others = [
+    ignored = [
         name for name, module in model.named_modules() if module is head or STATE_GATES.search(name)
     ]
     linears = {
-        name: m
-        for name, m in model.named_modules()
-        if isinstance(m, nn.Linear) and name not in others
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and name not in ignored
     }
     if not linears:
         raise InputError(f"{folder} has no linear layers to quantize. Choose another model.")
     group_size = _group_size(linears, group_size) if bits == 4 or group_size else None
-    rows = _own_text(model, calibration_tokens) if calibration_tokens else None
+    sequences = _own_text(model, calibration_tokens) if calibration_tokens else None
+    symmetric = bits == 8
 
     grids = {}
     with torch.no_grad(), progress_bar("Quantizing") as update:
-        for name, covariance in _covariances(model, linears, rows):
+        for name, covariance in _covariances(model, linears, sequences):
             weight = linears[name].weight
             rounded, grids[name] = round_matrix(
-                weight, covariance, bits, group_size or weight.shape[1], bits == 8, half
+                weight,
+                covariance,
+                bits=bits,
+                group_size=group_size or weight.shape[1],
+                symmetric=symmetric,
+                dtype=half,
             )
             weight.copy_(rounded)
             update(completed=len(grids), total=len(linears))
 
     strategy = "group" if group_size else "channel"
     weights = QuantizationArgs(
-        num_bits=bits, type="int", symmetric=bits == 8, strategy=strategy, group_size=group_size
+        num_bits=bits, type="int", symmetric=symmetric, strategy=strategy, group_size=group_size
     )
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    apply_quantization_config(
-        model.cpu(), QuantizationConfig(config_groups={"blocks": scheme}, ignore=others)
-    )
+    quantization = QuantizationConfig(config_groups={"blocks": scheme}, ignore=ignored)
+    apply_quantization_config(model.cpu(), quantization)
     for name, grid in grids.items():
         linears[name].get_parameter("weight_scale").data.copy_(grid.scale[..., 0])
         linears[name].get_parameter("weight_zero_point").data.copy_(grid.zero[..., 0])
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
     # It would forget a head that is a subclass of Linear.
-    compressor.quantization_config.ignore = others
+    compressor.quantization_config.ignore = ignored
     compressor.compress_model(model)
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.dim() == 2:  # embeddings, head and scales
             parameter.data = parameter.data.to(half)
 
     training = Training.of(folder, folder.absolute().name)
-    how = (
-        f"{bits} bits"
-        + f" in groups of {group_size}" * bool(group_size)
-        + ", by GPTQ" * (rows is not None)
-    )
+    how = f"{bits} bits"
+    if group_size:
+        how += f" in groups of {group_size}"
+    if sequences is not None:
+        how += ", by GPTQ"
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as partial:
         model.save_pretrained(partial)
@@ -136,20 +137,15 @@ def quantize(
         if isinstance(model.config, TokenmillConfig):
             write_mixers(partial, model.config)
         compressor.update_config(str(partial))
-        facts = training.facts | {
-            "Quantized": f"{how}; loading needs the package compressed-tensors"
-        }
-        write_card(
-            partial,
-            replace(training, facts=facts),
-            [],
-            own_code=model.config.model_type == "tokenmill",
-        )
+        note = f"{how}; loading needs the package compressed-tensors"
+        training = replace(training, facts=training.facts | {"Quantized": note})
+        write_card(partial, training, scores=[], own_code=model.config.model_type == "tokenmill")
 
 
 def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
     widths = sorted({linear.in_features for linear in linears.values()})
-    for size in (asked,) if asked else GROUP_SIZES:
+    candidates = (asked,) if asked else GROUP_SIZES
+    for size in candidates:
         if not any(width % size for width in widths):
             return size
     raise InputError(
@@ -159,16 +155,13 @@ def _group_size(linears: dict[str, nn.Linear], asked: int | None) -> int:
 
 
 def _own_text(model: Any, tokens: int) -> Tensor:
-    """Rows that the model writes itself: like its training data, whatever that was, and apart from
-    any test text.
-    """
-    length, vocab_size = (
-        min(CALIBRATION_ROW, trained_length(model.config)),
-        real_vocab_size(model.config),
-    )
+    """Sequences that the model samples: like its training data, and apart from any test text."""
+    length = min(CALIBRATION_LENGTH, trained_length(model.config))
+    vocab_size = real_vocab_size(model.config)
+    count = -(-tokens // length)  # rounded up
     with torch.random.fork_rng(), progress_bar("Writing calibration text"):
         torch.manual_seed(0)
-        starts = torch.randint(vocab_size, (-(-tokens // length), 1), device=model.device)
+        starts = torch.randint(vocab_size, (count, 1), device=model.device)
         sampling = {
             "do_sample": True,
             "temperature": 1.0,
@@ -177,30 +170,28 @@ def _own_text(model: Any, tokens: int) -> Tensor:
             "pad_token_id": 0,
         }
         lengths = {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
-        batches = starts.split(64)
-        return torch.cat(
-            [
-                model.generate(s, attention_mask=torch.ones_like(s), **sampling, **lengths)
-                for s in batches
-            ]
-        )
+        batches = [
+            model.generate(batch, attention_mask=torch.ones_like(batch), **sampling, **lengths)
+            for batch in starts.split(64)
+        ]
+        return torch.cat(batches)
 
 
 def _covariances(
-    model: Any, linears: dict[str, nn.Linear], rows: Tensor | None
+    model: Any, linears: dict[str, nn.Linear], sequences: Tensor | None
 ) -> Iterator[tuple[str, Tensor | None]]:
-    """Of each layer's inputs over `rows`."""
+    """Each layer's name with the covariance of its inputs over `sequences`, or None without any."""
     waiting = list(linears)
-    while waiting and rows is not None:
+    while waiting and sequences is not None:
         sums: dict[str, Tensor] = {}
         while waiting and sum(total.nbytes for total in sums.values()) < COVARIANCE_BYTES:
             width = linears[waiting[0]].in_features
-            sums[waiting.pop(0)] = torch.zeros(width, width, device=rows.device)
+            sums[waiting.pop(0)] = torch.zeros(width, width, device=sequences.device)
         hooks = [
             linears[name].register_forward_pre_hook(_adding_to(total))
             for name, total in sums.items()
         ]
-        for batch in rows.split(8):
+        for batch in sequences.split(8):
             model(batch, logits_to_keep=1, use_cache=False)
         for hook in hooks:
             hook.remove()

@@ -1,6 +1,4 @@
-"""Choosing the integers that stand for a matrix: plain rounding, and GPTQ (Frantar et
-al., 2022).
-"""
+"""Choosing the integers that stand for a matrix: rounding, or GPTQ (Frantar et al., 2022)."""
 
 from dataclasses import dataclass
 
@@ -23,9 +21,11 @@ class Grid:
 
     def nearest(self, values: Tensor) -> Tensor:
         top = 2 ** (self.bits - 1)
-        return (
-            ((values / self.scale).round() + self.zero).clamp(-top, top - 1) - self.zero
-        ) * self.scale
+        # Reusing the name frees each intermediate matrix at once.
+        levels = (values / self.scale).round() + self.zero
+        levels = levels.clamp(-top, top - 1)
+        levels = levels - self.zero
+        return levels * self.scale
 
 
 def fit_grid(
@@ -35,30 +35,31 @@ def fit_grid(
 
     Scales are exact in `dtype`.
     """
-    low, high = (
-        groups.amin(-1, keepdim=True).clamp(max=0),
-        groups.amax(-1, keepdim=True).clamp(min=0),
-    )
+    low = groups.amin(-1, keepdim=True).clamp(max=0)
+    high = groups.amax(-1, keepdim=True).clamp(min=0)
     if symmetric:
         high = high.maximum(-low)
         low = -high
-    scales, zeros, errors, top = [], [], [], 2 ** (bits - 1)
+    top = 2 ** (bits - 1)
+    scales, zeros, errors = [], [], []
     for clip in CLIPS:
         scale = (clip * (high - low) / (2 * top - 1)).to(dtype).float().clamp(min=2**-24)
-        zero = (
-            torch.zeros_like(scale)
-            if symmetric
-            else (-top - clip * low / scale).round().clamp(-top, top - 1)
-        )
-        errors.append(
-            ((Grid(scale, zero, bits).nearest(groups) - groups).square() * importance).sum(
-                -1, keepdim=True
-            )
-        )
+        if symmetric:
+            zero = torch.zeros_like(scale)
+        else:
+            zero = (-top - clip * low / scale).round().clamp(-top, top - 1)
+        errors.append(_weighted_error(Grid(scale, zero, bits), groups, importance))
         scales.append(scale)
         zeros.append(zero)
     best = torch.cat(errors, -1).argmin(-1, keepdim=True)
-    return Grid(torch.cat(scales, -1).gather(-1, best), torch.cat(zeros, -1).gather(-1, best), bits)
+    best_scale = torch.cat(scales, -1).gather(-1, best)
+    best_zero = torch.cat(zeros, -1).gather(-1, best)
+    return Grid(best_scale, best_zero, bits)
+
+
+def _weighted_error(grid: Grid, groups: Tensor, importance: Tensor) -> Tensor:
+    """[rows, groups, 1]: each group's weighted squared rounding error."""
+    return ((grid.nearest(groups) - groups).square() * importance).sum(-1, keepdim=True)
 
 
 def round_matrix(
@@ -74,9 +75,10 @@ def round_matrix(
     With the `covariance` of its inputs, later columns make up for earlier ones' errors.
     """
     groups = weight.unflatten(1, (-1, group_size))
-    importance = (
-        torch.ones(()) if covariance is None else covariance.diagonal().view(-1, group_size)
-    )
+    if covariance is None:
+        importance = torch.ones(())
+    else:
+        importance = covariance.diagonal().view(-1, group_size)
     grid = fit_grid(groups, importance, bits, symmetric, dtype)
     if covariance is None:
         return grid.nearest(groups).flatten(1), grid
@@ -85,13 +87,15 @@ def round_matrix(
     order = covariance.diagonal().argsort(descending=True)
     damped = covariance[order][:, order].double()
     damped.diagonal().add_(DAMPING * damped.diagonal().mean() + 1e-12)
+    # The inverse covariance's upper Cholesky factor spreads a column's error over the later ones.
     spread = torch.linalg.cholesky(
         torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True
     ).float()
     columns = weight.T[order].contiguous()
     scales, zeros = (each[..., 0].T[order // group_size] for each in (grid.scale, grid.zero))
     for start in range(0, len(columns), BLOCK):
-        end, errors = min(start + BLOCK, len(columns)), []
+        end = min(start + BLOCK, len(columns))
+        errors = []
         for at in range(start, end):
             rounded = Grid(scales[at], zeros[at], bits).nearest(columns[at])
             errors.append((columns[at] - rounded) / spread[at, at])

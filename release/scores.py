@@ -11,8 +11,9 @@ from tokenmill.common.ownership import free_name
 from tokenmill.common.run_layout import checkpoint_name
 
 VERSION = 2
-EVALUATIONS, SUPERSEDED = "evaluations", "superseded"
-# Of the user's own.
+EVALUATIONS = "evaluations"
+SUPERSEDED = "superseded"
+# By task: the settings that may name an input file of the user's own.
 INPUTS = {"perplexity": ("text", "tokens"), "longppl": ("text",), "generations": ("prompts",)}
 READ_WHOLE_CONTEXTS = ("perplexity", "longppl", "wikitext", "passkey")
 PER_TOKEN = ("loss", "perplexity", "longppl")  # which compare only under one tokenizer
@@ -51,12 +52,11 @@ def keep_in_run(scores: Scores, run: Path) -> Path:
 
 
 def set_aside_after(run: Path, step: int) -> None:
-    """A run that takes steps again makes other weights of them, so their scores are no longer its
-    own.
-    """
+    """Set aside the scores after `step`: a run that repeats those steps makes other weights."""
     aside = run / EVALUATIONS / SUPERSEDED
     for path in (run / EVALUATIONS).glob("step-*-*.json"):
-        if (number := path.name.split("-")[1]).isdigit() and int(number) > step:
+        number = path.name.split("-")[1]
+        if number.isdigit() and int(number) > step:
             aside.mkdir(exist_ok=True)
             path.rename(aside / free_name(path.name, lambda name: (aside / name).exists()))
 
@@ -96,21 +96,24 @@ class Labels:
         self.variants = defaultdict[tuple[str, str], list[dict[str, Any]]](list)
         for scores in files:
             for task, metric in own_rows(scores):
-                self.variants[_title(scores, task), metric].append(
-                    _conditions(scores, task, metric)
-                )
+                conditions = _conditions(scores, task, metric)
+                self.variants[_title(scores, task), metric].append(conditions)
 
     def of(self, scores: Scores, task: str, metric: str) -> str:
-        title, own = _title(scores, task), _conditions(scores, task, metric)
+        title = _title(scores, task)
+        own = _conditions(scores, task, metric)
+        # The same data in another folder is the same measurement.
+        compared = [name for name in own if name != "folder"]
         others = [
-            each
-            for each in self.variants[title, metric]
-            if any(each[k] != own[k] for k in own if k != "folder")
+            variant
+            for variant in self.variants[title, metric]
+            if any(variant[name] != own[name] for name in compared)
         ]
         shown = []
         for name, value in own.items():  # as few conditions as tell it from all the others
             if any(each[name] != value for each in others):
-                shown += [f"{name} {value}"] if value else []
+                if value:
+                    shown.append(f"{name} {value}")
                 others = [each for each in others if each[name] == value]
         return f"{title} ({', '.join(shown)})" if shown else title
 
@@ -133,13 +136,17 @@ def kind_of(task: str) -> str:
 
 
 def _input_of(scores: Scores, task: str) -> Path | None:
-    in_settings = (scores["settings"].get(key) for key in INPUTS.get(task, ()))
-    given = scores["details"].get(task, {}).get("input") or next(filter(None, in_settings), None)
-    return Path(given) if given else None
+    candidates = [scores["details"].get(task, {}).get("input")]
+    candidates += [scores["settings"].get(key) for key in INPUTS.get(task, ())]
+    for path in candidates:
+        if path:
+            return Path(path)
+    return None
 
 
 def _title(scores: Scores, task: str) -> str:
-    if given := _input_of(scores, task):
+    given = _input_of(scores, task)
+    if given:
         return f"{kind_of(task)} on {given.name}"
     lengths = scores["settings"].get("lengths")
     if lengths and "cells" in scores["details"].get(task, {}):  # RULER's means
@@ -149,12 +156,13 @@ def _title(scores: Scores, task: str) -> str:
 
 def _conditions(scores: Scores, task: str, metric: str) -> dict[str, Any]:
     """Beside the weights, all that a score depends on, with what tells a reader most first."""
-    settings, kind, given = scores["settings"], kind_of(task), _input_of(scores, task)
-    tasks = (
-        [task]
-        if task in scores["details"]
-        else scores.get("averaged", {}).get(task, list(scores["details"]))
-    )
+    settings = scores["settings"]
+    kind = kind_of(task)
+    given = _input_of(scores, task)
+    if task in scores["details"]:
+        tasks = [task]
+    else:  # an average over several tasks
+        tasks = scores.get("averaged", {}).get(task, list(scores["details"]))
     details = [scores["details"][each] for each in tasks]
     reads_context = kind in READ_WHOLE_CONTEXTS or any(each.get("prompts_cut") for each in details)
     return {
@@ -172,8 +180,9 @@ def _conditions(scores: Scores, task: str, metric: str) -> dict[str, Any]:
 
 def as_text(value: float, stderr: float | None, limit: int | None = None) -> str:
     digits = 4 if abs(value) < 10 else 2
-    return (
-        f"{value:,.{digits}f}"
-        + (f" ± {stderr:,.{digits}f}" if stderr else "")
-        + f" (first {limit})" * bool(limit)
-    )
+    text = f"{value:,.{digits}f}"
+    if stderr:
+        text += f" ± {stderr:,.{digits}f}"
+    if limit:
+        text += f" (first {limit})"
+    return text

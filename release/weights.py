@@ -20,11 +20,13 @@ Shapes = Mapping[str, torch.Size]
 
 
 def divide(stem: str, shapes: Shapes, dtype: torch.dtype, writers: int = 1) -> dict[str, Shapes]:
-    """File names with their tensors: of like size, and a multiple of `writers` where there are
-    enough tensors.
+    """File names with their tensors, in files of like size.
+
+    Their number is a multiple of `writers` where there are enough tensors.
     """
     total = sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
-    count = max(1, min(len(shapes), writers * math.ceil(total / LARGEST_FILE / writers)))
+    files_per_writer = math.ceil(total / LARGEST_FILE / writers)
+    count = max(1, min(len(shapes), writers * files_per_writer))
     files: list[dict[str, torch.Size]] = [{} for _ in range(count)]
     sizes = [0] * count
     for name in sorted(shapes, key=lambda name: -shapes[name].numel()):
@@ -38,10 +40,8 @@ def divide(stem: str, shapes: Shapes, dtype: torch.dtype, writers: int = 1) -> d
 
 def write_index(folder: Path, stem: str, files: Mapping[str, Shapes], dtype: torch.dtype) -> None:
     if len(files) > 1:
-        total = (
-            sum(shape.numel() for shapes in files.values() for shape in shapes.values())
-            * dtype.itemsize
-        )
+        elements = sum(shape.numel() for shapes in files.values() for shape in shapes.values())
+        total = elements * dtype.itemsize
         weight_map = {name: Path(file).name for file, shapes in files.items() for name in shapes}
         write_json(
             folder / f"{stem}.safetensors.index.json",
@@ -60,15 +60,17 @@ def write_file(
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
-        start, offset = offset, offset + shape.numel() * dtype.itemsize
+        start = offset
+        offset += shape.numel() * dtype.itemsize
         header[name] = {
             "dtype": TYPE_NAMES[dtype],
             "shape": list(shape),
             "data_offsets": [start, offset],
         }
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    digest = hashlib.sha256(start_of_file := len(text).to_bytes(8, "little") + text)
+    text += b" " * (-len(text) % 8)  # so that the tensors are aligned to 8 bytes
+    start_of_file = len(text).to_bytes(8, "little") + text
+    digest = hashlib.sha256(start_of_file)
     with atomic_write(path) as file:
         file.write(start_of_file)
         for name in shapes:
@@ -85,15 +87,14 @@ class StoredTensors:
     """Reads tensors by name, one at a time."""
 
     def __init__(self, folder: Path, stem: str) -> None:
-        index, single = folder / f"{stem}.safetensors.index.json", folder / f"{stem}.safetensors"
+        index = folder / f"{stem}.safetensors.index.json"
+        single = folder / f"{stem}.safetensors"
         self.folder = folder
         self.files: dict[str, Path] = {}
         try:
             if index.exists() and not single.exists():
-                self.files = {
-                    name: folder / file
-                    for name, file in json.loads(index.read_bytes())["weight_map"].items()
-                }
+                weight_map = json.loads(index.read_bytes())["weight_map"]
+                self.files = {name: folder / file for name, file in weight_map.items()}
             else:
                 with safe_open(single, "pt") as tensors:
                     self.files = dict.fromkeys(tensors.keys(), single)
@@ -101,7 +102,7 @@ class StoredTensors:
             raise InputError(
                 f"{folder} has no readable {single.name} ({error}). Pickled weights are never "
                 "loaded: save the model as safetensors, or download it again."
-            ) from None
+            ) from error
 
     def read(self, name: str) -> Tensor:
         try:
@@ -110,4 +111,4 @@ class StoredTensors:
         except (OSError, KeyError, SafetensorError) as error:
             raise InputError(
                 f"{self.folder} lacks the tensor {name} ({error!r}). Copy or download it again."
-            ) from None
+            ) from error
