@@ -63,22 +63,27 @@ class SequenceFormat:
         What lies past a stream's end, and one for None, has no targets.
         """
         shape = (len(windows), self.seq_len)
-        inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        inputs = np.zeros(shape, np.int64)
+        targets = np.full(shape, IGNORE, np.int64)
+        # [sequences, seq_len + 1]: over the inputs and the last target.
         starts_document = np.zeros((len(windows), self.seq_len + 1), bool)
         opens_next = np.zeros(shape, bool)  # the inputs that belong to the document after them
         # All requests go out at once, which hides a network disk's delay.
         for stream, start in filter(None, windows):
             stream.prefetch(start, self.seq_len + 1)
-        for row, window in enumerate(windows):
+        for sequence, window in enumerate(windows):
             if window is None:
                 continue
             stream, start = window
             tokens = stream.read(start, self.seq_len + 1, self.vocab_size)
             pairs = len(tokens) - 1
-            inputs[row, : len(tokens)] = tokens[: self.seq_len]
-            targets[row, :pairs] = tokens[1:]
+            inputs[sequence, : len(tokens)] = tokens[: self.seq_len]
+            targets[sequence, :pairs] = tokens[1:]
             if stream.is_masked:
-                targets[row, :pairs][~stream.is_target(start + 1, pairs)] = IGNORE
+                is_target = stream.is_target(start + 1, pairs)
+                targets[sequence, :pairs][~is_target] = IGNORE
+
+            # The first test spares computing a fingerprint.
             lacks_first_id = (
                 bool(self.without_first_id) and stream.fingerprint in self.without_first_id
             )
@@ -86,16 +91,16 @@ class SequenceFormat:
                 continue
             is_separator = tokens[:-1] == self.separator
             if stream.indexed:
-                starts_document[row, stream.document_starts(start, len(tokens))] = True
+                starts_document[sequence, stream.document_starts(start, len(tokens))] = True
             else:
-                starts_document[row, 1 : len(tokens)] = is_separator
-            opens_next[row, :pairs] = (
-                starts_document[row, 1 : len(tokens)] & is_separator & (tokens[1:] != self.first_id)
+                starts_document[sequence, 1 : len(tokens)] = is_separator
+            precedes_start = starts_document[sequence, 1 : len(tokens)]
+            opens_next[sequence, :pairs] = (
+                precedes_start & is_separator & (tokens[1:] != self.first_id)
             )
-            if (
-                lacks_first_id and self.first_id is not None
-            ):  # the separator stays a target, but as an input it stands for a document's start
-                inputs[row, opens_next[row]] = self.first_id
+            if lacks_first_id and self.first_id is not None:
+                # The separator stays a target, but as an input it stands for a document's start.
+                inputs[sequence, opens_next[sequence]] = self.first_id
         neighbors = self._neighbors(windows)
         release_files()
         if self.mask_borders:
@@ -104,27 +109,32 @@ class SequenceFormat:
         return Batch(inputs, targets, positions, neighbors)
 
     def _positions(self, starts_document: Integers, opens_next: Integers) -> Integers:
+        """[sequences, seq_len]: each input's distance from its document's start."""
         if self.separator_first is None:
             starts = starts_document[:, :-1].copy()
             starts[:, 1:] &= ~opens_next[:, :-1]
             starts |= opens_next
+        elif self.separator_first:
+            starts = starts_document[:, 1:]
         else:
-            starts = starts_document[:, 1:] if self.separator_first else starts_document[:, :-1]
+            starts = starts_document[:, :-1]
         columns = np.arange(self.seq_len)
         return columns - np.maximum.accumulate(columns * starts, axis=1)
 
     def _neighbors(self, windows: Sequence[tuple[TokenStream, int] | None]) -> Integers | None:
-        if (store := self.store) is None:
+        store = self.store
+        if store is None:
             return None
-        none = np.full(
-            (self.seq_len // store.chunk_length, self.neighbors, 2 * store.chunk_length), -1
-        )
-        return np.stack(
-            [
-                store.neighbors(at[0], self.seq_len, at[1], self.neighbors) if at else none
-                for at in windows
-            ]
-        )
+        chunks = self.seq_len // store.chunk_length
+        padding = np.full((chunks, self.neighbors, 2 * store.chunk_length), -1)
+        found: list[Integers] = []
+        for window in windows:
+            if window is None:
+                found.append(padding)
+            else:
+                stream, start = window
+                found.append(store.neighbors(stream, self.seq_len, start, self.neighbors))
+        return np.stack(found)
 
 
 def in_threads(

@@ -16,6 +16,7 @@ class _Node:
     children: "tuple[_Node, _Node] | None" = None
 
     def to_first(self, count: int) -> int:
+        """How many of this node's first `count` samples go to its first child, rounded."""
         assert self.children is not None
         return (2 * count * self.children[0].weight + self.weight) // (2 * self.weight)
 
@@ -30,14 +31,17 @@ class Blend:
         )
         heap = sorted((leaf.weight, leaf.source, leaf) for leaf in leaves)
         while len(heap) > 1:
-            (_, a, first), (_, b, second) = heapq.heappop(heap), heapq.heappop(heap)
+            # Ties between weights go by the lowest source number under a node.
+            _, first_source, first = heapq.heappop(heap)
+            _, second_source, second = heapq.heappop(heap)
             parent = _Node(first.weight + second.weight, children=(first, second))
-            heapq.heappush(heap, (parent.weight, min(a, b), parent))
+            heapq.heappush(heap, (parent.weight, min(first_source, second_source), parent))
         self.root = heap[0][2]
 
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` come from each source."""
-        counts, pending = [0] * self.size, [(self.root, samples)]
+        counts = [0] * self.size
+        pending = [(self.root, samples)]  # grows as the loop walks down the tree
         for node, count in pending:
             if node.children is None:
                 counts[node.source] = count
@@ -52,7 +56,10 @@ class Blend:
         while node.children is not None:
             first = node.to_first(sample)
             goes_first = node.to_first(sample + 1) > first
-            node, sample = (
-                (node.children[0], first) if goes_first else (node.children[1], sample - first)
-            )
+            if goes_first:
+                node = node.children[0]
+                sample = first
+            else:
+                node = node.children[1]
+                sample -= first
         return node.source, sample

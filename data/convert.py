@@ -18,9 +18,10 @@ def convert(
 ) -> int:
     """Write the shards' tokens, or exactly the first `max_tokens`, and return how many that is."""
     available = len(TokenStream(shards))
-    if available < (max_tokens or 1):
+    needed = max_tokens or 1
+    if available < needed:
         raise InputError(
-            f"The input has {available:,} tokens, and {max_tokens or 1:,} are needed. Add shards."
+            f"The input has {available:,} tokens, and {needed:,} are needed. Add shards."
         )
     stream = TokenStream(shards, stop=max_tokens)
     if stream.is_masked:
@@ -33,14 +34,16 @@ def convert(
             "megatron."
         )
     prefix = output.with_suffix("") if output.suffix in (".bin", ".idx") else output
-    for file in [output] if to == "llmc" else [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]:
+    files = [output] if to == "llmc" else [Path(f"{prefix}.bin"), Path(f"{prefix}.idx")]
+    for file in files:
         if file.exists():
             raise InputError(f"{file} already exists. Choose another --output.")
     output.parent.mkdir(parents=True, exist_ok=True)
 
     # Wide files often hold narrow ids, and modded-nanogpt reads only 16 bits.
-    wide = any(shard.tokens.width > 2 for shard in stream.shards)
-    largest = max(int(tokens.max()) for _, tokens in chunks(stream, "Checking ids")) if wide else 0
+    largest = 0
+    if any(shard.tokens.width > 2 for shard in stream.shards):
+        largest = max(int(tokens.max()) for _, tokens in chunks(stream, "Checking ids"))
     if to == "llmc":
         dtype = "<u2" if largest < 2**16 else "<u4"
         with atomic_write(output) as shard:
@@ -52,10 +55,9 @@ def convert(
     with megatron.write(prefix, megatron.dtype_for(largest)) as writer:
         for position, tokens in chunks(stream, "Converting"):
             if stream.indexed:
-                writer.add(
-                    tokens,
-                    [at for at in stream.document_starts(position, len(tokens)) if position + at],
-                )
+                # Each document's start ends the one before, except at the stream's start.
+                starts = stream.document_starts(position, len(tokens))
+                writer.add(tokens, [at for at in starts if position + at > 0])
                 release_files()
             else:
                 writer.add(tokens, np.flatnonzero(tokens == separator) + 1)
@@ -74,6 +76,7 @@ def chunks(stream: TokenStream, label: str) -> Iterator[tuple[int, Integers]]:
                         f"{shard.tokens.path} holds values that are no token ids. Check the file."
                     )
                 yield position, tokens
-                if (position := position + len(tokens)) == len(stream):
+                position += len(tokens)
+                if position == len(stream):
                     return
                 update(completed=position, total=len(stream))

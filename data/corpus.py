@@ -22,50 +22,62 @@ Corpus = Mapping[str, Sequence[TextInput]]
 
 def gather(arguments: Sequence[str], options: TextOptions) -> Corpus:
     """Group [NAME=]TEXT arguments by name. Those without one are a single source."""
-    groups: dict[str, list[str]] = {}
-    for argument in arguments:
-        match = None if os.path.exists(argument) else re.fullmatch(r"(\w[\w.-]*)=(.+)", argument)
-        groups.setdefault(match[1] if match else "", []).append(match[2] if match else argument)
-    if unnamed := groups.pop("", None):
-        stem = Path(unnamed[0].partition("?")[0]).name.partition(".")[0]
-        groups.setdefault(
-            stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text", []
-        ).extend(unnamed)
     corpus = {
-        name: [i for text in texts for i in find_inputs(text, options)]
-        for name, texts in groups.items()
+        name: [source for text in texts for source in find_inputs(text, options)]
+        for name, texts in _group_by_name(arguments).items()
     }
-    seen = set()
-    for source in (source for sources in corpus.values() for source in sources):
-        status = os.stat(source.location) if os.path.isabs(source.location) else None
-        file = (status.st_dev, status.st_ino) if status and status.st_ino else source.location
-        if (file, source.options) in seen:
-            raise InputError(
-                f"{source.location} is given twice, so its text would repeat. Give it once."
-            )
-        seen.add((file, source.options))
-    if (options.split or options.subset) and not any(
-        i.is_dataset for inputs in corpus.values() for i in inputs
-    ):
+    inputs = [source for sources in corpus.values() for source in sources]
+    _refuse_repeats(inputs)
+    if (options.split or options.subset) and not any(source.is_dataset for source in inputs):
         log.warning(
             "--split and --subset choose only within a dataset. Every file that is named is read."
         )
     return corpus
 
 
+def _group_by_name(arguments: Sequence[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    unnamed = []
+    for argument in arguments:
+        named = re.fullmatch(r"(\w[\w.-]*)=(.+)", argument)
+        if named and not os.path.exists(argument):  # a file's own name may hold a "="
+            groups.setdefault(named[1], []).append(named[2])
+        else:
+            unnamed.append(argument)
+    if unnamed:
+        path = Path(unnamed[0].partition("?")[0])
+        stem = path.name.partition(".")[0]
+        name = stem if len(unnamed) == 1 and re.fullmatch(r"\w[\w-]*", stem) else "text"
+        groups.setdefault(name, []).extend(unnamed)
+    return groups
+
+
+def _refuse_repeats(inputs: Sequence[TextInput]) -> None:
+    seen = set()
+    for source in inputs:
+        identity: str | tuple[int, int] = source.location
+        if os.path.isabs(source.location):
+            status = os.stat(source.location)
+            if status.st_ino:  # sees through links, where the file system has inodes
+                identity = (status.st_dev, status.st_ino)
+        if (identity, source.options) in seen:
+            raise InputError(
+                f"{source.location} is given twice, so its text would repeat. Give it once."
+            )
+        seen.add((identity, source.options))
+
+
 def admit(record: Record, skip_broken: bool) -> bool:
     """Whether a record can be used. A broken one is an error, unless skipping was asked for."""
     if record.fault and not skip_broken:
         raise InputError(
-            f"{record.fault}. Mend it, or pass --skip-broken to leave such records out."
+            f"{record.fault}. Fix it, or pass --skip-broken to leave such records out."
         )
     return record.fault is None
 
 
 def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterator[str]:
-    """About `limit` characters, shared equally by the sources, and spread over up to 256 files of
-    each.
-    """
+    """About `limit` characters, shared equally by the sources, from up to 256 files of each."""
     taken = broken = 0
     with progress_bar("Reading text") as update:
         for sources_left, inputs in zip(range(len(corpus), 0, -1), corpus.values(), strict=True):
@@ -75,10 +87,15 @@ def sample_text(corpus: Corpus, limit: int, skip_broken: bool = False) -> Iterat
                 if taken >= source_end:
                     break
                 input_end = taken + (source_end - taken) // min(inputs_left, 256)
-                share = max(LEAST_SHARE, (input_end - taken) / source.size) if source.size else 1.0
-                start, read = taken, 0
+                # Taking only a share of what is read spreads the sample over the file.
+                share = 1.0
+                if source.size:
+                    share = max(LEAST_SHARE, (input_end - taken) / source.size)
+                start = taken
+                read = 0
                 for record in read_records(source):
-                    broken += not admit(record, skip_broken)
+                    if not admit(record, skip_broken):
+                        broken += 1
                     read += len(record.text)
                     if record.text.strip() and taken - start < share * read:
                         yield record.text

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from tokenmill.common.files import digest_of
 from tokenmill.data.formats.shard import CHUNK, StoredArray, release_files
 from tokenmill.data.stream import TokenStream
@@ -48,9 +50,8 @@ def _digest(stream: TokenStream, ranges: list[tuple[int, int]]) -> str:
         for shard, at, length in stream.pieces(start, count):
             tokens.update(shard.tokens.read(at, length).astype("<u4").data)
         if stream.is_masked:
-            left_out.update(
-                (start + (~stream.is_target(start, count)).nonzero()[0]).astype("<i8").data
-            )
+            positions = start + np.flatnonzero(~stream.is_target(start, count))
+            left_out.update(positions.astype("<i8").data)
     release_files()
     return digest_of(len(stream), tokens.hexdigest(), left_out.hexdigest())
 

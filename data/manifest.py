@@ -62,7 +62,7 @@ class Manifest:
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{path} is not what `tokenmill pack` writes ({error}). Pack again."
-            ) from None
+            ) from error
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest | None":

@@ -29,10 +29,11 @@ def sample_candidates(
     occurs = np.zeros(vocab_size, bool)
     occurs[targets[targets != IGNORE]] = True
     present, absent = np.flatnonzero(occurs), np.flatnonzero(~occurs)
-    count = min(len(absent), negatives + -(len(present) + negatives) % MULTIPLE)
+    padding = -(len(present) + negatives) % MULTIPLE
+    count = min(len(absent), negatives + padding)
     offsets = np.zeros(len(present) + count, np.float32)
-    offsets[len(present) :] = np.log(len(absent) / count) if count else 0
+    if count:
+        offsets[len(present) :] = np.log(len(absent) / count)
     ids = np.concatenate([present, random.choice(absent, count, replace=False)])
-    return Candidates(
-        ids, offsets, np.where(targets == IGNORE, IGNORE, np.searchsorted(present, targets))
-    )
+    places = np.where(targets == IGNORE, IGNORE, np.searchsorted(present, targets))
+    return Candidates(ids, offsets, places)

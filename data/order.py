@@ -1,6 +1,4 @@
-"""The order of a whole run: a short list of segments, from which any step's samples
-follow at once.
-"""
+"""A run's data order: a short list of segments, from which any step's samples follow at once."""
 
 import math
 from bisect import bisect_left
@@ -63,7 +61,7 @@ class KnownSource:
 
 @dataclass(frozen=True)
 class Reading:
-    """How far the runs that the first weights come from have read into a source's first epoch."""
+    """How far the runs behind the initial weights have read into a source's first epoch."""
 
     shuffle_key: str
     tokens: int
@@ -71,9 +69,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class ValidationSet:
-    """What a run validates on from its first launch, for as long as the recipe asks for
-    the same.
-    """
+    """What a run validates on from its first launch, while the recipe asks for the same."""
 
     request: str  # a digest of the recipe's keys
     tokens: int
@@ -141,16 +137,14 @@ class Order:
         return math.inf if math.isinf(max_epochs) else int(self.epoch_tokens(key) * max_epochs)
 
     def windows(self, step: int, sequences: range | None = None) -> list[tuple[str, int]]:
-        """The source key and first token of each sequence of a step's global batch, or of some of
-        them.
-        """
+        """The source key and first token of a step's `sequences`, by default its global batch."""
         segment = self.segment_of(step)
-        keys, before = (
-            list(segment.weights),
-            segment.drawn + (step - 1 - segment.start) * segment.batch_size,
-        )
+        keys = list(segment.weights)
+        before = segment.drawn + (step - 1 - segment.start) * segment.batch_size
+        if sequences is None:
+            sequences = range(segment.batch_size)
         windows = []
-        for sequence in range(segment.batch_size) if sequences is None else sequences:
+        for sequence in sequences:
             source, count = segment.blend.locate(before + sequence)
             key = keys[source]
             place, within = divmod(segment.cursors[key] + count * segment.seq_len, self.block)
@@ -160,14 +154,11 @@ class Order:
     def _block_at(self, key: str, place: int) -> int:
         blocks = self.sources[key].tokens // self.block
         epoch, index = divmod(place, blocks)
-        # On through the same shuffle, and round to its start.
-        if epoch == 0 and (earlier := self.inherited.get(key)):
-            return shuffled(
-                (math.ceil(earlier.tokens / self.block) + index) % blocks,
-                blocks,
-                self.shuffle,
-                earlier.shuffle_key,
-            )
+        if epoch == 0 and key in self.inherited:
+            # Go on through the inherited shuffle, and wrap round to its start.
+            earlier = self.inherited[key]
+            passed = math.ceil(earlier.tokens / self.block)
+            return shuffled((passed + index) % blocks, blocks, self.shuffle, earlier.shuffle_key)
         return shuffled(index, blocks, self.shuffle, self._shuffle_key(key, epoch))
 
     def _shuffle_key(self, key: str, epoch: int) -> str:

@@ -44,7 +44,7 @@ BATCH_CHARACTERS = 2**17 * (os.cpu_count() or 1)
 
 
 class Place(NamedTuple):
-    """After a record."""
+    """The position in a source just after a record."""
 
     input: int
     record: int
@@ -63,40 +63,40 @@ def pack(
     separator = tokenizer.id_of("eos_token")
     assert separator is not None
     request = request_digest(corpus, options, tokenizer.fingerprint, separator)
-    manifest = Manifest(
-        tokenizer.fingerprint, separator, request, {name: PackedSource() for name in corpus}
-    )
+    sources = {name: PackedSource() for name in corpus}
+    manifest = Manifest(tokenizer.fingerprint, separator, request, sources)
     manifest = earlier_job(output, manifest) or manifest
-    with locked(
-        output, f"Another process is packing into {output}. Wait for it, or choose another."
-    ):
+
+    finished = output / layout.NAME
+    unfinished = output / layout.UNFINISHED
+    busy = f"Another process is packing into {output}. Wait for it, or choose another."
+    with locked(output, busy):
+        # Built even for a finished job, since each checks that its text is unchanged.
         packers = []
         for name, inputs in corpus.items():
-            limit = (
-                math.inf
-                if options.max_tokens is None
-                else max(1, int(options.max_tokens * weights[name]))
+            limit = math.inf
+            if options.max_tokens is not None:
+                limit = max(1, int(options.max_tokens * weights[name]))
+            packer = _SourcePacker(
+                name, inputs, manifest, tokenizer, output, options, skip_broken, limit
             )
-            packers.append(
-                _SourcePacker(
-                    name, inputs, manifest, tokenizer, output, options, skip_broken, limit
-                )
-            )
-        if (output / layout.NAME).exists():
+            packers.append(packer)
+        if finished.exists():
             return manifest
-        manifest.save(output / layout.UNFINISHED)
-        if not (
-            output / layout.TOKENIZER / "tokenizer_config.json"
-        ).exists():  # or it is this one, and may be the user's
+
+        manifest.save(unfinished)
+        # A tokenizer that is already there is this one, and may be the user's own copy.
+        if not (output / layout.TOKENIZER / "tokenizer_config.json").exists():
             tokenizer.save(output / layout.TOKENIZER)
         for packer in packers:
             for _ in packer.shards():
-                manifest.save(output / layout.UNFINISHED)
+                manifest.save(unfinished)
+
         total = sum(source.tokens for source in manifest.sources.values())
         for name, source in manifest.sources.items():
             source.weight = weights[name] if options.weights else source.tokens / total
-        manifest.save(output / layout.UNFINISHED)
-        (output / layout.UNFINISHED).replace(output / layout.NAME)
+        manifest.save(unfinished)
+        unfinished.replace(finished)
     return manifest
 
 
@@ -129,11 +129,9 @@ def _with_separator(tokenizer: Tokenizer, eos: str | None) -> Tokenizer:
         raise InputError(
             f"--eos {eos} is not in the tokenizer's vocabulary. Its special tokens: {specials}."
         )
-    return (
-        tokenizer
-        if eos is None
-        else Tokenizer(tokenizer.backend, tokenizer.settings | {"eos_token": eos})
-    )
+    if eos is None:
+        return tokenizer
+    return Tokenizer(tokenizer.backend, tokenizer.settings | {"eos_token": eos})
 
 
 @dataclass
@@ -145,26 +143,26 @@ class _SourcePacker:
     output: Path
     options: PackOptions
     skip_broken: bool
-    limit: float
+    limit: float  # training tokens; inf without --max-tokens
 
     def __post_init__(self) -> None:
         """Refuses text that has changed since an earlier start."""
-        self.packed = packed = self.manifest.sources[self.name]
+        self.packed = self.manifest.sources[self.name]
         self.separator = np.array([self.manifest.separator], np.int32)
-        self.opening = np.empty(0, np.int32)
+        self.opening = np.empty(0, np.int32)  # the ids put before each document, such as a BOS
         if self.manifest.version == 1:
             self.inputs = [as_read_in_version_1(source) for source in self.inputs]
         else:
-            # Which precedes documents anyway.
-            if (start := self.tokenizer.prompt_start) != [self.manifest.separator]:
+            start = self.tokenizer.prompt_start
+            if start != [self.manifest.separator]:  # the separator precedes documents anyway
                 self.opening = np.array(start, np.int32)
             if self.limit < math.inf:
                 self._prepare_sample()
         self.digests = InputDigests(self.inputs)
-        record = self.output / (
-            layout.NAME if (self.output / layout.NAME).exists() else layout.UNFINISHED
-        )
-        if packed.tokens and not self.digests.fit(packed, record):
+        manifest_file = self.output / layout.NAME
+        if not manifest_file.exists():
+            manifest_file = self.output / layout.UNFINISHED
+        if self.packed.tokens and not self.digests.fit(self.packed, manifest_file):
             raise text_changed(self.name, self.output)
 
     def _prepare_sample(self) -> None:
@@ -179,21 +177,18 @@ class _SourcePacker:
             self.packed.sampled = sampling.first_range(self.inputs, self.limit)
 
     def shards(self) -> Iterator[None]:
-        """Write the source, pausing each time that `packed` describes exactly what is
-        on the disk.
-        """
-        packed, records = self.packed, self._encoded_records()
+        """Write the source, yielding whenever `packed` describes exactly what is on disk."""
+        packed = self.packed
+        records = self._encoded_records()
         (self.output / self.name).mkdir(exist_ok=True)
         with progress_bar(f"Packing {self.name}") as update:
             while not packed.complete:
                 with ExitStack() as files:
                     for place in self._fill(records, files):
-                        is_limited = self.limit < math.inf
-                        done, total = (
-                            (packed.tokens, self.limit)
-                            if is_limited
-                            else (place.input, len(self.inputs))
-                        )
+                        if self.limit < math.inf:
+                            done, total = packed.tokens, self.limit
+                        else:
+                            done, total = place.input, len(self.inputs)
                         update(
                             completed=done,
                             total=total if total > 1 else None,
@@ -213,28 +208,28 @@ class _SourcePacker:
                 f"{self.name} has only {packed.tokens:,} tokens for its share of {self.limit:,}."
             )
         boundary = self.inputs[0].options.boundary
-        if boundary not in (None, WHOLE_FILE) and packed.documents + packed.valid_documents <= len(
-            self.inputs
-        ):
+        documents = packed.documents + packed.valid_documents
+        if boundary not in (None, WHOLE_FILE) and documents <= len(self.inputs):
             log.warning(
                 f"--split-on {boundary} has split nothing in {self.name}. It applies to plain "
                 "text files."
             )
 
     def _encoded_records(self) -> Iterator[tuple[Place, Record, Integers]]:
-        """Pass after pass.
+        """The records with their token ids, over as many sampling passes as it takes.
 
         A pass begins only when all records of the last one have been counted.
         """
         packed = self.packed
         while True:
-            # Several batches are in work at once, so that the cores stay busy while Python unpacks
-            # one.
+            # Several batches are in flight, so that the cores stay busy while Python unpacks one.
             yield from chain.from_iterable(in_threads(self._encode, self._batches(), threads=4))
-            if (done := packed.sampled[1]) >= 1:
+            done = packed.sampled[1]
+            if done >= 1:
                 return
             packed.sampled = sampling.next_range(done, packed.tokens, packed.documents, self.limit)
-            packed.read_up_to, packed.begun_input = [0, 0], 0
+            packed.read_up_to = [0, 0]
+            packed.begun_input = 0
 
     def _fill(
         self, records: Iterator[tuple[Place, Record, Integers]], files: ExitStack
@@ -247,17 +242,22 @@ class _SourcePacker:
             if not admit(record, self.skip_broken):
                 packed.broken_records += 1
             if held_out is None and not len(ids):
-                packed.empty_documents += record.ends_document and not record.fault
+                if record.ends_document and not record.fault:
+                    packed.empty_documents += 1
                 continue
-            if held_out is None:  # by content, so that copies of a document fall on one side
-                share = self.options.valid_fraction
-                held_out = share > 0 and zlib.crc32(record.text.encode()) < share * 2**32
-                ids = np.concatenate((self.opening, ids)) if len(self.opening) else ids
+            if held_out is None:
+                held_out = self._is_held_out(record)
+                if len(self.opening):
+                    ids = np.concatenate((self.opening, ids))
             if held_out not in writers:
                 writers[held_out] = files.enter_context(self._new_shard(held_out))
+
+            # A document that reaches the token limit is cut, leaving room for its separator.
             room = math.inf if held_out else self.limit - packed.tokens
-            if ends := record.ends_document or len(ids) + 1 >= room:
-                ids = np.concatenate((ids[: int(min(len(ids), room - 1))], self.separator))
+            ends = record.ends_document or len(ids) + 1 >= room
+            if ends:
+                kept = int(min(len(ids), room - 1))
+                ids = np.concatenate((ids[:kept], self.separator))
             writers[held_out].add(ids, [len(ids)] if ends else [])
             if held_out:
                 packed.valid_tokens += len(ids)
@@ -270,37 +270,50 @@ class _SourcePacker:
                 break
             if ends:
                 held_out = None
-                packed.read_up_to, packed.begun_input = [place.input, place.record], place.checksum
-                if False in writers and writers[False].tokens >= self.options.shard_tokens:
+                packed.read_up_to = [place.input, place.record]
+                packed.begun_input = place.checksum
+                training = writers.get(False)
+                if training is not None and training.tokens >= self.options.shard_tokens:
                     return
         packed.complete = True
 
+    def _is_held_out(self, record: Record) -> bool:
+        """Decided by content, so that copies of a document fall on one side."""
+        share = self.options.valid_fraction
+        return share > 0 and zlib.crc32(record.text.encode()) < share * 2**32
+
     def _new_shard(self, held_out: bool) -> AbstractContextManager[megatron.Writer]:
         shards = self.packed.valid_shards if held_out else self.packed.shards
-        prefix = f"{self.name}/{'valid' if held_out else 'train'}-{len(shards):05}"
+        role = "valid" if held_out else "train"
+        prefix = f"{self.name}/{role}-{len(shards):05}"
         shards.append(f"{prefix}.bin")
         return megatron.write(self.output / prefix, megatron.dtype_for(self.tokenizer.size - 1))
 
     def _batches(self) -> Iterator[list[tuple[Place, Record]]]:
-        batch, size = [], 0
+        batch = []
+        size = 0
         for place, record in self._records():
             batch.append((place, record))
-            if (size := size + len(record.text) + 64) >= BATCH_CHARACTERS:
+            size += len(record.text) + 64  # so that empty records fill a batch too
+            if size >= BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         yield batch
 
     def _records(self) -> Iterator[tuple[Place, Record]]:
-        """Those that this pass takes, from where packing stopped."""
-        (first_input, first_record), begun = self.packed.read_up_to, self.packed.begun_input
+        """The records that this pass takes, from where packing stopped."""
+        first_input, first_record = self.packed.read_up_to
+        begun = self.packed.begun_input
         low, high = self.packed.sampled
         for index in range(first_input, len(self.inputs)):
-            passed, checksum, number = first_record if index == first_input else 0, 0, 0
-            for number, record in enumerate(
-                read_records(self.inputs[index], self.tokenizer.settings["eos_token"]), 1
-            ):
+            passed = first_record if index == first_input else 0
+            checksum = 0
+            number = 0
+            records = read_records(self.inputs[index], self.tokenizer.settings["eos_token"])
+            for number, record in enumerate(records, 1):
                 checksum = zlib.crc32(record.text.encode(), checksum)
-                # What follows the packed part may have been mended, but not that part.
+                # The user may have fixed what follows the packed part, but not that part.
                 if number == passed and begun and checksum != begun:
                     raise text_changed(self.name, self.output)
                 if number <= passed:

@@ -41,13 +41,14 @@ def request_digest(corpus: Corpus, options: PackOptions, tokenizer: str, separat
 
     def spelt(source: TextInput) -> str:
         each = source.options
-        later = {"format": each.format, "split_on": each.boundary, "encoding": each.encoding}
-        return (
+        original = (
             f"TextInput(location={source.location!r}, options=TextOptions(column={each.column!r}, "
             f"subset={each.subset!r}, split={each.split!r}, revision={each.revision!r}), "
             f"is_dataset={source.is_dataset})"
-            + "".join(f" {k}={v!r}" for k, v in later.items() if v is not None)
         )
+        later = {"format": each.format, "split_on": each.boundary, "encoding": each.encoding}
+        added = [f" {key}={value!r}" for key, value in later.items() if value is not None]
+        return original + "".join(added)
 
     sources = ", ".join(
         f"{name!r}: [{', '.join(map(spelt, inputs))}]" for name, inputs in corpus.items()
@@ -62,11 +63,10 @@ def request_digest(corpus: Corpus, options: PackOptions, tokenizer: str, separat
 
 def earlier_job(output: Path, manifest: Manifest) -> Manifest | None:
     """The same job's record in `output`, finished or not."""
-    record = next(
-        (file for file in (output / layout.NAME, output / layout.UNFINISHED) if file.is_file()),
-        None,
-    )
-    if record is None:
+    record = output / layout.NAME
+    if not record.is_file():
+        record = output / layout.UNFINISHED
+    if not record.is_file():
         if not (output.is_dir() and _holds_only_tokenizer(output, manifest)):
             require_vacant(output)
         return None
@@ -90,14 +90,10 @@ def _holds_only_tokenizer(output: Path, manifest: Manifest) -> bool:
 
 
 def as_read_in_version_1(source: TextInput) -> TextInput:
-    name = Path(
-        source.location.lower()
-        .removesuffix(".gz")
-        .removesuffix(".bz2")
-        .removesuffix(".zstd")
-        .removesuffix(".zst")
-    )
-    kind = RECORD_SUFFIXES_OF_VERSION_1.get(name.suffix, "text")
+    name = source.location.lower()
+    for compression in (".gz", ".bz2", ".zstd", ".zst"):
+        name = name.removesuffix(compression)
+    kind = RECORD_SUFFIXES_OF_VERSION_1.get(Path(name).suffix, "text")
     return replace(source, options=replace(source.options, format=kind, split_on=WHOLE_FILE))
 
 
@@ -110,11 +106,9 @@ class InputDigests:
 
     def record_in(self, packed: PackedSource) -> None:
         count = self._read(packed)
-        packed.input_sizes, packed.input_times, packed.input_bytes = (
-            self._sizes(count),
-            self._times(count),
-            self._bytes(count),
-        )
+        packed.input_sizes = self._sizes(count)
+        packed.input_times = self._times(count)
+        packed.input_bytes = self._bytes(count)
 
     def fit(self, packed: PackedSource, record: Path) -> bool:
         """Whether the inputs that were read to their end are unchanged.
@@ -125,9 +119,9 @@ class InputDigests:
         if packed.input_sizes != self._sizes(count):
             return False
         if packed.input_bytes:
-            return packed.input_times == self._times(count) or packed.input_bytes == self._bytes(
-                count
-            )
+            if packed.input_times == self._times(count):  # spares hashing the files
+                return True
+            return packed.input_bytes == self._bytes(count)
         # Version 1 knew only their sizes.
         written = record.stat().st_mtime_ns
         return all(
@@ -141,9 +135,8 @@ class InputDigests:
         return len(self.inputs) if is_later_pass else packed.read_up_to[0]
 
     def _sizes(self, count: int) -> str:
-        return hashlib.sha256(
-            str([source.size for source in self.inputs[:count]]).encode()
-        ).hexdigest()[:16]
+        sizes = [source.size for source in self.inputs[:count]]
+        return hashlib.sha256(str(sizes).encode()).hexdigest()[:16]
 
     def _times(self, count: int) -> str:
         statuses = (file.stat() for source in self.inputs[:count] for file in source.files)

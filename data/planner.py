@@ -11,7 +11,7 @@ from tokenmill.data.order import KnownSource, Order, Segment
 
 log = logging.getLogger(__name__)
 
-MARGIN = 0.98
+MARGIN = 0.98  # the share of the limiting source that a cut budget plans to use
 ENDLESS = 10**12  # the steps of a stage that only a deadline ends
 
 
@@ -32,19 +32,22 @@ class Demand:
         return self.steps is None and self.tokens is None
 
     def batches_left(self, done: Sequence[Segment] = ()) -> list[tuple[int, int]]:
-        """What follows the stage's segments that are done: batch sizes, and the steps that are
-        taken with them.
-        """
-        batches, steps, tokens = [], sum(segment.steps for segment in done), _tokens_in(done)
+        """The (batch size, steps) pairs that remain of the stage after its `done` segments."""
+        batches = []
+        steps = sum(segment.steps for segment in done)
+        tokens = _tokens_in(done)
         for batch_size, until in (*self.ramp, (self.batch_size, None)):
+            step_tokens = batch_size * self.seq_len
             limits = [(self.steps or ENDLESS) - steps]
             if self.tokens is not None:
-                limits.append((self.tokens - tokens) // (batch_size * self.seq_len))
+                limits.append((self.tokens - tokens) // step_tokens)
             if until is not None:
-                limits.append(math.ceil((until - tokens) / (batch_size * self.seq_len)))
-            if (count := min(limits)) > 0:
+                limits.append(math.ceil((until - tokens) / step_tokens))
+            count = min(limits)
+            if count > 0:
                 batches.append((batch_size, count))
-                steps, tokens = steps + count, tokens + count * batch_size * self.seq_len
+                steps += count
+                tokens += count * step_tokens
         return batches
 
     def steps_left(self, done: Sequence[Segment]) -> int:
@@ -89,15 +92,17 @@ def plan_order(
     if request == earlier.request:
         return earlier
     order = replace(earlier.up_to(step), request=request)
-    for stage in range(order.segments[-1].stage if order.segments else 0, len(demands)):
+    first_stage = order.segments[-1].stage if order.segments else 0
+    for stage in range(first_stage, len(demands)):
         _check_lengths(order, demands[stage])
+        # The steps that the earlier plan still had ahead in this stage.
         promised = sum(
-            max(0, s.end - max(s.start, step)) for s in earlier.segments if s.stage == stage
+            max(0, segment.end - max(segment.start, step))
+            for segment in earlier.segments
+            if segment.stage == stage
         )
-        order = replace(
-            order,
-            segments=order.segments + _plan_stage(order, stage, demands[stage], skips, promised),
-        )
+        planned = _plan_stage(order, stage, demands[stage], skips, promised)
+        order = replace(order, segments=order.segments + planned)
     return order
 
 
@@ -109,7 +114,8 @@ def _check_lengths(order: Order, demand: Demand) -> None:
             "new run with init_from."
         )
     for key in demand.weights:
-        if (source := order.sources[key]).tokens < order.block:
+        source = order.sources[key]
+        if source.tokens < order.block:
             raise InputError(
                 f"{source.path} has {source.tokens:,} tokens for {source.name}, less than one "
                 f"sample of {order.block:,}. Add data, remove that source, or lower data.seq_len."
@@ -122,7 +128,8 @@ def _plan_stage(
     first = _next_segment(order, stage, demand)
     allowed = {key: order.tokens_allowed(key, epochs) for key, epochs in demand.max_epochs.items()}
     done = [segment for segment in order.segments if segment.stage == stage]
-    batches, wanted = demand.batches_left(done), demand.steps_left(done)
+    batches = demand.batches_left(done)
+    wanted = demand.steps_left(done)
 
     def segments_for(steps: int) -> list[Segment]:
         segments = [first]
@@ -134,7 +141,8 @@ def _plan_stage(
                 batch_size=batch_size,
                 drawn=last.drawn + last.steps * last.batch_size,
             )
-            segments += _with_skips(following, min(count, first.start + steps - last.end), skips)
+            steps_to_go = first.start + steps - last.end
+            segments += _with_skips(following, min(count, steps_to_go), skips)
         return segments[1:]
 
     def fits(steps: int) -> bool:
@@ -147,19 +155,19 @@ def _plan_stage(
     if fits(wanted):
         return segments_for(wanted)
 
+    # Cut the budget. `reach` is how many tokens of the blend each source can still sustain.
     used = first.cursors_after(0)
     reach = {key: (allowed[key] - used[key]) / weight for key, weight in demand.weights.items()}
     limiting = min(reach, key=reach.__getitem__)
-    steps = min(
-        wanted,
-        replace(demand, tokens=_tokens_in(done) + int(MARGIN * reach[limiting])).steps_left(done),
-    )
+    affordable = replace(demand, tokens=_tokens_in(done) + int(MARGIN * reach[limiting]))
+    steps = min(wanted, affordable.steps_left(done))
     while not fits(steps):  # skipped batches, or the blend's rounding on a tiny source
         steps -= 1
     if steps < promised <= wanted and fits(promised):  # a budget that was cut once is not cut again
         steps = promised
 
-    source, before = order.sources[limiting], order.tokens_after(order.steps)
+    source = order.sources[limiting]
+    before = order.tokens_after(order.steps)
     cause = (
         f"{source.name} has {source.tokens:,} tokens, weight {demand.weights[limiting]:.3g} "
         f"and max_epochs {demand.max_epochs[limiting]:g}"
@@ -171,15 +179,15 @@ def _plan_stage(
             f"The data does not fill one step of {step_tokens:,} tokens: {cause}. Lower the "
             f"batch. {fix}"
         )
-    old, new = (
-        f"{before + _tokens_in(segments_for(n)):,} tokens ({order.steps + n:,} steps)"
-        for n in (wanted, steps)
-    )
-    change = (
-        f"The run will end by {new}"
-        if demand.is_endless
-        else f"The budget is cut from {old} to {new}"
-    )
+
+    def budget(count: int) -> str:
+        tokens = before + _tokens_in(segments_for(count))
+        return f"{tokens:,} tokens ({order.steps + count:,} steps)"
+
+    if demand.is_endless:
+        change = f"The run will end by {budget(steps)}"
+    else:
+        change = f"The budget is cut from {budget(wanted)} to {budget(steps)}"
     log.warning(f"{change}, because {cause}. {fix}")
     return segments_for(steps)
 
@@ -195,9 +203,16 @@ def _next_segment(order: Order, stage: int, demand: Demand) -> Segment:
     cursors = last.cursors_after(last.steps) if last else {}
     # After shorter sequences, a source passes over the rest of one that it had begun.
     for key in demand.weights:
-        cursors[key] = -(-cursors.get(key, 0) // demand.seq_len) * demand.seq_len
+        sequences_begun = -(-cursors.get(key, 0) // demand.seq_len)  # rounded up
+        cursors[key] = sequences_begun * demand.seq_len
     return Segment(
-        stage, order.steps, 0, demand.batch_size, demand.seq_len, demand.weights, cursors
+        stage=stage,
+        start=order.steps,
+        steps=0,
+        batch_size=demand.batch_size,
+        seq_len=demand.seq_len,
+        weights=demand.weights,
+        cursors=cursors,
     )
 
 
@@ -208,8 +223,6 @@ def _with_skips(first: Segment, steps: int, skips: Mapping[int, int]) -> list[Se
         if first.start < step <= end:
             before = replace(segments[-1], steps=step - 1 - segments[-1].start)
             drawn = before.drawn + (before.steps + batches) * before.batch_size
-            segments[-1:] = [
-                before,
-                replace(before, start=step - 1, steps=end - step + 1, drawn=drawn),
-            ]
+            after = replace(before, start=step - 1, steps=end - step + 1, drawn=drawn)
+            segments[-1:] = [before, after]
     return [segment for segment in segments if segment.steps]

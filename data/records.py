@@ -18,7 +18,8 @@ PIECE = 2**18  # characters: a longer document is tokenized in pieces, so that m
 LARGEST_ARRAY = 2**28  # characters of a JSON array, which has to be parsed whole
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 WRONG_ENCODING = "not UTF-8 or UTF-16 text (--encoding names another, such as cp1252)"
-DELIMITERS, ROWS_BEFORE_HEADER = ",;\t|", 20
+DELIMITERS = ",;\t|"
+ROWS_BEFORE_HEADER = 20
 WHOLE_FILE, BLANK_LINES, EACH_LINE = "none", "blank", "line"
 
 
@@ -30,14 +31,16 @@ class Record(NamedTuple):
 
 def in_pieces(parts: Iterable[str]) -> Iterator[Record]:
     """One document, cut only between a word and the space after it, where tokenizers cut anyway."""
-    waiting, size = list[str](), 0
+    waiting: list[str] = []
+    size = 0
     for part in parts:
         if size >= PIECE:
             text = "".join(waiting)
-            border = re.match(r"(?s).*\w(?=[ \n])", text)
-            cut = border.end() if border else len(text)
+            up_to_last_word = re.match(r"(?s).*\w(?=[ \n])", text)
+            cut = up_to_last_word.end() if up_to_last_word else len(text)
             yield Record(text[:cut], ends_document=False)
-            waiting, size = [text[cut:]], len(text) - cut
+            waiting = [text[cut:]]
+            size = len(text) - cut
         waiting.append(part)
         size += len(part)
     yield Record("".join(waiting))
@@ -51,7 +54,8 @@ def from_plain_text(
     is_empty = True
     for (_, line), document in groupby(parts, key=lambda part: part[0]):
         for piece in in_pieces(text for _, text in document):
-            if bad := NOT_TEXT.search(piece.text):
+            bad = NOT_TEXT.search(piece.text)
+            if bad:
                 where = line + piece.text.count("\n", 0, bad.start())
                 yield Record("", piece.ends_document, f"{path}, line {where}: {WRONG_ENCODING}")
             else:
@@ -70,14 +74,20 @@ def _numbered_parts(
     No boundary is in any part.
     """
     if split_on == WHOLE_FILE:
-        yield from (((0, 1), text) for text in iter(lambda: file.read(PIECE), ""))
+        while text_part := file.read(PIECE):
+            yield (0, 1), text_part
         return
-    number, line, first_line = 0, 1, None
-    line_break = ""  # held back, since the one before a boundary belongs to that
+    number = 0  # of the document
+    line = 1
+    first_line: int | None = None  # None until the document has text
+    line_break = ""  # held back, since the one before a boundary belongs to the boundary
     for text in _split_lines(file, split_on, separators):
         if text is None:
-            number, first_line, line_break = number + 1, None, ""
-        elif text in ("\n", "") and first_line is None and number:  # and so do those after one
+            number += 1
+            first_line = None
+            line_break = ""
+        elif text in ("\n", "") and first_line is None and number:
+            # Line breaks right after a boundary belong to it too.
             line += len(text)
         else:
             first_line = first_line or line
@@ -92,21 +102,30 @@ def _split_lines(
     file: TextIO, split_on: str | None, separators: Sequence[str]
 ) -> Iterator[str | None]:
     """Lines or parts of lines, with None where a document ends."""
-    starts_line, unfinished = True, ""
-    for line in iter(lambda: file.readline(PIECE), ""):
+    starts_line = True
+    unfinished = ""
+    while line := file.readline(PIECE):
         ends_line = line.endswith("\n") or len(line) < PIECE
-        is_whole, starts_line = starts_line and ends_line, ends_line
+        is_whole_line = starts_line and ends_line
+        starts_line = ends_line
         if split_on == EACH_LINE:
-            yield from (line, None) if ends_line else (line,)
-        elif split_on in (None, BLANK_LINES):
-            is_boundary = is_whole and line.strip() in ([""] if split_on else separators)
-            yield from (None, "\n") if is_boundary else (line,)
+            yield line
+            if ends_line:
+                yield None
+        elif split_on is None or split_on == BLANK_LINES:
+            boundaries = separators if split_on is None else [""]
+            if is_whole_line and line.strip() in boundaries:
+                yield None
+                yield "\n"  # so that the boundary's line is counted
+            else:
+                yield line
         else:
-            assert split_on is not None
             *ended, rest = (unfinished + line).split(split_on)
             for part in ended:
-                yield from (part, None) if part else (None,)
-            # A marker may straddle the cut.
+                if part:
+                    yield part
+                yield None
+            # A marker may straddle two parts of a long line, so the tail waits for the next.
             kept = len(rest) if ends_line else max(0, len(rest) - len(split_on))
             yield rest[:kept]
             unfinished = rest[kept:]
@@ -116,38 +135,40 @@ def _split_lines(
 
 def from_json(file: TextIO, path: Path, column: str) -> Iterator[Record]:
     started = False
-    for number, line in enumerate(iter(lambda: file.readline(LARGEST_ARRAY), ""), 1):
+    lines = iter(lambda: file.readline(LARGEST_ARRAY), "")
+    for number, line in enumerate(lines, 1):
         # Files joined by `cat` keep their BOMs.
-        if not (line := line.strip().removeprefix("\ufeff")):
+        line = line.strip().removeprefix("\ufeff")
+        if not line:
             continue
         if not started and (line[0] == "[" or line == "{"):
-            yield from _from_json_whole(
-                path, line + "\n" + file.read(LARGEST_ARRAY), number, column
-            )
+            # An array or an indented object, not JSON Lines.
+            text = line + "\n" + file.read(LARGEST_ARRAY)
+            yield from _from_json_whole(path, text, number, column)
             return
         started = True
         try:
             yield from_row(json.loads(line), column, f"{path}, line {number}")
         except json.JSONDecodeError as error:
-            yield Record(
-                "", fault=f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})"
-            )
+            fault = f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})"
+            yield Record("", fault=fault)
 
 
 def _from_json_whole(path: Path, text: str, first_line: int, column: str) -> Iterator[Record]:
     if len(text) >= LARGEST_ARRAY:
         raise InputError(
-            f"{path} is a JSON array of over {LARGEST_ARRAY >> 20} MB. Make it JSON Lines: jq -c "
-            "'.[]'"
+            f"{path} is a JSON array of over {LARGEST_ARRAY >> 20} MB. "
+            "Make it JSON Lines: jq -c '.[]'"
         )
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(
-            f"{path}, line {line}: not JSON ({error.msg}). Mend it, or write a record per line."
-        ) from None
-    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
+            f"{path}, line {line}: not JSON ({error.msg}). Fix it, or write a record per line."
+        ) from error
+    rows = content if isinstance(content, list) else [content]
+    for number, row in enumerate(rows, 1):
         yield from_row(row, column, f"{path}, record {number}")
 
 
@@ -157,17 +178,16 @@ def from_csv(file: TextIO, path: Path, column: str, is_tsv: bool) -> Iterator[Re
     first_lines = list(islice(file, ROWS_BEFORE_HEADER))
     start, delimiter, names = _find_header(first_lines, path, column, is_tsv)
     index = names.index(find_column(names, column) or column)
-    for number, fields in _csv_rows(chain(first_lines[start:], file), start + 1, delimiter):
+    rows = _csv_rows(chain(first_lines[start:], file), start + 1, delimiter)
+    for number, fields in rows:
         where = f"{path}, line {number}"
         if isinstance(fields, csv.Error):
             yield Record("", fault=f"{where}: its quotes do not pair up ({fields})")
-        # Files joined by `cat` repeat the header.
         elif fields == names or not any(field.strip() for field in fields):
-            continue
+            continue  # a blank row, or the header again, as in files joined by `cat`
         elif len(fields) <= index or any(field.strip() for field in fields[len(names) :]):
-            yield Record(
-                "", fault=f"{where}: {len(fields)} fields, where the header has {len(names)}"
-            )
+            fault = f"{where}: {len(fields)} fields, where the header has {len(names)}"
+            yield Record("", fault=fault)
         else:
             yield from_row(fields[index], column, where)
 
@@ -184,23 +204,25 @@ def _find_header(
                 return number, delimiter, names
     first = next((line.strip()[:200] for line in lines if line.strip()), "")
     raise InputError(
-        f"{path} has no header with a column {column!r}; it begins {first!r} (--column chooses "
-        "one)."
+        f"{path} has no header with a column {column!r}; it begins {first!r} "
+        "(--column chooses one)."
     )
 
 
 def _csv_rows(
     lines: Iterator[str], number: int, delimiter: str
 ) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each with its first line's number.
+    """Each row's fields, or its parsing error, with the number of its first line.
 
     Between tabs, quotes that do not pair up are text, as many tools write it.
     """
-    taken, again = list[str](), deque[str]()
+    taken: list[str] = []  # the lines of the current row; a quoted field may span several
+    again: deque[str] = deque()  # lines that a broken row swallowed, to be parsed anew
 
     def take() -> str:
-        taken.append(again.popleft() if again else next(lines))
-        return taken[-1]
+        line = again.popleft() if again else next(lines)
+        taken.append(line)
+        return line
 
     while True:
         taken.clear()
@@ -209,7 +231,10 @@ def _csv_rows(
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, taken[0].removesuffix("\n").split("\t") if delimiter == "\t" else error
+            if delimiter == "\t":
+                yield number, taken[0].removesuffix("\n").split("\t")
+            else:
+                yield number, error
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
         number += len(taken)
@@ -232,19 +257,22 @@ def from_table(path: Path, column: str, is_parquet: bool) -> Iterator[Record]:
             file.seek(0)
             batches = pyarrow.ipc.open_stream(file)
             name = _require_column(batches.schema.names, column, path)
-        for number, value in enumerate((value for batch in batches for value in batch[name]), 1):
+        values = (value for batch in batches for value in batch[name])
+        for number, value in enumerate(values, 1):
             yield from_row({name: value.as_py()}, name, f"{path}, row {number}")
 
 
 def _require_column(names: Sequence[str], column: str, path: Path) -> str:
-    if (name := find_column(names, column)) is None:
+    name = find_column(names, column)
+    if name is None:
         raise InputError(f"{path} has {_no_column(names, column)}.")
     return name
 
 
 def from_row(row: Any, column: str, where: str) -> Record:
     if isinstance(row, dict):
-        if (name := find_column(list(row), column)) is None:
+        name = find_column(list(row), column)
+        if name is None:
             return Record("", fault=f"{where}: {_no_column(list(row), column)}")
         row = "" if row[name] is None else row[name]
     if not isinstance(row, str):
@@ -257,6 +285,7 @@ def from_row(row: Any, column: str, where: str) -> Record:
 
 
 def find_column(names: Sequence[str], column: str) -> str | None:
+    """The exact name, or else the only one that differs just in case and surrounding spaces."""
     if column in names:
         return column
     alike = [name for name in names if name.strip().lower() == column.lower()]

@@ -11,22 +11,20 @@ from collections.abc import Sequence
 
 from tokenmill.data.text import TextInput
 
-FEWEST_FILES, BYTES_READ_PER_TOKEN = 256, 100
+FEWEST_FILES = 256
+BYTES_READ_PER_TOKEN = 100
 MOST_GROWTH = 4  # of the range, while the passes have found too little to go by
 
 
 def draw(input_number: int, record_number: int) -> float:
-    return (
-        int.from_bytes(hashlib.sha256(f"{input_number}/{record_number}".encode()).digest()[:6])
-        / 2**48
-    )
+    digest = hashlib.sha256(f"{input_number}/{record_number}".encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
 
 
 def files_to_sample(inputs: Sequence[TextInput], limit: float) -> Sequence[TextInput]:
-    """Of many files with far more text than is wanted, a seeded choice, so that a pass does not
-    read terabytes.
-    """
-    chosen, size = set[int](), 0
+    """A seeded choice of files with enough text, so that a pass does not read terabytes."""
+    chosen: set[int] = set()
+    size = 0
     for number in random.Random(0).sample(range(len(inputs)), len(inputs)):
         if len(chosen) >= FEWEST_FILES and size >= BYTES_READ_PER_TOKEN * limit:
             break

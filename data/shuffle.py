@@ -19,8 +19,9 @@ def _round_keys(key: str) -> tuple[int, ...]:
 
 
 def permute(index: int, size: int, key: str) -> int:
-    """A bijection on range(size): a Feistel network on the next power of four, applied until the
-    value fits.
+    """A bijection on range(size).
+
+    A Feistel network on the next power of four is applied until the value fits.
     """
     half = ((size - 1).bit_length() + 1) // 2
     low = (1 << half) - 1

@@ -47,7 +47,7 @@ class Part:
 
     @cached_property
     def contents(self) -> tuple[Content, Content]:
-        """Of the two."""
+        """Of the training shards and of the held-out ones."""
         return Content.of(TokenStream(self.train)), Content.of(TokenStream(self.held_out))
 
 
@@ -67,18 +67,11 @@ class Catalog:
         self.as_in_format_1 = as_in_format_1
         # A rank on another machine may have copies of its own, or lack what the sender fetched, and
         # scans those itself.
-        self.scans = {
-            key: scan
-            for key, scan in (scans or {}).items()
-            if all(
-                shard.tokens.is_unchanged
-                for part in scan.parts
-                for shard in part.train[:1] + part.train[-1:]
-            )
-        }
+        self.scans = {key: scan for key, scan in (scans or {}).items() if _is_current(scan)}
 
     def scan(self, spec: SourceSpec) -> Scan:
-        if (key := (spec.path, spec.dtype)) not in self.scans:
+        key = (spec.path, spec.dtype)
+        if key not in self.scans:
             self.scans[key] = _scan(spec, self.as_in_format_1)
         return self.scans[key]
 
@@ -89,7 +82,8 @@ class Catalog:
         sources: list[Source] = []
         for spec, label in zip(specs, _labels(specs), strict=True):
             parts = [part for part in self.scan(spec).parts if part.weight > 0]
-            if has_held_out := held_out and any(part.held_out for part in parts):
+            has_held_out = held_out and any(part.held_out for part in parts)
+            if has_held_out:
                 parts = [part for part in parts if part.held_out]
             streams = [TokenStream(part.held_out if has_held_out else part.train) for part in parts]
             if not streams or not all(streams):
@@ -97,51 +91,64 @@ class Catalog:
                     f"{spec.path} is empty: it holds no tokens. Remove it from the recipe, or "
                     "fill it."
                 )
-            weight = sum(map(len, streams)) if by_size else spec.weight or 1.0
+            weight = spec.weight or 1.0
+            if by_size:
+                weight = sum(map(len, streams))
             for part, stream in zip(parts, streams, strict=True):
-                name = (
-                    label
-                    if part.name is None
-                    else part.name
-                    if len(specs) == 1
-                    else f"{label}/{part.name}"
-                )
+                if part.name is None:
+                    name = label
+                elif len(specs) == 1:
+                    name = part.name
+                else:
+                    name = f"{label}/{part.name}"
                 share = part.weight / sum(part.weight for part in parts)
-                sources.append(
-                    Source(name, spec, stream, weight * share, part.contents[has_held_out])
-                )
+                train_content, held_out_content = part.contents
+                content = held_out_content if has_held_out else train_content
+                sources.append(Source(name, spec, stream, weight * share, content))
         _refuse_shared_files(sources)
         total = sum(source.weight for source in sources)
         return _number_twins([replace(source, weight=source.weight / total) for source in sources])
 
 
+def _is_current(scan: Scan) -> bool:
+    """Whether this machine has the scanned files, going by each part's first and last shard."""
+    return all(
+        shard.tokens.is_unchanged
+        for part in scan.parts
+        for shard in part.train[:1] + part.train[-1:]
+    )
+
+
 def _scan(spec: SourceSpec, as_in_format_1: bool) -> Scan:
     path = download(spec.path) if spec.path.startswith(HUB) else spec.path
     folder = Path(path).absolute()
-    if (manifest := Manifest.of(folder)) is None:
-        shards = formats.scan(path, spec.dtype, as_in_format_1)
-        parts = [Part(None, 1.0, shards, [])]
-        if as_in_format_1:
-            return Scan(parts)
-        _refuse_foreign_blend(folder, shards)
-        packed = _packed_folder_of(shards, spec.path)
-        return Scan(parts, Manifest.of(packed), packed / TOKENIZER) if packed else Scan(parts)
+    manifest = Manifest.of(folder)
+    if manifest is not None:
+        return _scan_packed(folder, manifest)
+
+    shards = formats.scan(path, spec.dtype, as_in_format_1)
+    parts = [Part(name=None, weight=1.0, train=shards, held_out=[])]
+    if as_in_format_1:
+        return Scan(parts)
+    _refuse_foreign_blend(folder, shards)
+    packed = _packed_folder_of(shards, spec.path)
+    if packed is None:
+        return Scan(parts)
+    return Scan(parts, Manifest.of(packed), packed / TOKENIZER)
+
+
+def _scan_packed(folder: Path, manifest: Manifest) -> Scan:
     parts = []
     for name, source in manifest.sources.items():
         train = [formats.read_shard(folder / shard) for shard in source.shards]
-        if (found := sum(shard.tokens.length for shard in train)) != source.tokens:
+        found = sum(shard.tokens.length for shard in train)
+        if found != source.tokens:
             raise InputError(
-                f"{folder} has {found:,} tokens of {name}, its manifest {source.tokens:,}. Pack "
-                "again."
+                f"{folder} has {found:,} tokens of {name}, its manifest {source.tokens:,}. "
+                "Pack again."
             )
-        parts.append(
-            Part(
-                name,
-                source.weight,
-                train,
-                [formats.read_shard(folder / s) for s in source.valid_shards],
-            )
-        )
+        held_out = [formats.read_shard(folder / shard) for shard in source.valid_shards]
+        parts.append(Part(name, source.weight, train, held_out))
     return Scan(parts, manifest, folder / TOKENIZER)
 
 
@@ -150,7 +157,8 @@ def _packed_folder_of(shards: Sequence[Shard], path: str) -> Path | None:
     files = {shard.tokens.path.resolve() for shard in shards if shard.format == "megatron"}
     folders = {}
     for folder in sorted({file.parent.parent for file in files}):
-        if manifest := Manifest.of(folder):
+        manifest = Manifest.of(folder)
+        if manifest:
             listed = {
                 folder / name
                 for each in manifest.sources.values()
@@ -183,9 +191,12 @@ def _refuse_foreign_blend(folder: Path, shards: Sequence[Shard]) -> None:
             for shard in shards
             if name in str(shard.tokens.path).removeprefix(str(folder))
         ]
-        path = folder / name if (folder / name).is_dir() else folder / f"{name}*"
         if len(own) == 1:
             path = own[0]
+        elif (folder / name).is_dir():
+            path = folder / name
+        else:
+            path = folder / f"{name}*"
         blend.append({"path": str(path), "weight": weight})
     raise InputError(
         f"{folder / NAME} blends {len(weights)} sources, and the folder would be read as one. "
@@ -195,13 +206,11 @@ def _refuse_foreign_blend(folder: Path, shards: Sequence[Shard]) -> None:
 
 
 def _labels(specs: Sequence[SourceSpec]) -> list[str]:
-    """Each path's name: the one given, or as few of its last components as tell it from
-    the others.
-    """
+    """Each path's name: the one given, or its shortest ending that tells it from the others."""
     paths = [Path(spec.path).parts for spec in specs]
-    depth = next(
-        (n for n in range(1, 64) if len({parts[-n:] for parts in paths}) == len(set(paths))), 64
-    )
+    depth = 1
+    while depth < 64 and len({parts[-depth:] for parts in paths}) < len(set(paths)):
+        depth += 1
     return [
         spec.name or os.path.join(*parts[-depth:]).lstrip("/")
         for spec, parts in zip(specs, paths, strict=True)
@@ -219,8 +228,10 @@ def refuse_overlap(earlier: Sequence[Source], later: Sequence[Source]) -> None:
     seen = {
         TokenStream([shard]).opening: shard for source in earlier for shard in source.stream.shards
     }
-    for shard in (shard for source in later for shard in source.stream.shards):
-        if twin := seen.get(TokenStream([shard]).opening):
+    later_shards = [shard for source in later for shard in source.stream.shards]
+    for shard in later_shards:
+        twin = seen.get(TokenStream([shard]).opening)
+        if twin:
             raise InputError(
                 f"A stage with fresh_data reads {shard.tokens.path}, whose tokens an earlier "
                 f"stage has from {twin.tokens.path}. Give each stage its own data, or set "
@@ -229,18 +240,21 @@ def refuse_overlap(earlier: Sequence[Source], later: Sequence[Source]) -> None:
 
 
 def _refuse_shared_files(sources: Sequence[Source]) -> None:
+    if len(sources) < 2:
+        return
     seen: set[tuple[int, int]] = set()
-    for source in sources if len(sources) > 1 else ():
+    for source in sources:
         files = file_identities(source)
-        if shared := seen & files.keys():
+        shared = seen & files.keys()
+        if shared:
             raise InputError(
                 f"{files[shared.pop()]} is in two sources of one blend, so it would be repeated "
                 "unseen. List it once, with the sum of the weights."
             )
         seen |= files.keys()
-    if repeated := [
-        name for name, count in Counter(source.name for source in sources).items() if count > 1
-    ]:
+    names = Counter(source.name for source in sources)
+    repeated = [name for name, count in names.items() if count > 1]
+    if repeated:
         raise InputError(f"Two sources are named {repeated[0]}. Give each its own `name`.")
 
 

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -17,8 +17,9 @@ SEPARATOR_SEARCH = 2**22  # tokens
 def split(
     stream: TokenStream, shares: Sequence[float], separator: int | None, name: str
 ) -> list[TokenStream]:
-    """Contiguous ranges in file order: by Megatron's rule where there is an index, else at the next
-    separator.
+    """Contiguous ranges in file order.
+
+    Cuts follow Megatron's rule where there is an index, and else fall at the next separator.
     """
     fractions = list(accumulate(share / sum(shares) for share in shares))[:-1]
     exact = [round(fraction * len(stream)) for fraction in fractions]
@@ -28,19 +29,16 @@ def split(
         cuts = [_after_separator(stream, position, separator) for position in exact]
     sizes = np.diff([0, *cuts, len(stream)])
     if any(share and not size for share, size in zip(shares[:2], sizes, strict=False)):
-        cause = (
-            "too few documents"
-            if stream.indexed or separator is not None
-            else "no index and no data.separator"
-        )
+        if stream.indexed or separator is not None:
+            cause = "too few documents"
+        else:
+            cause = "no index and no data.separator"
         log.warning(
             f"{name} has {cause} to be split between documents, so data.split cuts it within one."
         )
         cuts = exact
-    return [
-        TokenStream(stream.shards, a, b)
-        for a, b in zip([0, *cuts], [*cuts, len(stream)], strict=True)
-    ]
+    boundaries = [0, *cuts, len(stream)]
+    return [TokenStream(stream.shards, start, stop) for start, stop in pairwise(boundaries)]
 
 
 def _after_sequences(stream: TokenStream, fraction: float) -> int:

@@ -33,7 +33,8 @@ class TokenStream:
 
         It ends with the stream.
         """
-        at, stop = self.start + position, min(self.start + position + count, self.stop)
+        at = self.start + position
+        stop = min(at + count, self.stop)
         while at < stop:
             index = bisect_right(self.offsets, at) - 1
             length = min(stop, self.offsets[index + 1]) - at
@@ -77,9 +78,7 @@ class TokenStream:
         return float(np.concatenate([self.is_target(*probe) for probe in self.probes()]).mean())
 
     def probes(self, count: int = PROBES, tokens: int = PROBE_TOKENS) -> list[tuple[int, int]]:
-        """Evenly spaced ranges from the first token to the last, by start and length; a short
-        stream whole.
-        """
+        """(start, length) of evenly spaced ranges from end to end; a short stream whole."""
         if len(self) <= count * tokens:
             return [(0, len(self))]
         return [(i * (len(self) - tokens) // (count - 1), tokens) for i in range(count)]
@@ -89,12 +88,9 @@ class TokenStream:
 
     @cached_property
     def fingerprint(self) -> str:
-        """From the length and the sample alone, so moving, re-sharding or converting the data keeps
-        it.
-        """
-        return hashlib.sha256(
-            str(len(self)).encode() + self.sample().astype("<i8").tobytes()
-        ).hexdigest()[:16]
+        """Of the length and a sample, so moving, re-sharding or converting the data keeps it."""
+        content = str(len(self)).encode() + self.sample().astype("<i8").tobytes()
+        return hashlib.sha256(content).hexdigest()[:16]
 
     @property
     def opening(self) -> str:
@@ -103,12 +99,14 @@ class TokenStream:
 
     def document_starts(self, position: int, count: int) -> list[int]:
         """Where the index says that documents start within a range, counted from its beginning."""
-        starts, passed = [], 0
+        starts = []
+        passed = 0
         for shard, at, length in self.pieces(position, count):
             documents = range(shard.documents or 0)
             first = bisect_left(documents, at, key=shard.document_start)
             for document in documents[first:]:
-                if (start := shard.document_start(document)) >= at + length:
+                start = shard.document_start(document)
+                if start >= at + length:
                     break
                 starts.append(passed + start - at)
             passed += length

@@ -18,13 +18,14 @@ def summarize(
     stream = TokenStream([shard for source in sources for shard in source.stream.shards])
     exact = scan_all or len(stream) <= FULL_SCAN_TOKENS
     parts = (tokens for _, tokens in chunks(stream, "Reading")) if exact else [stream.sample()]
+    documents = None
+    if stream.indexed:
+        documents = sum(shard.documents or 0 for shard in stream.shards)
     summary = {
         "format": "+".join(dict.fromkeys(shard.format for shard in stream.shards)),
         "shards": len(stream.shards),
         "tokens": len(stream),
-        "documents": sum(shard.documents or 0 for shard in stream.shards)
-        if stream.indexed
-        else None,
+        "documents": documents,
         "target_share": stream.target_share,
         "max_token": max(int(tokens.max()) for tokens in parts),
         "max_token_is_exact": exact,

@@ -46,29 +46,27 @@ class TextOptions:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        if (
-            self.format is not None
-            and OTHER_FORMAT_NAMES.get(self.format, self.format) not in FORMATS
-        ):
-            raise InputError(f"--format is {self.format}. Use one of {', '.join(FORMATS)}.")
+        if self.format is not None:
+            kind = OTHER_FORMAT_NAMES.get(self.format, self.format)
+            if kind not in FORMATS:
+                raise InputError(f"--format is {self.format}. Use one of {', '.join(FORMATS)}.")
         if self.encoding is not None:
             check_encoding(self.encoding)
-        if (
-            self.split_on is not None
-            and self.boundary not in SPLIT_NAMES
-            and "\n" in (self.boundary or "\n")
-        ):
-            raise InputError(
-                f"--split-on is {self.split_on!r}. Use blank, line, none, or a marker within one "
-                "line."
-            )
+        if self.split_on is not None and self.boundary not in SPLIT_NAMES:
+            marker = self.boundary
+            if not marker or "\n" in marker:
+                raise InputError(
+                    f"--split-on is {self.split_on!r}. "
+                    "Use blank, line, none, or a marker within one line."
+                )
 
     @property
     def boundary(self) -> str | None:
         """`split_on`, with its names spelt one way."""
-        return self.split_on and SPLIT_NAMES.get(
-            re.sub("[-_ ]", "", self.split_on), self.split_on.strip("\n")
-        )
+        if not self.split_on:
+            return self.split_on
+        name = re.sub("[-_ ]", "", self.split_on)
+        return SPLIT_NAMES.get(name, self.split_on.strip("\n"))
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class TextInput:
 
     @property
     def files(self) -> list[Path]:
-        """None for a data set on the Hub.
+        """Empty for a data set on the Hub.
 
         In a local one, `datasets` leaves cache files whenever it is mapped.
         """
@@ -101,23 +99,32 @@ def find_inputs(argument: str, options: TextOptions) -> list[TextInput]:
     `?column=...&split=...` after it overrides the options.
     """
     names = [option.name for option in fields(options)]
-    if match := re.fullmatch(rf"(.+)\?((?:{'|'.join(names)})=.*)", argument):
-        argument, query = match[1], dict(parse_qsl(match[2]))
-        if unknown := query.keys() - names:
+    with_query = re.fullmatch(rf"(.+)\?((?:{'|'.join(names)})=.*)", argument)
+    if with_query:
+        argument = with_query[1]
+        query = dict(parse_qsl(with_query[2]))
+        unknown = query.keys() - names
+        if unknown:
             raise InputError(f"{argument} has the option {unknown.pop()}. Use {', '.join(names)}.")
         options = replace(options, **query)
-    if match := re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?", argument):
-        return [
-            TextInput(
-                match[1], replace(options, revision=match[2] or options.revision), is_dataset=True
-            )
-        ]
+
+    hub_dataset = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?", argument)
+    if hub_dataset:
+        repository, revision = hub_dataset.groups()
+        options = replace(options, revision=revision or options.revision)
+        return [TextInput(repository, options, is_dataset=True)]
+
+    local = download(argument) if argument.startswith(HUB) else argument
     paths = []
-    for path in matches(download(argument) if argument.startswith(HUB) else argument):
+    for path in matches(local):
         is_dataset = _is_saved_dataset(path) or options.subset or options.split
-        paths += _text_files(path, options) if path.is_dir() and not is_dataset else [path]
+        if path.is_dir() and not is_dataset:
+            paths += _text_files(path, options)
+        else:
+            paths.append(path)
     paths = each_once(path.absolute() for path in paths)
-    if twin := held_out_twin(path for path in paths if suffix_of(path) not in SOURCE_SUFFIXES):
+    twin = held_out_twin(path for path in paths if suffix_of(path) not in SOURCE_SUFFIXES)
+    if twin:
         raise InputError(
             f"{argument} holds both training and held-out text, such as {twin.name}, and would be "
             "read as one. Name those that you mean, as in '*train*'; to read both, give each as "
@@ -132,21 +139,21 @@ def read_records(source: TextInput, separator: str = END_OF_TEXT) -> Iterator[Re
     In plain text, a line of only a separator ends a document.
     """
     try:
-        for record in _from_dataset(source) if source.is_dataset else _from_file(source, separator):
+        found = _from_dataset(source) if source.is_dataset else _from_file(source, separator)
+        for record in found:
             size = records.PIECE
             if len(record.text) <= size or not record.ends_document:
                 yield record
             else:
-                yield from records.in_pieces(
-                    record.text[at : at + size] for at in range(0, len(record.text), size)
-                )
+                parts = (record.text[at : at + size] for at in range(0, len(record.text), size))
+                yield from records.in_pieces(parts)
     except InputError:
         raise
     except Exception as error:  # each decompressor, codec and client has errors of its own
         raise InputError(
             f"{source.location} cannot be read: {error}\n"
             "Check the name; copy it again if cut short."
-        ) from None
+        ) from error
 
 
 def _from_file(source: TextInput, separator: str) -> Iterator[Record]:
@@ -159,9 +166,8 @@ def _from_file(source: TextInput, separator: str) -> Iterator[Record]:
         if kind == "jsonl":
             yield from records.from_json(file, path, options.column)
         elif kind == "text":
-            yield from records.from_plain_text(
-                file, path, options.boundary, [separator, END_OF_TEXT]
-            )
+            separators = [separator, END_OF_TEXT]
+            yield from records.from_plain_text(file, path, options.boundary, separators)
         else:
             yield from records.from_csv(file, path, options.column, is_tsv=kind == "tsv")
 
@@ -207,7 +213,8 @@ def _text_files(folder: Path, options: TextOptions) -> list[Path]:
             f"{folder} holds no text files, and no table with a column {options.column!r}. "
             "Name other files with a glob, and say what they are with --format or --column."
         )
-    if others := set(everything) - set(files):
+    others = set(everything) - set(files)
+    if others:
         kinds = ", ".join(sorted({suffix_of(file) or file.name for file in others})[:5])
         log.warning(
             f"{len(others):,} files in {folder} are left out ({kinds}). A glob would take them."
@@ -229,9 +236,8 @@ def _holds_text(file: Path, options: TextOptions) -> bool:
         return True
     with suppress(InputError, OSError, EOFError):
         if kind is None:
-            return bool(
-                records.find_column(list(_first_json_row(file, options) or ()), options.column)
-            )
+            row = _first_json_row(file, options) or {}
+            return bool(records.find_column(list(row), options.column))
         return next(read_records(TextInput(str(file), options)), None) is not None
     return False
 
@@ -239,7 +245,8 @@ def _holds_text(file: Path, options: TextOptions) -> bool:
 def _from_dataset(source: TextInput) -> Iterator[Record]:
     import datasets
 
-    options, split = source.options, source.options.split or "train"
+    options = source.options
+    split = options.split or "train"
     if _is_saved_dataset(Path(source.location)):
         dataset = datasets.load_from_disk(source.location)
     else:

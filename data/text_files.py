@@ -1,6 +1,4 @@
-"""Opening a text file, whatever its compression and encoding, and telling its format
-from its name.
-"""
+"""Opening a text file of any compression and encoding, and telling its format from its name."""
 
 import bz2
 import codecs
@@ -49,9 +47,7 @@ DECOMPRESSORS: dict[str, Any] = {
 
 
 def suffix_of(path: Path) -> str:
-    """The last one that is neither a compression nor the number of a part, as in
-    data.jsonl.1.gz.
-    """
+    """The last suffix that is no compression or part number: .jsonl for data.jsonl.1.gz."""
     suffixes = [suffix.lower() for suffix in path.suffixes]
     while suffixes and (suffixes[-1] in DECOMPRESSORS or suffixes[-1][1:].isdigit()):
         suffixes.pop()
@@ -69,10 +65,10 @@ def is_compressed(path: Path) -> bool:
 def check_encoding(encoding: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
-    except LookupError:
+    except LookupError as error:
         raise InputError(
             f"There is no encoding {encoding!r}. Give one such as utf-8, cp1252 or shift_jis."
-        ) from None
+        ) from error
 
 
 @contextmanager
@@ -81,7 +77,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[io.TextIOWrap
 
     Bad bytes become surrogates, so that their record can be named.
     """
-    with io.BufferedReader(DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)(path), 2**20) as file:
+    open_bytes = DECOMPRESSORS.get(path.suffix.lower(), io.FileIO)
+    with io.BufferedReader(open_bytes(path), 2**20) as file:
         start = file.peek(4)[:4]
         if encoding is None or start.startswith(BYTE_ORDER_MARKS):
             encoding = json.detect_encoding(start)

@@ -25,8 +25,12 @@ from tokenmill.data.text import END_OF_TEXT
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 OLDER_FILES = ["config.json", "vocab.json", "merges.txt", "vocab.txt", "*.model"]
 # What Transformers makes of a tokenizer beyond its tokenizer.json, besides the roles and the chat
@@ -97,9 +101,9 @@ class Tokenizer:
     def prompt_start(self) -> list[int]:
         """The ids that it puts before every text, such as Llama's BOS."""
         encoded = self.backend.encode("a")
-        added = takewhile(
-            lambda pair: pair[1] is None, zip(encoded.ids, encoded.sequence_ids, strict=True)
-        )
+        pairs = zip(encoded.ids, encoded.sequence_ids, strict=True)
+        # Tokens that the post-processor adds have no sequence id.
+        added = takewhile(lambda pair: pair[1] is None, pairs)
         return [id_ for id_, _ in added]
 
     @cached_property
@@ -111,16 +115,14 @@ class Tokenizer:
         """
         stored = json.loads(self.backend.to_str())
         model = stored["model"]
-        names = {
-            *self.special_tokens,
-            *(self.settings[role] for role in ROLES[:3] if role in self.settings),
-        }
-        unknown = (
-            model["vocab"][model["unk_id"]][0]
-            if model.get("unk_id") is not None
-            else model.get("unk_token")
-        )
-        # A line break may serve as a separator, and stays what it is in a text.
+        names = set(self.special_tokens)
+        names.update(self.settings[role] for role in ROLES[:3] if role in self.settings)
+        if model.get("unk_id") is not None:
+            unknown = model["vocab"][model["unk_id"]][0]
+        else:
+            unknown = model.get("unk_token")
+        # Special tokens are hidden by respelling them between NULs. Only bracketed ones: a line
+        # break may serve as a separator, and stays what it is in a text.
         hidden = {
             name: f"\0{name}\0" for name in names - {unknown} if re.fullmatch(r"<.+>|\[.+\]", name)
         }
@@ -142,20 +144,20 @@ class Tokenizer:
         return backend
 
     def separate_with(self, id_: int, also_first: bool) -> None:
-        """Record the token between the training documents as their end and, if `also_first`, as
-        their start.
-        """
-        token = self.settings["eos_token"] = str(self.backend.id_to_token(id_))
+        """Record the documents' separator as their end and, if `also_first`, as their start."""
+        token = str(self.backend.id_to_token(id_))
+        self.settings["eos_token"] = token
         if also_first and self.first_id != id_:
             self.settings["bos_token"] = token
-        # It adds tokens that no training row starts with.
+        # Drop a post-processor that adds tokens that no training sequence starts with.
         if also_first and self.backend.encode("").ids:
             self.backend.post_processor = None
 
     @cached_property
     def fingerprint(self) -> str:
         """Of what each id means, so every way of storing one tokenizer has the same."""
-        return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()[:16]
+        entries = json.dumps(sorted(self.vocabulary.items()))
+        return hashlib.sha256(entries.encode()).hexdigest()[:16]
 
     def decode(self, ids: Integers) -> str:
         return self.backend.decode(ids.tolist(), skip_special_tokens=False)
@@ -167,13 +169,11 @@ class Tokenizer:
         lengths = np.zeros(self.size, np.int64)
         for token, id_ in self.vocabulary.items():
             if byte_level and token not in added:
-                lengths[id_] = len(token)
+                lengths[id_] = len(token)  # each character spells one byte
+            elif re.fullmatch("<0x..>", token):  # SentencePiece's byte fallback
+                lengths[id_] = 1
             else:
-                lengths[id_] = (
-                    1
-                    if re.fullmatch("<0x..>", token)
-                    else len(token.replace("\u2581", " ").encode())
-                )
+                lengths[id_] = len(token.replace("\u2581", " ").encode())
         lengths[list(self.special_tokens.values())] = 0
         return lengths
 
@@ -190,8 +190,9 @@ class Tokenizer:
 
 
 def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
-    """From a folder, a tokenizer.json, a Hub id, a vocab.json with merges.txt beside it, or {vocab,
-    merges}.
+    """From a folder, a tokenizer.json, a Hub id, or a vocab.json with merges.txt beside it.
+
+    A mapping names the last two files by the keys `vocab` and `merges`.
     """
     try:
         if isinstance(where, Mapping):
@@ -210,30 +211,26 @@ def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
         raise InputError(
             f"No tokenizer can be loaded from {where}: {str(error).splitlines()[0]}\n"
             "Give a folder, a tokenizer.json, a Hub id, or a vocab.json with merges.txt beside it."
-        ) from None
+        ) from error
 
 
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    if (
-        not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-        or name.endswith(".json")
-        or os.path.isdir(os.path.dirname(name))
-    ):
+    looks_like_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json")
+    if not looks_like_hub_id or os.path.isdir(os.path.dirname(name)):
         raise FileNotFoundError("it does not exist")
     folder = Path(snapshot_download(name, allow_patterns=FILES))
-    return (
-        folder
-        if (folder / FILES[0]).exists()
-        else Path(snapshot_download(name, allow_patterns=OLDER_FILES))
-    )
+    if (folder / "tokenizer.json").exists():
+        return folder
+    return Path(snapshot_download(name, allow_patterns=OLDER_FILES))
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        stored |= json.loads(file.read_bytes()) if file.exists() else {}
+        if file.exists():
+            stored |= json.loads(file.read_bytes())
     return stored
 
 
@@ -243,8 +240,11 @@ def _is_overridden(folder: Path) -> bool:
     It is never asked to run the folder's code.
     """
     stored = _stored_config(folder)
-    by_model_type = "of the model" if stored and (folder / "config.json").exists() else PLAIN_CLASS
-    has_own_class = stored.get("tokenizer_class", by_model_type) != PLAIN_CLASS
+    if "tokenizer_class" in stored:
+        has_own_class = stored["tokenizer_class"] != PLAIN_CLASS
+    else:
+        # Transformers then takes the class that goes with the model's type.
+        has_own_class = bool(stored) and (folder / "config.json").exists()
     has_more = bool(OVERRIDING_KEYS & stored.keys()) or (folder / "added_tokens.json").exists()
     return (has_own_class or has_more) and "auto_map" not in stored
 
@@ -256,17 +256,20 @@ def _settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
         value = stored.get(name)
         if isinstance(value, dict) and "content" in value:
             value = value["content"]
-        if value and not (name.endswith("_token") and backend.token_to_id(str(value)) is None):
+        if not value:
+            continue
+        is_unknown_token = name.endswith("_token") and backend.token_to_id(str(value)) is None
+        if not is_unknown_token:
             settings[name] = value
-    templates = {
-        file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))
-    }
-    if (default := folder / "chat_template.jinja").exists():
+
+    template_files = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    templates = {file.stem: file for file in template_files}
+    default = folder / "chat_template.jinja"
+    if default.exists():
         templates["default"] = default
     if templates:
-        settings["chat_template"] = _as_stored(
-            {name: file.read_text("utf-8") for name, file in templates.items()}
-        )
+        texts = {name: file.read_text("utf-8") for name, file in templates.items()}
+        settings["chat_template"] = _as_stored(texts)
     return settings
 
 
@@ -290,7 +293,8 @@ def _through_transformers(folder: Path) -> Tokenizer:
         for name in (*ROLES, *FURTHER_SETTINGS)
         if getattr(loaded, name, None)
     }
-    if others := [token for token in loaded.all_special_tokens if token not in settings.values()]:
+    others = [token for token in loaded.all_special_tokens if token not in settings.values()]
+    if others:
         settings["additional_special_tokens"] = others
     if loaded.chat_template:
         settings["chat_template"] = _as_stored(loaded.chat_template)
@@ -300,9 +304,11 @@ def _through_transformers(folder: Path) -> Tokenizer:
 def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
     vocabulary = json.loads(vocab_file.read_bytes())
     lines = merges_file.read_text("utf-8-sig").split("\n")
-    merges = [
-        line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")
-    ]
+    merges = []
+    for line in lines:
+        if line and not line.startswith("#version"):
+            left, _, right = line.partition(" ")
+            merges.append((left, right))
     backend = _byte_level(models.BPE(vocabulary, merges))
     # These files do not mark special tokens. They are the bracketed entries that no merge makes.
     merged = {"".join(pair) for pair in merges}
@@ -310,8 +316,10 @@ def _from_merges(vocab_file: Path, merges_file: Path) -> Tokenizer:
         token for token in vocabulary if re.fullmatch("<.+>", token) and token not in merged
     ]
     backend.add_special_tokens(specials)
-    eos = next((token for token in (END_OF_TEXT, "</s>") if token in specials), None)
-    return Tokenizer(backend, {"eos_token": eos} if eos else {})
+    for eos in (END_OF_TEXT, "</s>"):
+        if eos in specials:
+            return Tokenizer(backend, {"eos_token": eos})
+    return Tokenizer(backend, {})
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

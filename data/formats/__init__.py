@@ -33,9 +33,8 @@ COMPANIONS = (".index", ".metadata", ".loss", ".csv.gz", ".json", ".md")
 def scan(path: str, dtype: str | None = None, as_in_format_1: bool = False) -> list[Shard]:
     """The shards of a file, Megatron prefix, folder, glob or Hub path, in natural order.
 
-    Only headers are read.
-
-    A run of format 1 goes on with what it began with: every path that matches, and no masks.
+    Only headers are read. A run of format 1 goes on with what it began with: every path that
+    matches, and no masks.
     """
     files = token_files(download(path) if path.startswith(HUB) else path)
     if not as_in_format_1:
@@ -61,23 +60,23 @@ def read_shard(path: Path, dtype: str | None = None, with_masks: bool = True) ->
     except OSError as error:
         raise InputError(
             f"{path} cannot be read: {error}. Check the file and its permissions."
-        ) from None
+        ) from error
 
 
 def _readers(with_masks: bool) -> list[ShardReader]:
     readers = [read for _, read in PLUGIN_FORMATS.values()]
     for module in MODULES:
-        # A table is converted as it is read, and its padding depends on its masks.
-        readers.append(
-            partial(tables.read, with_masks=with_masks) if module is tables else module.read
-        )
+        if module is tables:
+            # A table is converted as it is read, and its padding depends on its masks.
+            readers.append(partial(tables.read, with_masks=with_masks))
+        else:
+            readers.append(module.read)
     return readers
 
 
 def token_suffixes() -> list[str]:
-    by_format = [module.SUFFIXES for module in MODULES] + [
-        suffixes for suffixes, _ in PLUGIN_FORMATS.values()
-    ]
+    by_format = [module.SUFFIXES for module in MODULES]
+    by_format += [suffixes for suffixes, _ in PLUGIN_FORMATS.values()]
     return list(dict.fromkeys(suffix for suffixes in by_format for suffix in suffixes))
 
 
@@ -98,13 +97,14 @@ def _refuse_several_splits(files: list[Path], path: str) -> None:
 
 def _is_prefix(path: str) -> bool:
     """Megatron names a .bin and its .idx without the ending."""
-    return not Path(path).is_file() and any(
-        Path(path + suffix).exists() for suffix in (".bin", ".idx")
-    )
+    if Path(path).is_file():
+        return False
+    return any(Path(path + suffix).exists() for suffix in (".bin", ".idx"))
 
 
 def token_files(path: str) -> list[Path]:
-    path += ".bin" if _is_prefix(path) else ""
+    if _is_prefix(path):
+        path += ".bin"
     files = []
     for match in matches(path):
         if match.is_dir():
@@ -125,10 +125,10 @@ def _files_of_folder(folder: Path) -> list[Path]:
         raise InputError(
             f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}."
         )
-    if (folder / "dataset_info.json").exists() and (state := folder / "state.json").exists():
-        return [
-            folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]
-        ]
+    state = folder / "state.json"
+    if (folder / "dataset_info.json").exists() and state.exists():
+        entries = json.loads(state.read_bytes())["_data_files"]
+        return [folder / entry["filename"] for entry in entries]
     suffixes = {*token_suffixes(), ".idx"}
     files = [file for file in files_under(folder) if file.suffix in suffixes]
     return [file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files]

@@ -20,7 +20,7 @@ def read(path: Path, head: bytes) -> Shard | None:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     # A spoilt header fails in NumPy or in the Python parsers that it calls.
     except Exception as error:
-        raise damaged(path, f"NumPy cannot map it ({error})") from None
+        raise damaged(path, f"NumPy cannot map it ({error})") from error
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
         raise InputError(
             f"{path} holds {array.dtype} or is in Fortran order. Save it as integers in C order."
@@ -57,14 +57,13 @@ def read_headerless(path: Path, head: bytes, dtype: str | None) -> Shard:
 
 
 def _infer_dtype(path: Path, size: int) -> str:
-    """The widest type under which a sample looks like ids: too wide gives huge values, and is so
-    ruled out.
-    """
+    """The widest type under which a sample looks like ids. Too wide a type gives huge values."""
+    # The file's start, middle and end, each aligned to 8 bytes.
     places = {0, size // 16 * 8, max(0, size // 8 * 8 - 4096)}
     sample = np.concatenate(
         [np.fromfile(path, "<u2", min(2048, (size - at) // 8 * 4), offset=at) for at in places]
     )
-    low, high = sample[0::2], sample[1::2]
+    low, high = sample[0::2], sample[1::2]  # the halves of each value, if it has 32 bits
     if size == 0 or sample.view("<u4").max(initial=0) >= LARGEST_PLAUSIBLE_ID:
         return "uint16"
     if len(low) >= 16 and low.any():

@@ -1,6 +1,4 @@
-"""datatrove's .ds files: bare tokens, with each document's end in a .ds.index, and a loss mask in a
-.ds.loss.
-"""
+"""datatrove's .ds files: bare tokens, document ends in a .ds.index, a loss mask in a .ds.loss."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +21,8 @@ class DatatroveShard(Shard):
 
 
 def read(path: Path, head: bytes) -> Shard | None:
-    index, metadata = Path(f"{path}.index"), Path(f"{path}.metadata")
+    index = Path(f"{path}.index")
+    metadata = Path(f"{path}.metadata")
     if not index.exists():
         return None
     documents, stray_bytes = divmod(index.stat().st_size, 8)
@@ -34,12 +33,13 @@ def read(path: Path, head: bytes) -> Shard | None:
     width = 4 if path.stat().st_size == 4 * count else 2
     # Without it, a 32-bit file cut to exactly half would pass for a 16-bit one.
     if metadata.exists():
-        width = 4 if metadata.read_bytes().split(b"\n")[0].strip().endswith(b"|4") else 2
+        first_line = metadata.read_bytes().split(b"\n")[0].strip()
+        width = 4 if first_line.endswith(b"|4") else 2
     require_size(path, count * width, index.name)
     mask = None
-    if (mask_file := Path(f"{path}.loss")).exists():
+    mask_file = Path(f"{path}.loss")
+    if mask_file.exists():
         require_size(mask_file, count, index.name)
         mask = StoredArray.at(mask_file, "|u1", 0, count)
-    return DatatroveShard(
-        "datatrove", StoredArray.at(path, f"<u{width}", 0, count), ends, loss_mask=mask
-    )
+    tokens = StoredArray.at(path, f"<u{width}", 0, count)
+    return DatatroveShard("datatrove", tokens, ends, loss_mask=mask)

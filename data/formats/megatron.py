@@ -41,15 +41,14 @@ class MegatronShard(Shard):
     def sequence_start(self, index: int) -> int:
         if index == self.sequences:
             return self.tokens.length
-        if (
-            not 0 <= index < self.sequences
-            or not 0 <= (byte := self.pointers[index]) <= self.tokens.end
-        ):
-            raise damaged(
-                self.pointers.path,
-                f"its entry for sequence {index} points outside {self.tokens.path.name}",
-            )
-        return byte // self.tokens.width
+        if 0 <= index < self.sequences:
+            byte = self.pointers[index]
+            if 0 <= byte <= self.tokens.end:
+                return byte // self.tokens.width
+        raise damaged(
+            self.pointers.path,
+            f"its entry for sequence {index} points outside {self.tokens.path.name}",
+        )
 
 
 def read(path: Path, head: bytes) -> Shard | None:
@@ -86,14 +85,16 @@ def read(path: Path, head: bytes) -> Shard | None:
         raise damaged(index, "its documents do not cover its sequences")
 
     width = np.dtype(DTYPES[code]).itemsize
-    size = pointers[sequences - 1] + lengths[sequences - 1] * width if sequences else 0
+    size = 0
+    if sequences:
+        size = pointers[sequences - 1] + lengths[sequences - 1] * width
     require_size(path, size, index.name)
+    # Spot checks, since a full pass over the index would be slow.
     for i in range(0, sequences - 1, max(1, sequences // 4)):
         if pointers[i] + lengths[i] * width != pointers[i + 1]:
             raise damaged(index, f"the length of sequence {i} disagrees with the start of the next")
-    return MegatronShard(
-        "megatron", StoredArray.at(path, DTYPES[code], 0, size // width), pointers, first_sequences
-    )
+    tokens = StoredArray.at(path, DTYPES[code], 0, size // width)
+    return MegatronShard("megatron", tokens, pointers, first_sequences)
 
 
 def dtype_for(largest_id: int) -> str:
@@ -122,7 +123,8 @@ class Writer:
         self.tokens += len(tokens)
 
     def write_index(self, file: BinaryIO) -> None:
-        if self.tokens > (self.ends[-1] if self.ends else 0):
+        last_end = self.ends[-1] if self.ends else 0
+        if self.tokens > last_end:
             self.ends.append(self.tokens)
         ends = np.frombuffer(self.ends, np.int64)
         lengths = np.diff(ends, prepend=0)
@@ -140,8 +142,9 @@ class Writer:
 
 @contextmanager
 def write(prefix: Path, dtype: str) -> Iterator[Writer]:
-    """PREFIX.bin and PREFIX.idx appear when the block ends; the .bin last, so that it is never seen
-    alone.
+    """PREFIX.bin and PREFIX.idx appear when the block ends.
+
+    The .bin comes last, so that it is never seen alone.
     """
     with (
         atomic_write(Path(f"{prefix}.bin")) as tokens,

@@ -69,13 +69,14 @@ def _opened(path: Path, stamp: Stamp) -> _OpenFile:
     """The stamp tells a file from an earlier one of the same name, which may still be open."""
     try:
         return _OpenFile(path)
-    except FileNotFoundError:
-        raise SourceChanged(f"{path} is gone. Put it back, then run the same command.") from None
+    except FileNotFoundError as error:
+        raise SourceChanged(f"{path} is gone. Put it back, then run the same command.") from error
 
 
 def release_files() -> None:
-    """So that a file is looked up anew, and since a map's pages count as this process's memory
-    while it lives.
+    """Close the cached files, so that each is looked up anew.
+
+    This also drops their maps, whose pages count as this process's memory.
     """
     _opened.cache_clear()
 
@@ -111,9 +112,11 @@ class StoredArray:
 
     def require_unchanged(self, descriptor: int | None = None) -> None:
         """The open file, or else whatever now lies at its path."""
-        if not (
-            self.is_unchanged if descriptor is None else self.stamp.matches(Stamp.of(descriptor))
-        ):
+        if descriptor is None:
+            is_unchanged = self.is_unchanged
+        else:
+            is_unchanged = self.stamp.matches(Stamp.of(descriptor))
+        if not is_unchanged:
             raise SourceChanged(
                 f"{self.path} changed while it was in use. Restore it, then run the same command."
             )
@@ -133,9 +136,8 @@ class StoredArray:
 
     def prefetch(self, start: int, count: int) -> None:
         """Have the system begin to read a range, without waiting for it."""
-        _opened(self.path, self.stamp).advise(
-            "WILLNEED", self.offset + start * self.width, count * self.width
-        )
+        file = _opened(self.path, self.stamp)
+        file.advise("WILLNEED", self.offset + start * self.width, count * self.width)
 
     def __getitem__(self, index: int) -> int:
         return int(self.read(index, 1)[0])
@@ -161,9 +163,7 @@ class Shard:
         return None
 
     def document_start(self, index: int) -> int:
-        """The token at which a document starts; for the index after the last, the
-        shard's length.
-        """
+        """The token at which a document starts; one past the last gives the shard's length."""
         raise NotImplementedError
 
     @property
@@ -180,6 +180,7 @@ def damaged(path: Path, how: str) -> InputError:
 
 
 def require_size(path: Path, expected: int, authority: str) -> None:
-    if (size := path.stat().st_size) != expected:
+    size = path.stat().st_size
+    if size != expected:
         cause = "it is cut short: " if size < expected else ""
         raise damaged(path, f"{cause}{authority} calls for {expected:,} bytes, and it has {size:,}")

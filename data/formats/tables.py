@@ -35,7 +35,8 @@ def cache_folder() -> Path:
 
 def read(path: Path, head: bytes, with_masks: bool = True) -> Shard | None:
     """With masks, padding is left out, and a token without a label is no target."""
-    if (kind := FORMATS.get(head[:4])) is None:
+    kind = FORMATS.get(head[:4])
+    if kind is None:
         return None
     stamp = Stamp.of(path)
     key = digest_of(str(path.resolve()), stamp.size, stamp.modified, stamp.touched, with_masks)
@@ -52,11 +53,9 @@ def read(path: Path, head: bytes, with_masks: bool = True) -> Shard | None:
     shard = megatron.read(converted, b"")
     assert shard is not None
     mask_file = converted.with_suffix(".loss")
-    mask = (
-        StoredArray.at(mask_file, "|u1", 0, shard.tokens.length)
-        if mask_file.stat().st_size
-        else None
-    )
+    mask = None
+    if mask_file.stat().st_size:  # it is empty where every token is a target
+        mask = StoredArray.at(mask_file, "|u1", 0, shard.tokens.length)
     return dataclasses.replace(shard, format=kind, loss_mask=mask)
 
 
@@ -71,23 +70,20 @@ def _convert(path: Path, kind: str, converted: Path, with_masks: bool) -> None:
         all_are_targets = True
         try:
             for batch, done in _rows(path, kind):
-                ids, ends, is_target = _tokens_of(
-                    batch if with_masks else batch.select([COLUMN]), path
-                )
+                columns = batch if with_masks else batch.select([COLUMN])
+                ids, ends, is_target = _tokens_of(columns, path)
                 writer.add(ids, ends)
                 mask_file.write(is_target.tobytes())
                 all_are_targets &= bool(is_target.all())
                 update(completed=done, total=1)
         except (pyarrow.ArrowException, EOFError) as error:
-            raise damaged(path, str(error)) from None
+            raise damaged(path, str(error)) from error
         if all_are_targets:
             mask_file.truncate(0)
 
 
 def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
-    """The rows' ids without their padding, where each row ends among those, and which
-    are targets.
-    """
+    """The rows' unpadded ids, where each row ends among them, and which ids are targets."""
     import pyarrow
 
     lengths = batch[COLUMN].value_lengths().fill_null(0).to_numpy()
@@ -101,17 +97,20 @@ def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
             raise InputError(f"{name} in {path} holds more than integers. Tokenize the text again.")
         if not np.array_equal(batch[name].value_lengths().fill_null(0).to_numpy(), lengths):
             raise InputError(
-                f"{name} in {path} is not as long as {COLUMN} in every row. Drop or mend that "
-                "column."
+                f"{name} in {path} is not as long as {COLUMN} in every row. "
+                "Drop or fix that column."
             )
         return values.to_numpy(zero_copy_only=False)
 
     ids = by_token(COLUMN)
     assert ids is not None
-    is_real, is_target = np.ones(len(ids), bool), np.ones(len(ids), bool)
-    if (attended := by_token(PADDING)) is not None:
+    is_real = np.ones(len(ids), bool)
+    is_target = np.ones(len(ids), bool)
+    attended = by_token(PADDING)
+    if attended is not None:
         is_real = attended != 0
-    if (labels := by_token(LABELS)) is not None:
+    labels = by_token(LABELS)
+    if labels is not None:
         is_target = labels != NO_LABEL
         if (is_real & is_target & (labels != ids)).any():
             raise InputError(
@@ -119,7 +118,8 @@ def _tokens_of(batch: Any, path: Path) -> tuple[Integers, Integers, Integers]:
                 "Give them unshifted, as Transformers takes them, or drop that column."
             )
     for name in TARGET_COLUMNS:
-        if (mask := by_token(name)) is not None:
+        mask = by_token(name)
+        if mask is not None:
             is_target &= mask != 0
     ends = np.append(0, is_real.cumsum())[lengths.cumsum()]
     return ids[is_real], np.unique(ends[ends > 0]), is_target[is_real]
@@ -142,9 +142,8 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
             table = pyarrow.parquet.ParquetFile(file)
             check(table.schema_arrow)
             wanted = (COLUMN, PADDING, LABELS, *TARGET_COLUMNS)
-            batches = table.iter_batches(
-                1024, columns=[name for name in wanted if name in table.schema_arrow.names]
-            )
+            columns = [name for name in wanted if name in table.schema_arrow.names]
+            batches = table.iter_batches(1024, columns=columns)
         else:
             batches = pyarrow.ipc.open_stream(file)
             check(batches.schema)
@@ -152,7 +151,7 @@ def _rows(path: Path, kind: str) -> Iterator[tuple[Any, float]]:
             try:
                 batch = next(iter(batches), None)
             except OSError as error:  # how Arrow reports a stream that ends early
-                raise EOFError(error) from None
+                raise EOFError(error) from error
             if batch is None:
                 return
             yield batch, file.tell() / path.stat().st_size

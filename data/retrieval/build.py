@@ -87,7 +87,7 @@ def build(
             builder.make_index()
         builder.find_neighbors()
         team.on_main(builder.finish)
-        return builder.rates
+        return builder.throughputs
 
 
 class _Builder:
@@ -104,35 +104,33 @@ class _Builder:
                 f"Process {team.rank} does not see {folder}. Put the store on a disk that all "
                 "share."
             )
-        self.folder, self.manifest, self.settings, self.team = (
-            folder,
-            manifest,
-            manifest.settings,
-            team,
-        )
-        self.streams = {
-            stream.fingerprint: stream for stream, _, _ in sorted(uses, key=lambda use: use[2])
-        }
+        self.folder = folder
+        self.manifest = manifest
+        self.settings = manifest.settings
+        self.team = team
+        # Training streams come last, so they win where a fingerprint is in both roles.
+        training_last = sorted(uses, key=lambda use: use[2])
+        self.streams = {stream.fingerprint: stream for stream, _, _ in training_last}
         self.database = Database(folder, manifest)
         self.embedder = Embedder(folder / layout.EMBEDDER, tokenizer, team.device)
-        self.rates: dict[str, float] = {}
+        self.throughputs: dict[str, float] = {}  # chunks per second, by phase
 
     @contextmanager
     def _timed(self, phase: str, chunks: int) -> Iterator[None]:
         began = time.perf_counter()
         yield
         if chunks:
-            self.rates[phase] = chunks / (seconds := time.perf_counter() - began)
+            seconds = time.perf_counter() - began
+            throughput = chunks / seconds
+            self.throughputs[phase] = throughput
             log.info(
-                f"{phase}: {chunks:,} chunks in {seconds:,.1f} s, {self.rates[phase]:,.0f} chunks "
-                "per second"
+                f"{phase}: {chunks:,} chunks in {seconds:,.1f} s, "
+                f"{throughput:,.0f} chunks per second"
             )
 
     def make_index(self) -> None:
-        parts, team = (
-            Parts(self.folder / UNFINISHED / "vectors", self.database.size, BATCH),
-            self.team,
-        )
+        team = self.team
+        parts = Parts(self.folder / UNFINISHED / "vectors", items=self.database.size, batch=BATCH)
 
         def embed(chunks: range) -> Vectors:
             return self.embedder(self.database.tokens(np.array(chunks)))
@@ -163,12 +161,11 @@ class _Builder:
 
     def _check_recall(self, index: Index, batches: Iterator[Vectors]) -> None:
         """On evenly spaced chunks as queries. As in training, none may find its own document."""
-        size, count = self.database.size, self.settings.stored_neighbors
+        size = self.database.size
+        count = self.settings.stored_neighbors
         chunks = np.unique(np.arange(RECALL_QUERIES) * size // RECALL_QUERIES)
-        queries, excluded = (
-            self.embedder(self.database.tokens(chunks)),
-            self.database.own_documents(chunks)[:, None],
-        )
+        queries = self.embedder(self.database.tokens(chunks))
+        excluded = self.database.own_documents(chunks)[:, None]  # [queries, 1, 2]
         exact = exact_nearest(queries, batches, count, excluded)
         measure = index.recall if self.settings.search else index.widen_for
         recall = measure(queries, exact, excluded)
@@ -179,11 +176,10 @@ class _Builder:
         if recall >= TARGET_RECALL:
             log.info(finding)
         else:
-            limit = (
-                "retrieval.search=null would search more of it"
-                if self.settings.search
-                else "its codes are too short"
-            )
+            if self.settings.search:
+                limit = "retrieval.search=null would search more of it"
+            else:
+                limit = "its codes are too short"
             log.warning(f"{finding} That is below {TARGET_RECALL:.0%}: {limit}.")
 
     def find_neighbors(self) -> None:
@@ -197,42 +193,44 @@ class _Builder:
         names = self.team.on_main(
             lambda: [name for name in tables if not (self.folder / name).exists()]
         )
+        # Chunks per window.
         widths = {name: tables[name].seq_len // self.settings.chunk_length for name in names}
-        parts = {
-            name: Parts(
-                self.folder / UNFINISHED / name, tables[name].windows, max(1, BATCH // widths[name])
-            )
-            for name in names
-        }
-        with self._timed(
-            "Searching",
-            self.team.on_main(lambda: sum(parts[n].items_left() * widths[n] for n in names)),
-        ):
+        parts = {}
+        for name in names:
+            batch = max(1, BATCH // widths[name])
+            parts[name] = Parts(self.folder / UNFINISHED / name, tables[name].windows, batch)
+
+        def chunks_left() -> int:
+            return sum(parts[name].items_left() * widths[name] for name in names)
+
+        with self._timed("Searching", self.team.on_main(chunks_left)):
             for number, name in enumerate(names, 1):
-                self._write_table(
-                    index, tables[name], parts[name], f"Searching, source {number} of {len(names)}"
-                )
+                label = f"Searching, source {number} of {len(names)}"
+                self._write_table(index, tables[name], parts[name], label)
 
     def _write_table(self, index: Index, samples: Samples, parts: Parts, label: str) -> None:
-        stream, seq_len, team = self.streams[samples.fingerprint], samples.seq_len, self.team
-        length, count = self.settings.chunk_length, self.settings.stored_neighbors
+        team = self.team
+        stream = self.streams[samples.fingerprint]
+        seq_len = samples.seq_len
+        length = self.settings.chunk_length
+        count = self.settings.stored_neighbors
         own = OwnChunks(stream, self.streams, self.database, self.settings)
 
         def search(windows: range) -> Integers:
-            starts, vocab_size = (
-                [window * seq_len for window in windows],
-                self.embedder.tokenizer.size,
-            )
+            starts = [window * seq_len for window in windows]
+            vocab_size = self.embedder.tokenizer.size
             stream.prefetch(starts[0], len(starts) * seq_len)
             queries = np.concatenate(
                 [window_chunks(stream, seq_len, start, length, vocab_size) for start in starts]
             )
             # The inputs, and the last target.
             ranges = [own.of(start, seq_len + 1) for start in starts]
+            # [windows, ranges, 2], padded with empty ranges.
             excluded = np.zeros((len(starts), max(map(len, ranges)), 2), np.int64)
             for row, each in zip(excluded, ranges, strict=True):
                 row[: len(each)] = np.reshape(each, (-1, 2))
-            whole, found = queries[:, -1] != NONE, np.full((len(queries), count), NONE, "<i8")
+            whole = queries[:, -1] != NONE  # a chunk cut short by the stream's end finds nothing
+            found = np.full((len(queries), count), NONE, "<i8")
             excluded = excluded.repeat(seq_len // length, axis=0)[whole]
             found[whole], _ = index.nearest(self.embedder(queries[whole]), count, excluded)
             return found
@@ -246,6 +244,6 @@ class _Builder:
         team.on_main(join)
 
     def finish(self) -> None:
-        Store(self.folder, self.manifest)
+        Store(self.folder, self.manifest)  # notices files that are missing or cut short
         shutil.rmtree(self.folder / UNFINISHED, ignore_errors=True)
         replace(self.manifest, finished=True).save(self.folder)

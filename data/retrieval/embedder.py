@@ -1,6 +1,4 @@
-"""From chunks of tokens to unit vectors: their text through an encoder, and the mean of its last
-hidden states.
-"""
+"""From chunks of tokens to unit vectors: the mean of a text encoder's last hidden states."""
 
 import hashlib
 import shutil
@@ -38,7 +36,8 @@ class Embedder:
         self, name: str | Path, tokenizer: Tokenizer, device: torch.device | str = "cpu"
     ) -> None:
         """`tokenizer` is that of the chunks. The encoder has its own."""
-        self.tokenizer, self.device = tokenizer, torch.device(device)
+        self.tokenizer = tokenizer
+        self.device = torch.device(device)
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # it would list the heads that are left unused
         try:
@@ -50,7 +49,8 @@ class Embedder:
                     trust_remote_code=False,
                     output_loading_info=True,
                 )
-            if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+            missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
+            if missing:
                 raise ValueError(f"it has no weights for {missing[0]}")
             self.words = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             # Transformers makes an empty one from a config.
@@ -62,9 +62,8 @@ class Embedder:
             self.encoder = (
                 self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
             )
-            self.dimensions = self._pool([self.words("a")["input_ids"]], torch.device("cpu")).shape[
-                1
-            ]
+            probe = self._pool([self.words("a")["input_ids"]], torch.device("cpu"))
+            self.dimensions = probe.shape[1]
         # From the Hub's client, Transformers, safetensors or the model itself.
         except Exception as error:
             cause = next(iter(str(error).strip().splitlines()), repr(error))
@@ -72,7 +71,7 @@ class Embedder:
                 f"{name} cannot be used as retrieval.embedder: {cause}\n"
                 "Give the Hub id or the folder of a text encoder, with safetensors weights and a "
                 "tokenizer."
-            ) from None
+            ) from error
         finally:
             transformers_logging.set_verbosity(verbosity)
         self.encoder.to(self.device)
@@ -90,19 +89,18 @@ class Embedder:
         if len(chunks):
             ids = [chunk[chunk != NONE].tolist() for chunk in chunks]
             texts = self.tokenizer.backend.decode_batch(ids, skip_special_tokens=True)
-            rows = self.words(texts, truncation=True, max_length=self.longest)["input_ids"]
-            for batch in _of_like_length(
-                [len(row) for row in rows], TOKENS_PER_PASS[self.device.type]
-            ):
-                vectors[batch] = self._pool([rows[number] for number in batch], self.device)
+            encoded = self.words(texts, truncation=True, max_length=self.longest)["input_ids"]
+            lengths = [len(sequence) for sequence in encoded]
+            for batch in _of_like_length(lengths, TOKENS_PER_PASS[self.device.type]):
+                vectors[batch] = self._pool([encoded[number] for number in batch], self.device)
         return vectors
 
     @torch.inference_mode()
-    def _pool(self, rows: list[list[int]], device: torch.device) -> Vectors:
-        lengths = np.array([len(row) for row in rows])
-        real = np.arange(max(1, lengths.max())) < lengths[:, None]
+    def _pool(self, sequences: list[list[int]], device: torch.device) -> Vectors:
+        lengths = np.array([len(sequence) for sequence in sequences])
+        real = np.arange(max(1, lengths.max())) < lengths[:, None]  # [sequences, longest]
         ids = np.full(real.shape, self.words.pad_token_id or 0)
-        ids[real] = np.concatenate(rows)
+        ids[real] = np.concatenate(sequences)
         mask = torch.from_numpy(real).to(device)
         in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
@@ -114,9 +112,9 @@ class Embedder:
 
 
 def _of_like_length(lengths: list[int], tokens: int) -> Iterator[Integers]:
-    """Batches of row numbers, each with about `tokens` once it is padded."""
+    """Batches of sequence numbers, each with about `tokens` once it is padded."""
     left = np.argsort(lengths, kind="stable")[::-1]
     while len(left):
-        rows = max(1, tokens // max(1, lengths[left[0]]))
-        yield left[:rows]
-        left = left[rows:]
+        batch_size = max(1, tokens // max(1, lengths[left[0]]))
+        yield left[:batch_size]
+        left = left[batch_size:]

@@ -1,6 +1,4 @@
-"""Faiss factory strings: the one for `auto`, and what is wrong with one, before hours go into its
-vectors.
-"""
+"""Faiss factory strings: choosing one for `auto`, and checking one before hours of embedding."""
 
 import math
 import re
@@ -18,17 +16,16 @@ VECTORS_PER_CENTROID = 40  # Faiss warns below 39
 
 def approximate_factory(chunks: int) -> str:
     """Inverted lists of vectors at a byte per dimension."""
-    return f"IVF{max(1, min(round(4 * math.sqrt(chunks)), chunks // VECTORS_PER_CENTROID))},SQ8"
+    lists = min(round(4 * math.sqrt(chunks)), chunks // VECTORS_PER_CENTROID)
+    return f"IVF{max(1, lists)},SQ8"
 
 
 def choose_factory(asked: str, chunks: int) -> str:
-    return (
-        asked
-        if asked != "auto"
-        else "Flat"
-        if chunks <= EXACT_UP_TO
-        else approximate_factory(chunks)
-    )
+    if asked != "auto":
+        return asked
+    if chunks <= EXACT_UP_TO:
+        return "Flat"
+    return approximate_factory(chunks)
 
 
 def cause_of(error: Exception) -> str:
@@ -41,14 +38,16 @@ def new_index(factory: str, dimensions: int) -> Any:
         if re.search(r"HNSW0*[01](?!\d)", factory):  # Faiss would crash
             raise RuntimeError("a graph needs at least 2 links a vector")
         index = faiss.index_factory(dimensions, factory)
-        if flaw := next(filter(None, map(_flaw, _parts(index))), None):
-            raise RuntimeError(flaw)
+        for part in _parts(index):
+            flaw = _flaw(part)
+            if flaw:
+                raise RuntimeError(flaw)
     except (RuntimeError, MemoryError) as error:
         raise InputError(
             f"retrieval.index {factory!r} is no index for vectors of {dimensions} dimensions: "
             f"{cause_of(error)}. Use auto, or a Faiss factory string such as Flat, HNSW32 or "
             "IVF4096,SQ8."
-        ) from None
+        ) from error
     return index
 
 
@@ -60,14 +59,15 @@ def vectors_needed(index: Any) -> int:
 def _parts(part: Any) -> Iterator[Any]:
     yield part
     if isinstance(part, faiss.IndexPreTransform):
-        yield from (
-            faiss.downcast_VectorTransform(part.chain.at(i)) for i in range(part.chain.size())
-        )
+        for i in range(part.chain.size()):
+            yield faiss.downcast_VectorTransform(part.chain.at(i))
     for name in ("index", "base_index", "refine_index", "storage", "pq", "aq"):
-        if inner := getattr(part, name, None):
-            yield from _parts(
-                faiss.downcast_index(inner) if isinstance(inner, faiss.Index) else inner
-            )
+        inner = getattr(part, name, None)
+        if not inner:
+            continue
+        if isinstance(inner, faiss.Index):
+            inner = faiss.downcast_index(inner)
+        yield from _parts(inner)
 
 
 def _learned(part: Any) -> int:
@@ -90,8 +90,8 @@ def _flaw(part: Any) -> str | None:
         return "PCA cannot add dimensions"
     if isinstance(part, faiss.OPQMatrix) and (not part.M or part.d_out % part.M):
         return f"OPQ cannot cut {part.d_out} dimensions into {part.M} equal parts"
-    if isinstance(part, faiss.IndexIVF) and part.nlist < vectors_needed(
-        faiss.downcast_index(part.quantizer)
-    ):
-        return "it has too few lists"
+    if isinstance(part, faiss.IndexIVF):
+        quantizer = faiss.downcast_index(part.quantizer)
+        if part.nlist < vectors_needed(quantizer):
+            return "it has too few lists"
     return None

@@ -26,7 +26,8 @@ with needs_extra("retro", "Retrieval"):
 FEWEST_TO_FIT = 2**16
 SPARE_CANDIDATES = 128  # asked for at first, beyond those that are wanted
 CANDIDATES_IN_MEMORY = 2**21
-TARGET_RECALL, RECALL_MARGIN = 0.9, 0.04  # the margin covers the error of a sample
+TARGET_RECALL = 0.9
+RECALL_MARGIN = 0.04  # covers the error of a sample
 
 
 def use_threads(count: int) -> None:
@@ -50,7 +51,7 @@ class Index:
             raise InputError(
                 f"retrieval.search {search!r} does not fit the index {factory}: {cause_of(error)}. "
                 "Leave it out, or write it as nprobe=32 for an IVF index or efSearch=256 for HNSW."
-            ) from None
+            ) from error
 
     @classmethod
     def load(cls, path: Path, search: str | None) -> "Index":
@@ -58,7 +59,7 @@ class Index:
         try:
             return cls(faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC), search)
         except RuntimeError as error:
-            raise layout.damaged(path, cause_of(error)) from None
+            raise layout.damaged(path, cause_of(error)) from error
 
     def write(self, file: BinaryIO) -> None:
         faiss.write_index(self.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
@@ -68,11 +69,9 @@ class Index:
         if self.index.is_trained:
             return
         count = min(total, max(FEWEST_TO_FIT, VECTORS_PER_CENTROID * vectors_needed(self.index)))
-        chosen, sample, passed = (
-            np.arange(count) * total // count,
-            np.empty((count, self.index.d), np.float32),
-            0,
-        )
+        chosen = np.arange(count) * total // count
+        sample = np.empty((count, self.index.d), np.float32)
+        passed = 0
         for vectors in batches:
             here = slice(*np.searchsorted(chosen, [passed, passed + len(vectors)]))
             sample[here] = vectors[chosen[here] - passed]
@@ -83,10 +82,9 @@ class Index:
         self.index.add(vectors)
 
     def widen_for(self, queries: Vectors, exact: Integers, excluded: Integers) -> float:
-        """Search more of the index until the queries find enough of their `exact` neighbours, and
-        give that recall.
+        """Search more of the index until the queries find enough of their `exact` neighbours.
 
-        The index's file keeps the setting.
+        Returns that recall. The index's file keeps the setting.
         """
         graph = getattr(self.index, "hnsw", None)
         while (recall := self.recall(queries, exact, excluded)) < TARGET_RECALL + RECALL_MARGIN:
@@ -106,25 +104,27 @@ class Index:
     def nearest(
         self, queries: Vectors, count: int, excluded: Integers | None = None
     ) -> tuple[Integers, Vectors]:
-        """The numbers and squared distances of each query's nearest chunks outside its `excluded`
-        [ranges, 2].
+        """The numbers and squared distances of each query's nearest chunks, as [queries, count].
+
+        `excluded` is [queries, ranges, 2]: ranges of chunks that a query must not find.
 
         A query that comes short is asked again for more candidates, and from more of the index once
         those run out. Faiss's own filters would need a call for each sample, and not every index
         has them.
         """
-        excluded = np.zeros((len(queries), 0, 2), np.int64) if excluded is None else excluded
-        chunks, distances = (
-            np.full((len(queries), count), NONE),
-            np.full((len(queries), count), np.inf, np.float32),
-        )
-        short, candidates = np.arange(len(queries)), count + SPARE_CANDIDATES
+        if excluded is None:
+            excluded = np.zeros((len(queries), 0, 2), np.int64)
+        chunks = np.full((len(queries), count), NONE)
+        distances = np.full((len(queries), count), np.inf, np.float32)
+        short = np.arange(len(queries))  # the queries that still lack neighbours
+        candidates = count + SPARE_CANDIDATES
         with closing(self._ever_wider()) as widenings:
             for index in widenings:
                 asking = short
                 while len(asking):
                     candidates = min(candidates, index.ntotal)
-                    step, has_more = max(1, CANDIDATES_IN_MEMORY // candidates), []
+                    step = max(1, CANDIDATES_IN_MEMORY // candidates)
+                    has_more = []
                     for rows in np.split(asking, range(step, len(asking), step)):
                         far, found = index.search(queries[rows], candidates)
                         chunks[rows], distances[rows] = _first_allowed(
@@ -132,15 +132,15 @@ class Index:
                         )
                         has_more.append((found[:, -1] != NONE) & (candidates < index.ntotal))
                     asking = asking[np.concatenate(has_more) & (chunks[asking, -1] == NONE)]
-                    candidates *= 8 if len(asking) else 1
-                if not len(short := short[chunks[short, -1] == NONE]):
+                    if len(asking):
+                        candidates *= 8
+                short = short[chunks[short, -1] == NONE]
+                if not len(short):
                     break
         return chunks, distances
 
     def _ever_wider(self) -> Generator[Any, None, None]:
-        """The index as it is set, then with more and more of its lists; or a graph, then the
-        vectors under it.
-        """
+        """The index as it is set, then with ever more of its lists, or a graph's plain vectors."""
         yield self.index
         if self.lists:
             usual = self.lists.nprobe
@@ -159,37 +159,35 @@ def exact_nearest(
 ) -> Integers:
     """As `Index.nearest`, by comparing with every vector.
 
-    At unit length, the largest product is nearest.
+    At unit length, the largest dot product is nearest.
     """
-    best, chunks, passed = (
-        np.full((len(queries), count), -np.inf),
-        np.full((len(queries), count), NONE),
-        0,
-    )
+    best = np.full((len(queries), count), -np.inf)
+    chunks = np.full((len(queries), count), NONE)
+    passed = 0
     for vectors in batches:
-        numbers = np.arange(passed, passed := passed + len(vectors))
+        numbers = np.arange(passed, passed + len(vectors))
+        passed += len(vectors)
         is_excluded = ((numbers >= excluded[..., :1]) & (numbers < excluded[..., 1:])).any(1)
         scores = np.hstack((best, np.where(is_excluded, -np.inf, queries @ vectors.T)))
         candidates = np.hstack((chunks, np.where(is_excluded, NONE, numbers)))
         top = np.argpartition(-scores, count - 1, axis=1)[:, :count]
-        best, chunks = np.take_along_axis(scores, top, 1), np.take_along_axis(candidates, top, 1)
+        best = np.take_along_axis(scores, top, 1)
+        chunks = np.take_along_axis(candidates, top, 1)
     return chunks
 
 
 def _first_allowed(
     found: Integers, far: Vectors, excluded: Integers, count: int
 ) -> tuple[Integers, Vectors]:
+    """Of each query's `found` [queries, candidates], the first `count` that are not excluded."""
     allowed = found != NONE
     for low, high in excluded.transpose(1, 2, 0)[..., None]:
         allowed &= (found < low) | (found >= high)
     rank = allowed.cumsum(1) - 1
     row, column = np.nonzero(allowed & (rank < count))
-    chunks, distances = (
-        np.full((len(found), count), NONE),
-        np.full((len(found), count), np.inf, np.float32),
-    )
-    chunks[row, rank[row, column]], distances[row, rank[row, column]] = (
-        found[row, column],
-        far[row, column],
-    )
+    place = rank[row, column]
+    chunks = np.full((len(found), count), NONE)
+    distances = np.full((len(found), count), np.inf, np.float32)
+    chunks[row, place] = found[row, column]
+    distances[row, place] = far[row, column]
     return chunks, distances

@@ -72,9 +72,7 @@ class StoreManifest:
 
     @property
     def database(self) -> dict[str, int]:
-        """The tokens of each training source by its fingerprint, in the order of their
-        documents.
-        """
+        """The tokens of each training source by its fingerprint, in the documents' order."""
         return {each.fingerprint: each.tokens for each in self.samples if each.is_training}
 
     @property
@@ -92,18 +90,21 @@ class StoreManifest:
             return None
         try:
             content = read_versioned(folder / NAME, VERSION)
-            settings, samples = (
-                Settings(**content["settings"]),
-                [Samples(**each) for each in content["samples"]],
+            return cls(
+                settings=Settings(**content["settings"]),
+                samples=[Samples(**each) for each in content["samples"]],
+                chunks=content["chunks"],
+                documents=content["documents"],
+                factory=content["factory"],
+                finished=content["finished"],
+                digests=content.get("digests", {}),
             )
-            counts = (content[key] for key in ("chunks", "documents", "factory", "finished"))
-            return cls(settings, samples, *counts, digests=content.get("digests", {}))  # type: ignore[misc]
         except InputError as error:
             raise InputError(
                 f"{error} Or run `tokenmill retro build` with a new retrieval.store."
-            ) from None
+            ) from error
         except (KeyError, TypeError) as error:
-            raise damaged(folder / NAME, repr(error)) from None
+            raise damaged(folder / NAME, repr(error)) from error
 
 
 def damaged(path: Path, how: str) -> InputError:

@@ -1,6 +1,6 @@
-"""Long work as a row of files.
+"""Long work as a series of files.
 
-Their borders depend on the work alone, so any processes can share or resume it.
+Their boundaries depend on the work alone, so any processes can share or resume it.
 """
 
 import logging
@@ -54,7 +54,8 @@ class Parts:
 
     @property
     def ranges(self) -> dict[Path, range]:
-        step = self.batch * -(-self.items // (self.batch * MOST_FILES))
+        batches_per_file = -(-self.items // (self.batch * MOST_FILES))  # rounded up
+        step = self.batch * batches_per_file
         return {
             self.folder / f"{at:012}": range(at, min(at + step, self.items))
             for at in range(0, self.items, step)
@@ -71,14 +72,12 @@ class Parts:
         own = list(self.ranges.items())[rank::ranks]
         left = {path: items for path, items in own if not path.exists()}
         total = sum(len(items) for _, items in own)
-        with progress(
-            label, total, total - sum(map(len, left.values())), show=rank == 0
-        ) as advance:
+        done = total - sum(map(len, left.values()))
+        with progress(label, total=total, done=done, show=rank == 0) as advance:
             for path, items in left.items():
                 with atomic_write(path) as file:
-                    for batch in (
-                        items[at : at + self.batch] for at in range(0, len(items), self.batch)
-                    ):
+                    for at in range(0, len(items), self.batch):
+                        batch = items[at : at + self.batch]
                         file.write(work(batch).tobytes())
                         release_files()
                         advance(len(batch))

@@ -1,6 +1,4 @@
-"""The start of a build, in one process: every check, then the chunks and the copies that make a
-store stand alone.
-"""
+"""A build's start, in one process: all checks, the chunks, and copies of tokenizer and encoder."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -22,7 +20,8 @@ from tokenmill.data.tokenizer import Tokenizer
 
 def earlier_build(folder: Path, settings: Settings, uses: Sequence[Use]) -> StoreManifest | None:
     """What this same build has left in the folder. Anything else there is refused."""
-    if (manifest := StoreManifest.of(folder)) is None:
+    manifest = StoreManifest.of(folder)
+    if manifest is None:
         require_vacant(folder)
         return None
     stored = asdict(manifest.settings)
@@ -52,7 +51,7 @@ def prepare(
         Index.empty(settings.index, settings.search, embedder.dimensions)
     sources = {stream.fingerprint: stream for stream, _, is_training in uses if is_training}
     chunks = documents = position = 0
-    owners = set[int]()  # two are enough
+    owners: set[int] = set()  # documents that have chunks; two are enough to know
     with (
         atomic_write(folder / layout.CHUNKS) as chunks_file,
         atomic_write(folder / layout.CHUNK_DOCUMENTS) as documents_file,
@@ -66,7 +65,8 @@ def prepare(
                 chunks_file.write(block.chunks.astype("<i4").tobytes())
                 documents_file.write(numbers.astype("<i8").tobytes())
                 starts_file.write((position + block.starts).astype("<i8").tobytes())
-                chunks, documents = chunks + len(block.chunks), documents + len(block.starts)
+                chunks += len(block.chunks)
+                documents += len(block.starts)
                 if len(owners) < 2:
                     owners.update(numbers.tolist())
                 advance(block.tokens_read)
@@ -77,11 +77,9 @@ def prepare(
                 f"its own. Add documents, or check data.separator (now {settings.separator})."
             )
         factory = choose_factory(settings.index, chunks)
-        if (
-            needed := vectors_needed(
-                Index.empty(factory, settings.search, embedder.dimensions).index
-            )
-        ) > chunks:
+        index = Index.empty(factory, settings.search, embedder.dimensions)
+        needed = vectors_needed(index.index)
+        if needed > chunks:
             raise InputError(
                 f"retrieval.index {factory} needs at least {needed:,} vectors to be fitted, and "
                 f"the training data has {chunks:,} chunks. Use auto, or a smaller index."

@@ -23,11 +23,11 @@ Use = tuple[TokenStream, int, bool]  # a source, its seq_len, and whether it is 
 
 
 def samples_of(uses: Sequence[Use]) -> list[Samples]:
-    return list(
-        dict.fromkeys(
-            Samples(s.fingerprint, len(s), seq_len, trained) for s, seq_len, trained in uses
-        )
-    )
+    samples = [
+        Samples(stream.fingerprint, len(stream), seq_len, is_training)
+        for stream, seq_len, is_training in uses
+    ]
+    return list(dict.fromkeys(samples))
 
 
 def digests_of(uses: Sequence[Use]) -> dict[str, str]:
@@ -44,7 +44,8 @@ def has_other_content(manifest: StoreManifest, uses: Sequence[Use]) -> bool:
 
 def _stored(path: Path, dtype: str, length: int) -> StoredArray:
     expected = length * np.dtype(dtype).itemsize
-    if (size := path.stat().st_size if path.is_file() else 0) != expected:
+    size = path.stat().st_size if path.is_file() else 0
+    if size != expected:
         raise layout.damaged(path, f"it has {size:,} of {expected:,} bytes")
     return StoredArray.at(path, dtype, 0, length)
 
@@ -53,7 +54,8 @@ class Database:
     """The chunks of the training documents. Both count from 0."""
 
     def __init__(self, folder: Path, manifest: StoreManifest) -> None:
-        self.size, self.chunk_length = manifest.chunks, manifest.settings.chunk_length
+        self.size = manifest.chunks
+        self.chunk_length = manifest.settings.chunk_length
         self._tokens = _stored(folder / layout.CHUNKS, "<i4", self.size * self.chunk_length)
         self._documents = _stored(folder / layout.CHUNK_DOCUMENTS, "<i8", self.size)
         self._starts = _stored(folder / layout.DOCUMENT_STARTS, "<i8", manifest.documents)
@@ -91,11 +93,10 @@ class Database:
 
 class Store:
     def __init__(self, folder: Path, manifest: StoreManifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self.chunk_length, self.stored_neighbors = (
-            manifest.settings.chunk_length,
-            manifest.settings.stored_neighbors,
-        )
+        self.folder = folder
+        self.manifest = manifest
+        self.chunk_length = manifest.settings.chunk_length
+        self.stored_neighbors = manifest.settings.stored_neighbors
         self.database = Database(folder, manifest)
         self._tables = {
             (each.fingerprint, each.seq_len): _stored(
@@ -109,7 +110,8 @@ class Store:
     @classmethod
     def open(cls, folder: str | Path) -> "Store":
         folder = Path(folder).absolute()
-        if (manifest := StoreManifest.of(folder)) is None:
+        manifest = StoreManifest.of(folder)
+        if manifest is None:
             raise InputError(
                 f"There is no retrieval store at {folder}. Run `tokenmill retro build` on the "
                 "recipe."
@@ -192,17 +194,14 @@ class Store:
         return self.database.with_continuations(rng.integers(self.database.size, size=shape))
 
     def overlap(self, stream: TokenStream, seq_len: int, start: int) -> NDArray[np.float64]:
-        """For each chunk of the window, the longest run that it shares with a stored neighbour,
-        over its length.
-        """
+        """Per chunk of the window, its longest run in common with a neighbour, over its length."""
         neighbors = self.neighbors(stream, seq_len, start, self.stored_neighbors)
-        # By their end in the neighbour.
+        # [chunks, neighbours, 1 + tokens]: the lengths of common runs, by where they end.
         runs = np.zeros((*neighbors.shape[:2], neighbors.shape[2] + 1), np.int32)
         longest = np.zeros(len(neighbors), np.int32)
         for tokens in window_chunks(stream, seq_len, start, self.chunk_length).T:
-            runs[..., 1:] = (runs[..., :-1] + 1) * (
-                (neighbors == tokens[:, None, None]) & (neighbors != NONE)
-            )
+            is_match = (neighbors == tokens[:, None, None]) & (neighbors != NONE)
+            runs[..., 1:] = (runs[..., :-1] + 1) * is_match
             longest = np.maximum(longest, runs.max(axis=(1, 2)))
         return longest / self.chunk_length
 
