@@ -34,6 +34,11 @@ def for_sharing(text: str) -> str:
     return inert(FOLDERS_OF_PATH.sub(".../", without_secrets(text)))
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's message, which may be long or empty."""
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
 def counted(number: float, noun: str) -> str:
     """As in "1 process" and "1,024 processes"."""
     if number == 1:

@@ -54,12 +54,13 @@ class Blend:
         """The source of a sample, and how many that source gave before it."""
         node = self.root
         while node.children is not None:
+            first_child, second_child = node.children
             first = node.to_first(sample)
             goes_first = node.to_first(sample + 1) > first
             if goes_first:
-                node = node.children[0]
+                node = first_child
                 sample = first
             else:
-                node = node.children[1]
+                node = second_child
                 sample -= first
         return node.source, sample

@@ -65,7 +65,8 @@ class TextOptions:
         """`split_on`, with its names spelt one way."""
         if not self.split_on:
             return self.split_on
-        name = re.sub("[-_ ]", "", self.split_on)
+        # Only between words, as in blank-line: "--- line ---" is a marker.
+        name = re.sub("(?<=[a-z])[-_ ](?=[a-z])", "", self.split_on)
         return SPLIT_NAMES.get(name, self.split_on.strip("\n"))
 
 

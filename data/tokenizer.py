@@ -19,6 +19,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
 from tokenmill.common.files import write_json, write_text
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.text import END_OF_TEXT
@@ -209,7 +210,7 @@ def load_tokenizer(where: str | Path | Mapping[Any, str]) -> Tokenizer:
         return _through_transformers(file.parent)
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise InputError(
-            f"No tokenizer can be loaded from {where}: {str(error).splitlines()[0]}\n"
+            f"No tokenizer can be loaded from {where}: {first_line(error)}\n"
             "Give a folder, a tokenizer.json, a Hub id, or a vocab.json with merges.txt beside it."
         ) from error
 

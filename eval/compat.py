@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenmill import needs_extra
+from tokenmill.common.patching import replaced
 from tokenmill.eval.subject import Subject
 
 with needs_extra("eval", "A benchmark"):
@@ -77,6 +78,11 @@ class HarnessModel(HFLM):
             for length in range(shortest, width + 1):
                 first = min(first, self.first_scored.get(ids[:length], width))
         return self.model(inps, logits_to_keep=width - first, use_cache=False).logits
+
+    def loglikelihood_rolling(self, *arguments: Any, **options: Any) -> list[float]:
+        """lm-eval puts a first token before the text itself, and would score a second BOS."""
+        with replaced(self, add_bos_token=False):
+            return super().loglikelihood_rolling(*arguments, **options)
 
     def generate_until(self, requests: list[Any], *arguments: Any, **options: Any) -> list[str]:
         """The prompt keeps at least half of the context, even if the answer then runs past it."""

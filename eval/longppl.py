@@ -103,5 +103,6 @@ def score(
 
     subject = widened(subject)
     reference = widened(reference)
-    texts = documents(text, longest=CHARACTERS_PER_TOKEN * max(subject.context, reference.context))
+    longest = CHARACTERS_PER_TOKEN * max(subject.context, reference.context)
+    texts = documents(subject, text, longest)
     return longppl(subject, reference, texts, request.short_context, request.limit)

@@ -28,8 +28,9 @@ class Window(NamedTuple):
     is_target: list[bool] | None = None  # for each id after the first, if not all are
 
 
-def pieces(text: str, separator: str = END_OF_TEXT) -> Iterator[Record]:
+def pieces(subject: Subject, text: str) -> Iterator[Record]:
     """Of the documents at a path. However long a document is, a piece is short."""
+    separator = subject.tokenizer.settings.get("eos_token", END_OF_TEXT)
     for source in find_inputs(text, TextOptions()):
         for record in read_records(source, separator):
             if record.fault:
@@ -37,10 +38,10 @@ def pieces(text: str, separator: str = END_OF_TEXT) -> Iterator[Record]:
             yield record
 
 
-def documents(text: str, longest: int) -> Iterator[str]:
+def documents(subject: Subject, text: str, longest: int) -> Iterator[str]:
     """Each cut soon after `longest` characters."""
     kept = ""
-    for piece in pieces(text):
+    for piece in pieces(subject, text):
         if len(kept) < longest:
             kept += piece.text
         if piece.ends_document:

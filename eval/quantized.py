@@ -35,7 +35,7 @@ def quantize_and_measure(
     source = source.with_context(min(source.context, CONTEXT))
     windows: list[perplexity.Window] = []
     if tokens or text or tokenizer_of(source.folder):
-        texts = perplexity.pieces(text) if text else map(Record, standard_library())
+        texts = perplexity.pieces(source, text) if text else map(Record, standard_library())
         if tokens:
             every = perplexity.token_windows(source, tokens)
         else:

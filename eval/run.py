@@ -192,7 +192,6 @@ def _by_input(task: str, scorers: dict[str, Scorer]) -> dict[str, Scorer]:
 
 
 def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
-    from tokenmill.data.text import END_OF_TEXT
     from tokenmill.eval import longppl, passkey, perplexity
     from tokenmill.eval.subject import Subject
 
@@ -201,9 +200,8 @@ def _prepare(request: Request, subject: "Subject") -> dict[str, Scorer]:
     texts = request.paths("text")
     if "perplexity" in tasks:
         windows = {}
-        for path in texts:  # only text needs the model to have a tokenizer
-            separator = subject.tokenizer.settings.get("eos_token", END_OF_TEXT)
-            windows[path] = perplexity.text_windows(subject, perplexity.pieces(path, separator))
+        for path in texts:
+            windows[path] = perplexity.text_windows(subject, perplexity.pieces(subject, path))
         for path in request.paths("tokens"):
             windows[path] = perplexity.token_windows(subject, path)
         by_path: dict[str, Scorer] = {

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
 from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, matmul, stock
@@ -57,7 +58,7 @@ def load_model(
             )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise InputError(
-            f"{folder} does not load as a causal language model: {str(error).splitlines()[0]}\n"
+            f"{folder} does not load as a causal language model: {first_line(error)}\n"
             "It needs whole weights in safetensors; pickled ones are never loaded."
         ) from error
     missing = sorted(report["missing_keys"])

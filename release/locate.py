@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
 from tokenmill.common.run_layout import FINAL, checkpoints_of, progress_in
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
     try:
         return Path(snapshot_download(str(model), allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and those of its HTTP library
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"{model} is no folder here, nor a Hub model within reach ({cause}). Check the name."
         ) from error

@@ -9,6 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
 from tokenmill.release.card import RECORD
 
 
@@ -56,7 +57,7 @@ def _hub_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client raises its own errors and those of its HTTP library
-        cause = (str(error) or repr(error)).splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"{what}: {cause}\nCheck the name, the network and `hf auth login`."
         ) from error

@@ -182,7 +182,8 @@ def contents(folder):
 def wait_for_step(run_folder, process, step=3):
     end = time.monotonic() + 240
     while not ((run_folder / "progress.json").exists() and progress(run_folder)["step"] >= step):
-        assert process.poll() is None and time.monotonic() < end, "the run did not get going"
+        assert process.poll() is None, "the run did not get going"
+        assert time.monotonic() < end, "the run did not get going"
         time.sleep(0.05)
 
 

@@ -9,7 +9,7 @@ python=${PYTHON:-python3}
 environments=(oldest bare)
 case ${1:-} in
   oldest | bare) environments=("$1") && shift ;;
-  -h | --help) sed -n '2,5s/^# //p' "scripts/$(basename "$0")" && exit ;;
+  -h | --help) sed -n '2,5s/^# //p' "scripts/checks/$(basename "$0")" && exit ;;
 esac
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

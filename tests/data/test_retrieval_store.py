@@ -362,7 +362,8 @@ def test_bad_input_is_refused_before_embedding_and_leaves_the_folder_free(values
             (["retrieval.index=IVF4,Flat", "retrieval.search=nprobe=0"], "at least 1"),
         ]:
             status, _, said = command("retro", "build", file, *overrides)
-            assert status == 2 and cause in said, said
+            assert status == 2, said
+            assert cause in said, said
             assert not files_of(tmp_path / "store")
     with FileLock(tmp_path / "store" / ".lock"):
         assert "Another process is building" in command("retro", "build", file)[2]
@@ -411,7 +412,8 @@ def test_two_processes_build_what_one_does(values, tmp_path):
     done = subprocess.run(
         [*torchrun_command(2), *arguments], env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0 and done.stderr.count("The store:") == 1, done.stderr[-4000:]
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stderr.count("The store:") == 1, done.stderr[-4000:]
     assert files_of(tmp_path / "two") == files_of(tmp_path / "store")
 
 

@@ -108,7 +108,7 @@ def test_scoring_starts_a_text_as_the_tokenizer_and_training_did(tmp_path, text_
     """The tokenizer starts each text with a token that is not the separator."""
     from tokenizers import processors
 
-    from tokenmill.cli.text import pack
+    from tokenmill.api import pack
 
     tokenizer = load_tokenizer(tokenizer_folder)
     tokenizer.backend.add_special_tokens(["<s>", "<sep>"])
@@ -126,7 +126,9 @@ def test_scoring_starts_a_text_as_the_tokenizer_and_training_did(tmp_path, text_
     (tmp_path / "sentence.txt").write_text(sentence)
     found = scores(final, "--tasks", "wikitext", "--data", tmp_path / "data", "--text", tmp_path / "sentence.txt")
     for task in ("wikitext", "perplexity"):
-        assert found["results"][task]["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(sentence), rel=1e-5)
+        assert found["results"][task]["bits_per_byte"] == pytest.approx(nats / math.log(2) / len(sentence), rel=1e-5), (
+            task
+        )
 
 
 def test_missing_data_is_named_at_once_and_nothing_is_scored(command, data, tmp_path):
@@ -204,14 +206,14 @@ def ruler_data(tmp_path_factory, documents):
 
 
 def test_ruler_runs_offline_and_its_average_names_other_lengths(own_run, ruler_data, scores, monkeypatch):
-    from tokenmill.eval import harness, ruler
+    from tokenmill.eval import compat, ruler
 
     def echo(model, requests):
         """Finds every answer that is in the prompt, but in lower case."""
         assert all(1000 < len(model.tok_encode(request.args[0])) < model.max_length for request in requests)
         return [request.args[0].lower() for request in requests]
 
-    monkeypatch.setattr(harness.Model, "generate_until", echo)
+    monkeypatch.setattr(compat.HarnessModel, "generate_until", echo)
     monkeypatch.setattr(ruler, "SHORTEST", dict.fromkeys(ruler.SHORTEST, 0))
     found = scores(own_run, "--suite", "ruler", "--data", ruler_data, "--lengths", 2048, "--limit", 2)
     assert all(each["fraction_2048"] == 1 for each in found["results"].values())

@@ -201,7 +201,7 @@ def test_branching_does_not_retrofit(case):
     ("changes", "words"),
     [
         ({"data__seq_len": 8}, "seq_len 16, not 8"),
-        ({"data__separator": 7}, "other document borders"),
+        ({"data__separator": 7}, "other document boundaries"),
         ({"retrieval__layers": [2]}, "no layer 2"),
         ({"data__isolate_documents": True}, "span documents"),
         ({"model": TINY | {"retrieval_layers": [1]}, "retrieval": None}, "has no `retrieval`"),

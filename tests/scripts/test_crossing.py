@@ -36,5 +36,6 @@ def test_a_sample_of_the_pairs_trains_resumes_exports_and_quantizes():
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/checks/cross_features.py", *cases], capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stdout.count("finished on") == 2, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("finished on") == 2, done.stdout + done.stderr
     assert "refused: parallel.pipeline does not combine" in done.stdout

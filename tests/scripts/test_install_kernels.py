@@ -330,7 +330,9 @@ def build_wheel(folder, *_, **__):
     with tarfile.open(machine.index / f"{source.name}.tar.gz", "w:gz") as archive:
         archive.add(source, source.name)
     status, output = install("causal-conv1d", "--build")
-    assert status == 0 and "1.7.0 is installed, and imports" in output and not site.requests, output
+    assert status == 0, output
+    assert "1.7.0 is installed, and imports" in output, output
+    assert not site.requests, output
     assert (machine.root / "log").read_text().splitlines()[-1] == "-O3 -c a.cu -gencode=arch=compute_86,code=sm_86"
 
     assert "FORCE_BUILD=TRUE FLASH_ATTN_CUDA_ARCHS=80 " in install("flash-attn", "--build", "--dry-run")[1]

@@ -1,5 +1,6 @@
 """Imported recipes against megatron-core's own scheduler, batch ramp, split and padding."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,7 +34,7 @@ def imported(flags):
 
 def our_steps(recipe):
     """Each step's rows and rate."""
-    demand = demand_of(recipe.all_stages[0], {"a": 1.0}, {"a": float("inf")})
+    demand = replace(demand_of(recipe.all_stages[0]), weights={"a": 1.0}, max_epochs={"a": float("inf")})
     order = Order(0, "full", recipe.data.seq_len)
     order = plan_order(order, 0, {"a": KnownSource("a", "a", 10**6, "")}, [demand], {})
     schedule = Schedule(recipe, order, ScheduleState())

@@ -36,7 +36,8 @@ def test_two_tasks_are_warned_requeue_and_finish_on_the_unbroken_runs_loss(tmp_p
     recipe.write_text("edited: while the job waits")
 
     def wait_until(condition):
-        assert comes_true(lambda: condition() or has_ended(job), 600) and condition(), text_of(logs / "latest.out")
+        assert comes_true(lambda: condition() or has_ended(job), 600), text_of(logs / "latest.out")
+        assert condition(), text_of(logs / "latest.out")
 
     # The limit is moved up while the ranks hold at step 4, so it is Slurm's own warning that comes, and no sooner.
     wait_until(lambda: text_of(logs / "latest.out").count("holds") == 2)
@@ -88,4 +89,5 @@ def test_scancel_leaves_the_tasks_time_to_save(tmp_path, command, monkeypatch):
     ask("scancel", job)
     assert comes_true(lambda: has_ended(job))
     assert state_of(job) == "CANCELLED"
-    assert (log := text_of(logs / "latest.out")).count(": saved") == 2 and "paused by scancel" in log, log
+    assert (log := text_of(logs / "latest.out")).count(": saved") == 2, log
+    assert "paused by scancel" in log, log

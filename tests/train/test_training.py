@@ -106,7 +106,8 @@ def test_what_a_run_records(tmp_path, shard, capsys):
         TokenmillForCausalLM.from_pretrained(folder / "final", attn_implementation="eager"),
     )
     assert record["param_norm"] == pytest.approx(torch.nn.utils.get_total_norm(model.parameters()).item())
-    assert record["zero_grads"] > 0 and record["zero_grads"] % 32 == 0, "the embedding rows of absent tokens"
+    assert record["zero_grads"] > 0, "the embedding rows of absent tokens"
+    assert record["zero_grads"] % 32 == 0, "the embedding rows of absent tokens"
     assert record["tokens_per_second"] == pytest.approx(record["batch_size"] * 16 / record["step_seconds"])
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 16, dtype=torch.long)).logits.sum().backward()

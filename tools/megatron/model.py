@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
 from tokenmill.tools.megatron.translation import Translation
 from tokenmill.train.config.recipe import RetrievalConfig
 
@@ -173,7 +174,7 @@ def _tokenizer_size(translation: Translation, multiple: int) -> int:
         try:
             return load_tokenizer(translation.get("tokenizer")).size
         except InputError as error:
-            cause = str(error).splitlines()[0] + "."
+            cause = first_line(error) + "."
     size: int | None = translation.count("vocab-size")
     if size:
         if translation.text("tokenizer-type") == "NullTokenizer":
