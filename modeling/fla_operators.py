@@ -16,6 +16,9 @@ CHUNK = 64
 # A process may hold this file several times, from tokenmill and from checkpoints of any age. Each
 # gets a namespace.
 NAMESPACE = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in __name__)
+# Registering a name again would free the operators that an earlier import's models still call.
+while hasattr(getattr(torch.ops, NAMESPACE), "delta_rule"):
+    NAMESPACE += "_again"
 
 WHOLE_SEQUENCES: dict[str, Any] = {"initial_state": None, "chunk_size": CHUNK}
 NO_BIAS: dict[str, Any] = {"bias": None, "initial_states": None, "silu_activation": True}

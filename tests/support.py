@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +52,11 @@ HYBRID_STYLE = {
 }
 RETRO_STYLE = {"num_hidden_layers": 3, "retrieval_layers": [1, 2], "retrieval_chunk_length": 4, "attention_bias": True}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def build_model(**fields):

@@ -9,6 +9,7 @@ left out on both sides.
 import argparse
 import gc
 import json
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -126,10 +127,12 @@ def compare(name: str, overrides: list[str], devices: int, gpu: str) -> dict[str
     )
     trained = dict.fromkeys(model.trained_names(stage.freeze), 0)
     world = LoneRank(devices)
-    # The fake tensors are a CPU's, but must take a GPU's paths.
+    # The fake tensors are a CPU's. Its fused norms keep what a GPU's do, but its way to look up
+    # tokens reads their values.
+    on_a_cpu = replace(runtime, device_type="cpu")
     as_on_a_gpu = replaced(layers, look_up=torch.nn.functional.embedding)
     with FakeTensorMode(allow_non_fake_inputs=True), Alive() as alive, as_on_a_gpu:
-        engine = FakeEngine(model, runtime, stage.optimizer, world, trained)
+        engine = FakeEngine(model, on_a_cpu, stage.optimizer, world, trained)
         gc.collect()
         peak = peak_of_a_step(engine, shape, alive)
     return {

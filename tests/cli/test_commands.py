@@ -35,6 +35,7 @@ def test_training_on_shards_needs_no_optional_package(tmp_path, shard):
     assert progress(tmp_path / "run")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_doctor_measures_every_rank(tmp_path, command):
     assert "torch.compile" in command("doctor")[1]
     bench = [*torchrun_command(2), "-m", "tokenmill.cli", "doctor", "--bench", "--json", "--disk", tmp_path]

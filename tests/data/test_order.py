@@ -141,7 +141,7 @@ def test_an_exact_fit_is_not_cut_and_its_last_target_is_masked(tmp_path):
     assert batch.targets.tolist() == [[1, 2, 3, 4], [5, 6, 7, -100]]
 
 
-def test_stored_borders_beat_the_separator(tmp_path):
+def test_stored_boundaries_beat_the_separator(tmp_path):
     stream = TokenStream(scan(str(write_megatron(tmp_path / "a", [[5, 0, 5], [6, 6], [7, 7, 0]]))))
     batch = SequenceFormat(6, 8, separator=0, isolate_documents=True, mask_borders=True).read([(stream, 1)])
     assert batch.positions.tolist() == [[0, 1, 0, 1, 0, 1]]
@@ -184,9 +184,7 @@ def test_a_cut_run_anneals_and_plan_and_inspect_tell_the_truth(tmp_path, shard, 
     small = write_megatron(tmp_path / "small", [np.arange(16 * 40) % 60])
     values = toy(tmp_path / "run", f"0.5 {shard} 0.5 {small}", budget={"steps": 99}, batch={"global": 8})
     seen, summed_loss = [], Engine.summed_loss
-    monkeypatch.setattr(
-        Engine, "summed_loss", lambda e, micro: seen.append(micro["input_ids"]) or summed_loss(e, micro)
-    )
+    monkeypatch.setattr(Engine, "summed_loss", lambda e, micro: seen.append(micro.input_ids) or summed_loss(e, micro))
     run(values | {"checkpoint": {"pause_at_step": 4}})
     folder = run(values)
     assert progress(folder)["step"] == 9

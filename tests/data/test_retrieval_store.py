@@ -205,16 +205,16 @@ def test_a_long_document_does_not_crowd_out_the_others(values, embed, tmp_path, 
     st.sampled_from(["index", "last", "first"]),
     st.integers(1, 20),
 )
-def test_chunks_do_not_depend_on_how_much_is_read_at_a_time(tmp_path_factory, texts, borders, block):
+def test_chunks_do_not_depend_on_how_much_is_read_at_a_time(tmp_path_factory, texts, boundaries, block):
     folder = tmp_path_factory.mktemp("cut")
-    documents = [[0, *text] if borders == "first" else [*text, 0] for text in texts]
-    if borders == "index":
+    documents = [[0, *text] if boundaries == "first" else [*text, 0] for text in texts]
+    if boundaries == "index":
         documents = [text or document for text, document in zip(texts, documents, strict=True)]  # some without a 0
         path = write_megatron(folder / "d", documents := [[], *documents])
     else:
         path = write_llmc(folder / "d.bin", np.concatenate(documents))
     with patch("tokenmill.data.retrieval.documents.BLOCK", block):
-        settings = Settings("", 0, borders == "first", CHUNK, "", "", None, 1)
+        settings = Settings("", 0, boundaries == "first", CHUNK, "", "", None, 1)
         _, *parts = zip(*cut(TokenStream(formats.scan(str(path))), settings, VOCAB), strict=True)
     starts, chunks, owners = (np.concatenate(part).tolist() for part in parts)
     assert starts == np.cumsum([0, *map(len, documents)])[:-1].tolist()
@@ -402,6 +402,7 @@ def test_a_build_stopped_at_any_file_resumes_to_the_same_store(values, tmp_path,
     assert work[-1] == 0
 
 
+@pytest.mark.slow
 def test_two_processes_build_what_one_does(values, tmp_path):
     from tokenmill.train.distributed.launcher import torchrun_command
 

@@ -158,3 +158,8 @@ def test_megatrons_numbers_and_the_shells_comments(tmp_path):
     words = read_command(tmp_path / "a.sh")
     assert words[-6:] == ["--data-path", "a #1", "--rampup-batch-size", "2", "2", "6_000"]
     assert import_flags(words, ()).recipe.batch.ramp.tokens == 6000 * 16
+
+
+@pytest.mark.parametrize(("given", "meant"), [("blank-line", "blank"), ("--- line ---", "--- line ---")])
+def test_a_marker_that_holds_the_name_of_a_mode_stays_a_marker(given, meant):
+    assert TextOptions(split_on=given).boundary == meant

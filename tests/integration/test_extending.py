@@ -16,6 +16,7 @@ import torch
 from support import LOOPBACK, ROOT, checkpoint_at, free_port, metrics, progress, run, toy
 
 from tokenmill import InputError, api
+from tokenmill.common import plugins
 from tokenmill.modeling.recurrent import Recurrent
 from tokenmill.train import callbacks, choices
 
@@ -88,6 +89,7 @@ def examples(tmp_path_factory, shard):
 
 @pytest.fixture(autouse=True)
 def nothing_stays_registered(monkeypatch):
+    monkeypatch.setattr(plugins, "imported", {})
     monkeypatch.setattr(callbacks, "REGISTERED", [])
     monkeypatch.setattr(Recurrent, "by_kind", dict(Recurrent.by_kind))
     yield

@@ -29,6 +29,7 @@ def write_text(folder):
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+@pytest.mark.slow
 def test_a_guides_quick_commands_run_without_noise(guide, tmp_path, request):
     pytest.importorskip(EXTRAS.get(guide.stem, "tokenmill"))
     section = guide.read_text("utf-8").partition("\n## Try it on a CPU\n")[2].partition("\n## ")[0]

@@ -97,6 +97,7 @@ def test_a_retrofit_starts_as_its_base_and_can_leave_it_frozen(case, origin):
         assert model(x, neighbor_ids=neighbors).logits.equal(model(x).logits) == (rate == 0)
 
 
+@pytest.mark.slow
 def test_every_engine_follows_one_process(case):
     retrofit = {"model": {}, "init_from": case.root / "base" / "final", "freeze": "base", "retrieval__layers": [0, 1]}
     run(case("fit", **retrofit))

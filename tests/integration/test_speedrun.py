@@ -124,6 +124,7 @@ def test_a_ramp_grows_as_megatrons_reads_nothing_twice_and_resumes(tmp_path, sha
         plan(recipe_from(toy(tmp_path / "x", shard, **settings)), devices=2)
 
 
+@pytest.mark.slow
 def test_blocks_compile_once_whatever_changes_and_a_restart_finds_them_cached(tmp_path, shard, monkeypatch):
     from torch._dynamo.utils import counters
 

@@ -19,6 +19,7 @@ from tokenmill.modeling.short_convolution import Layout, ShortConvolution
 OPERATORS = ["convolve", "convolve_backward", "delta_rule", "delta_rule_backward", "gla", "gla_backward"]
 
 
+@pytest.mark.slow
 def test_the_real_kernels_agree_with_the_pytorch_form():
     if not all(map(importlib.util.find_spec, ("fla", "triton"))):
         pytest.skip("fla-core or Triton is not installed")
@@ -62,6 +63,7 @@ def test_each_copy_of_the_file_keeps_working_operators():
         spec = importlib.util.spec_from_file_location("transformers_modules.step-10.fla", fla_operators.__file__)
         copies.append(importlib.util.module_from_spec(spec))
         spec.loader.exec_module(copies[-1])
+    assert len({module.NAMESPACE for module in copies}) == 3
     for module in copies:
         x = torch.empty(1, 4, 2, 8, device="meta", requires_grad=True)
         module.scan_rows(x, x, x, x, None).sum().backward()

@@ -76,7 +76,8 @@ def test_the_fused_loss_is_cross_entropy(rows, real, spread, seed):
 
 def test_the_fused_loss_never_holds_all_logits():
     model, x = build_model(vocab_size=32768), random_ids(16, 128)
-    assert largest_tensor_during(lambda: model(x, labels=x, return_logits=False).loss.backward()) == 256 * (32768 + 16)
+    largest = largest_tensor_during(lambda: model(x, labels=x, return_logits=False).loss.backward())
+    assert largest in (256 * 32768, 256 * (32768 + 16)), "one chunk, on some CPUs with spare columns"
 
 
 @given(length=st.integers(1, 200), groups=st.sampled_from([1, 2]))
@@ -268,6 +269,7 @@ def test_the_stock_trainer_fine_tunes_it_as_it_does_llama(tmp_path):
     assert losses[0][1] < losses[0][0]
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_final(final, tmp_path, monkeypatch):
     pytest.importorskip("lm_eval")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"context": "def main(self):", "target": " return None"}) + "\n")

@@ -152,13 +152,13 @@ def test_padding_anywhere_leaves_no_trace_also_in_a_continued_cache(model, rows)
     close(torch.cat(parts, 1)[0, mask[0] == 1], model(x[:1, mask[0] == 1]).logits[0])
 
 
-@pytest.mark.parametrize("border", [1, 31, 32, 50])
-def test_a_document_is_untouched_by_the_one_before_and_no_token_by_a_later_one(model, border):
-    x, positions = random_ids(1, 70), torch.tensor([[*range(border), *range(70 - border)]])
+@pytest.mark.parametrize("boundary", [1, 31, 32, 50])
+def test_a_document_is_untouched_by_the_one_before_and_no_token_by_a_later_one(model, boundary):
+    x, positions = random_ids(1, 70), torch.tensor([[*range(boundary), *range(70 - boundary)]])
     logits = model(x, position_ids=positions).logits
-    earlier, later = (torch.where((torch.arange(70) < border) == side, x + 1, x) for side in (True, False))
-    assert model(earlier, position_ids=positions).logits[:, border:].equal(logits[:, border:])
-    assert model(later).logits[:, :border].equal(model(x).logits[:, :border])
+    earlier, later = (torch.where((torch.arange(70) < boundary) == side, x + 1, x) for side in (True, False))
+    assert model(earlier, position_ids=positions).logits[:, boundary:].equal(logits[:, boundary:])
+    assert model(later).logits[:, :boundary].equal(model(x).logits[:, :boundary])
 
 
 def test_a_static_cache_works_and_a_rollback_is_refused(model):

@@ -56,6 +56,7 @@ def test_the_rates_are_the_papers():
     assert rates == pytest.approx([1e-4 * min(1, step / 23) for step in range(458)] + main, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_smoke_check_passes_and_can_fail(tmp_path, monkeypatch):
     from tokenmill.scripts import bld_smoke
 
@@ -92,6 +93,7 @@ def variables(tmp_path, documents, tokenizer_folder, monkeypatch):
 SHORT = ["stages.0.budget.steps=2", "stages.1.budget.steps=3"]
 
 
+@pytest.mark.slow
 def test_the_script_packs_what_is_needed_and_keeps_the_batch_on_any_count(variables):
     root, script = variables["OUTPUT_DIR"], [sys.executable, "-m", "tokenmill.scripts.bld", "180M", "bld", *SHORT]
     subprocess.run([*script, "--pack-only"], check=True)

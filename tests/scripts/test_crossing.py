@@ -29,6 +29,7 @@ def test_the_cases_hold_every_pair():
     assert [case for case in cases if {"tensor", "muon"} <= set(case)] == [("tensor", "muon")]
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_pairs_trains_resumes_exports_and_quantizes():
     for package in ("deepspeed", "faiss", "gguf", "compressed_tensors"):
         pytest.importorskip(package)

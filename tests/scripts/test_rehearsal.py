@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from support import slow
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs the rehearsal extra")
 
@@ -49,7 +50,7 @@ def one_shim_for_all(tmp_path_factory):
     "settings",
     [
         ["attention=flash_attention_3", "data.isolate_documents=true", "fp8_head=true"],
-        ["engine=fsdp2", "--build", "sm_90", "--build", "gfx90a"],
+        slow(["engine=fsdp2", "--build", "sm_90", "--build", "gfx90a"]),
     ],
     ids=["ddp", "fsdp2"],
 )

@@ -275,6 +275,7 @@ def test_an_import_loads_no_torch():
     assert " torch\n" not in done.stderr
 
 
+@pytest.mark.slow
 def test_it_stands_in_for_pretrain_gpt_under_torchrun_and_srun(tmp_path, command):
     """Two ranks of torchrun start the run, two tasks with Slurm's variables finish it, and one process agrees."""
     write_megatron(tmp_path / "corpus", list(np.random.default_rng(0).integers(0, 60, (100, 30))))

@@ -23,6 +23,7 @@ from support import (
     recipe_file,
     run,
     saved_steps,
+    slow,
     spoil_steps,
     tensors,
     toy,
@@ -54,7 +55,7 @@ def test_repeated_skips_fail_with_the_command_that_goes_past_them(tmp_path, shar
     summed_loss = Engine.summed_loss
 
     def loss(engine, micro):
-        return summed_loss(engine, micro) * (torch.nan if tuple(micro["input_ids"][0].tolist()) in poisoned else 1)
+        return summed_loss(engine, micro) * (torch.nan if tuple(micro.input_ids[0].tolist()) in poisoned else 1)
 
     monkeypatch.setattr(Engine, "summed_loss", loss)
     status, _, error = command("train", recipe_file(values))
@@ -130,7 +131,7 @@ def test_the_host_fetches_and_looks_for_a_pause_while_the_device_works(tmp_path,
 
     def note(owner, method, event):
         original = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *arguments: events.append(event) or original(*arguments))
+        monkeypatch.setattr(owner, method, lambda *args, **kwargs: events.append(event) or original(*args, **kwargs))
 
     note(Engine, "step", "queue the update")
     note(Feed, "micro_batch", "copy a batch")
@@ -157,6 +158,7 @@ def started(command, **options):
 
 
 @pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.slow
 def test_a_dropped_connection_loses_nothing(tmp_path, shard, terminal):
     recipe, folder = recipe_file(toy(tmp_path / "run", shard, **ENDLESS, log__every_steps=10)), tmp_path / "run"
     near, far = os.openpty() if terminal else os.pipe()
@@ -184,6 +186,7 @@ def test_a_signal_makes_all_ranks_save_the_same_step(tmp_path, shard, target):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_hung_rank_ends_the_others(tmp_path, shard, fate):
     """Started as srun would, so that no launcher helps."""
     recipe = recipe_file(toy(tmp_path / "run", shard, **ENDLESS, guard__timeout_minutes=0.25))
@@ -198,6 +201,7 @@ def test_a_dead_or_hung_rank_ends_the_others(tmp_path, shard, fate):
     assert progress(tmp_path / "run").items() >= {"status": "failed", "world_size": 2}.items()
 
 
+@pytest.mark.slow
 def test_random_kills_end_on_the_unbroken_runs_weights():
     output = subprocess.check_output([sys.executable, ROOT / "scripts/checks/kill_run.py", "--kills", "6"], text=True)
     assert "6 kills" in output
@@ -209,7 +213,7 @@ def accelerate(*arguments):
     return subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("engine", installed("ddp", "zero3", "fsdp2"))
+@pytest.mark.parametrize("engine", ["fsdp2", *map(slow, installed("ddp", "zero3"))])
 def test_an_accelerate_config_picks_the_engine(tmp_path, shard, engine):
     config, recipe = ROOT / "accelerate_configs" / f"cpu-{engine}.yaml", recipe_file(toy(tmp_path / "run", shard))
     done = accelerate("--config_file", config, ROOT / "train" / "pretrain.py", recipe, "budget.steps=3")
@@ -247,7 +251,7 @@ def test_a_launcher_and_a_recipe_that_disagree_are_refused(tmp_path, shard, comm
 def test_offload_gets_back_the_cores_that_torchrun_withholds_but_not_the_user(tmp_path, users):
     (script := tmp_path / "rank.py").write_text(
         "import os, pathlib, psutil\n"
-        "from tokenmill.train import launcher\n"
+        "from tokenmill.train.distributed import launcher\n"
         "psutil.cpu_count, os.sched_getaffinity = lambda logical: 16, lambda pid: range(12)\n"
         "pathlib.Path(os.environ['RANK']).write_text(str(launcher.withheld_threads()))\n"
     )

@@ -72,19 +72,19 @@ def on_engines(root, shard):
 
 
 def assert_frozen(folder, start):
-    border = checkpoint_at(folder, 3)
-    weights, first = tensors(border), tensors(start / "final")
+    boundary = checkpoint_at(folder, 3)
+    weights, first = tensors(boundary), tensors(start / "final")
     assert {name for name in first if weights[name].equal(first[name])} == set(filter(is_recurrent, first))
     for moment in ("exp_avg", "exp_avg_sq"):
-        held = tensors(border / "state", f"{moment}[-.]*safetensors")
+        held = tensors(boundary / "state", f"{moment}[-.]*safetensors")
         assert held.keys() == {name for name in first if not is_recurrent(name)}
 
 
 def test_frozen_blocks_stay_as_they_were_and_then_train_under_muon(root):
     assert_frozen(root / "bld", root / "start")
-    assert saved_steps(root / "bld") == [3, 8], "a border's checkpoint outlasts `keep`"
-    border, last = tensors(checkpoint_at(root / "bld", 3)), tensors(root / "bld" / "final")
-    assert not any(last[name].equal(border[name]) for name in last)
+    assert saved_steps(root / "bld") == [3, 8], "a boundary's checkpoint outlasts `keep`"
+    boundary, last = tensors(checkpoint_at(root / "bld", 3)), tensors(root / "bld" / "final")
+    assert not any(last[name].equal(boundary[name]) for name in last)
     in_adam = tensors(checkpoint_at(root / "bld", 8) / "state", "exp_avg_sq*")
     assert in_adam.keys() == {name for name, weight in last.items() if weight.dim() == 1 or "embed" in name}
     cosine = [0.1 + 0.9 * (1 + math.cos(math.pi * step / 3)) / 2 for step in range(3)]
@@ -117,7 +117,7 @@ def test_thawing_follows_a_plain_loop(root, shard, tmp_path, fresh):
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("bld", BLD), ("thawing", THAWING)])
-def test_pauses_around_a_border_change_nothing(root, shard, tmp_path, name, recipe):
+def test_pauses_around_a_boundary_change_nothing(root, shard, tmp_path, name, recipe):
     for step in (2, 3, 4, None):
         run(toy(tmp_path / "run", shard, **recipe, checkpoint__pause_at_step=step))
     assert same_weights(tmp_path / "run", root / name)
@@ -125,7 +125,7 @@ def test_pauses_around_a_border_change_nothing(root, shard, tmp_path, name, reci
 
 
 @pytest.mark.parametrize("step", [3, 4])
-def test_a_kill_in_or_after_the_borders_save_resumes(root, shard, tmp_path, monkeypatch, step):
+def test_a_kill_in_or_after_the_boundaries_save_resumes(root, shard, tmp_path, monkeypatch, step):
     values, save = toy(tmp_path / "run", shard, **BLD, checkpoint__every_steps=2), saver.Saver.save
 
     def die(self, state, *rest):
@@ -151,7 +151,7 @@ def test_one_stage_at_a_time(root, shard, tmp_path):
     assert same_weights(run(toy(folder, shard, **BLD, only_stage=1)), root / "bld")
 
 
-def test_a_stage_that_is_extended_from_its_border_keeps_its_rate(shard, tmp_path):
+def test_a_stage_that_is_extended_from_its_boundary_keeps_its_rate(shard, tmp_path):
     for steps in (3, 5):
         stages = [EARLY | {"budget": {"steps": steps}, "freeze": []}, MAIN]
         folder = run(toy(tmp_path / "run", shard, budget={}, stages=stages, only_stage=0))
@@ -208,6 +208,7 @@ def test_the_decays_own_parameters_never_decay(root, shard, tmp_path, decay_norm
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_every_engine_follows_one_process_through_the_stages(on_engines, engine):
     for name in ("bld", "thawing")[: 1 if engine == "ddp" else 2]:
         for key in ("loss", "grad_norm", "zero_grads"):

@@ -205,9 +205,7 @@ def test_stages_change_data_and_length_and_repeat_nothing(tmp_path, monkeypatch)
         {"data": {"seq_len": 32, "train": f"3 {a} 1 {b}"}, "budget": {"tokens": 768}},
     ]
     seen, summed_loss = [], Engine.summed_loss
-    monkeypatch.setattr(
-        Engine, "summed_loss", lambda e, micro: seen.append(micro["input_ids"]) or summed_loss(e, micro)
-    )
+    monkeypatch.setattr(Engine, "summed_loss", lambda e, micro: seen.append(micro.input_ids) or summed_loss(e, micro))
     values = toy(tmp_path / "run", a, stages=stages, budget={}, model__vocab_size=2000)
     run(values | {"checkpoint": {"pause_at_step": 5}})
     folder = run(values)

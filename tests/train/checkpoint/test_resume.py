@@ -301,7 +301,7 @@ def test_a_gpu_without_bf16_refuses_a_run_in_bf16_unless_it_is_finished(tmp_path
 
     def prepare(**changes):
         recipe = recipe_from(toy(folder, shard, **changes))
-        return prepare_job(recipe, Catalog(), old_gpu, 1, Checkpoint(checkpoint_at(folder, 2)))
+        return prepare_job(recipe, Catalog(), old_gpu, 1, Checkpoint(checkpoint_at(folder, 2)))[0]
 
     with pytest.raises(InputError, match=r"trained in bf16, but V100 has no bf16 units.*precision=fp16"):
         prepare(budget__steps=4)
@@ -340,7 +340,7 @@ def test_an_extension_at_the_rate_zero_is_refused(tmp_path, shard, horizons):
 @pytest.mark.parametrize(("horizon", "is_noted"), [(10.5, False), (20, True)])
 def test_an_end_before_the_decay_is_over_is_noted(tmp_path, shard, horizon, is_noted):
     folder = run(toy(tmp_path / "run", shard, schedule__decay_steps=horizon))
-    assert ("before its rate has decayed" in (folder / "train.log").read_text()) == is_noted
+    assert ("before its learning rate has decayed" in (folder / "train.log").read_text()) == is_noted
 
 
 def test_a_staged_runs_own_recipe_takes_further_skips_and_notes_an_idle_change(tmp_path, shard, command):

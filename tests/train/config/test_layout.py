@@ -96,6 +96,7 @@ def test_a_long_step_goes_through_the_pipeline_in_rounds(command):
     assert plan["pipeline_bubble"] == pytest.approx(3 / (4 * 16 + 3))  # 16 of its 128 micro-batches take 4 GiB
 
 
+@pytest.mark.slow
 def test_a_fake_rank_of_viking_has_the_planned_memory():
     command = [sys.executable, ROOT / "scripts/checks/fake_rank.py", "viking-7b", "--devices", "512", "--json"]
     found = json.loads(subprocess.check_output(command))

@@ -44,6 +44,6 @@ def test_a_slow_a_hung_and_a_dead_rank_are_named(tmp_path, shard):
         for rank in ranks:
             rank.kill()
     log = (tmp_path / "run" / "train.log").read_text()
-    assert f"Rank 1 on {host} computes at 25% of the median rate" in log
+    assert f"Rank 1 on {host} computes at 25% of the median speed" in log
     assert f"Rank 1 on {host} is alive, but has not reached the others" in log
     assert progress(tmp_path / "run")["error"].startswith(f"Rank 1 on {host} does not answer")

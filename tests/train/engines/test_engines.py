@@ -18,6 +18,7 @@ from support import (
     progress,
     recipe_file,
     same_weights,
+    slow,
     tensors,
     toy,
     write_llmc,
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.xdist_group("engines")
 
 ENGINES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 OFFLOADS = [("zero1", "optimizer"), ("zero2", "optimizer"), ("zero3", "optimizer"), ("zero3", "all")]
-# Masked borders give each micro-batch another count of targets, which a mean of means would get wrong.
+# Masked boundaries give each micro-batch another count of targets, which a mean of means would get wrong.
 PLAIN = {
     "data__separator": 0,
     "data__mask_borders": True,
@@ -40,7 +41,7 @@ PLAIN = {
 }
 TIED = PLAIN | {"model__tie_word_embeddings": True, "activation_checkpointing": True, "data__isolate_documents": True}
 DROPOUT = {"model__hidden_dropout": 0.1, "model__attention_dropout": 0.1, "precision": "bf16"}
-# Matrices of 49 rows or columns divide unevenly, and straddle the borders of flat partitions.
+# Matrices of 49 rows or columns divide unevenly, and straddle the boundaries of flat partitions.
 MUON = PLAIN | {
     "model": TINY | SPEEDRUN_STYLE | {"vocab_size": VOCAB, "intermediate_size": 49},
     "optimizer": {"name": "muon", "lr": 5e-3, "clip": 0.5, "lr_scale": {"embeddings": 2}},
@@ -238,7 +239,7 @@ def test_the_host_waits_once_in_a_step_with_statistics_on_two_processes(runs, en
     assert [notes(runs[f"muon-{engine}"], rank)["waits"] for rank in range(2)] == [["tolist"]] * 2
 
 
-@pytest.mark.parametrize("case", ["zero2-optimizer", "zero3-all", "moved", "zero1-bf16", "fsdp2-bf16"])
+@pytest.mark.parametrize("case", ["zero2-optimizer", "zero3-all", slow("moved"), "zero1-bf16", "fsdp2-bf16"])
 def test_muon_with_offload_in_bf16_and_moving_between_layouts(runs, case):
     keys, tolerance = (["loss"], 2e-2) if "bf16" in case else (["loss", "grad_norm"], 1e-4)
     assert_follows(runs[f"muon-{case}"], runs["muon"], tolerance, keys)
@@ -289,11 +290,12 @@ def test_further_runs_in_one_process_start_no_further_threads(runs):
     assert notes(runs["and-again"])["threads"] <= before
 
 
+@pytest.mark.slow
 def test_a_resume_on_four_processes_is_exact(runs):
     assert same_weights(runs["four-resumed"], runs["four"])
 
 
-@pytest.mark.parametrize("journey", ["moved", "wider"])
+@pytest.mark.parametrize("journey", ["moved", slow("wider")])
 def test_a_run_moves_between_engines_and_process_counts(runs, journey):
     assert_follows(runs[journey], runs["tied"], 1e-5)
     assert (runs[journey] / "train.log").read_text().count("Resuming at step") == {"moved": 2, "wider": 4}[journey]
@@ -392,7 +394,7 @@ def test_ranks_that_see_other_data_are_refused(runs):
     assert all("Rank 1 sees other data" in notes(runs["unlike"], rank)["error"] for rank in range(2))
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("engine", [slow("zero3"), "fsdp2"])
 def test_a_sharded_engine_runs_without_a_launcher(runs, tmp_path, shard, engine):
     recipe = recipe_file(toy(tmp_path / "run", shard, engine=engine, **TIED))
     subprocess.run([sys.executable, "-m", "tokenmill.cli", "train", recipe], check=True)

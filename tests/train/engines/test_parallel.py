@@ -11,6 +11,7 @@ from support import (
     installed,
     metrics,
     progress,
+    slow,
     tensors,
     toy,
 )
@@ -88,7 +89,7 @@ def assert_follows(actual, expected):
     assert progress(actual)["skipped_steps"] == 0
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [name if processes == 2 else slow(name) for name, (processes, *_) in LAYOUTS.items()])
 def test_a_layout_follows_one_process(runs, name):
     processes, model, engine, parallel = LAYOUTS[name]
     assert (progress(runs[name])["world_size"], progress(runs[name])["engine"]) == (processes, engine)
@@ -101,7 +102,9 @@ def test_a_layout_follows_one_process(runs, name):
     )
 
 
-@pytest.mark.parametrize(("name", "share"), [("interleaved", 2), ("tensor", 2), ("viking", 4), ("pipeline-sharded", 4)])
+@pytest.mark.parametrize(
+    ("name", "share"), [("interleaved", 2), ("tensor", 2), slow("viking", 4), slow("pipeline-sharded", 4)]
+)
 def test_a_rank_holds_only_its_part(runs, name, share):
     whole = sum(tensor.numel() for tensor in tensors(runs[name] / "final").values())
     for rank in range(LAYOUTS[name][0]):
@@ -113,18 +116,21 @@ def test_a_run_moves_between_pipeline_zero_tensor_and_one_process(runs):
     assert_follows(runs["moved"], runs["one-tied"])
 
 
+@pytest.mark.slow
 def test_a_pipeline_keeps_both_copies_of_a_tied_embedding_equal_and_its_checkpoint_loads(runs):
     copies = [notes(runs["pipeline-data"], rank)["embedding"] for rank in range(4)]
     model = AutoModelForCausalLM.from_pretrained(checkpoint_at(runs["pipeline-data"], 10))
     assert copies == [[model.lm_head.weight.tolist()]] * 4
 
 
+@pytest.mark.slow
 def test_all_ranks_skip_a_step_that_one_has_spoilt(runs):
     assert progress(runs["nan"])["skipped_steps"] == 1
     assert metrics(runs["nan"], "valid_loss") == pytest.approx(metrics(runs["one-nan"], "valid_loss"), rel=1e-4)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.slow
 def test_in_bf16_with_dropout_a_resume_is_exact(runs, engine):
     """It reads each norm from one rank alone, so this also shows that tensor neighbours have not drifted apart."""
     assert metrics(runs[f"again-{engine}"], "loss") == metrics(runs[f"bf16-{engine}"], "loss")

@@ -67,7 +67,7 @@ def test_attention_and_its_gradients(dtype, length, width, group, window, docume
     assert is_close(joined.grad, exact.grad, dtype)
 
 
-def test_no_bit_crosses_a_border_or_comes_from_the_future_and_nan_is_not_hidden(dtype):
+def test_no_bit_crosses_a_boundary_or_comes_from_the_future_and_nan_is_not_hidden(dtype):
     torch.manual_seed(0)
     inputs, first = torch.randn(3, 1, 1, 200, 32).to(dtype), (torch.arange(200) >= 77)[None] * 77
     changed = inputs.clone()
