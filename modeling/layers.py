@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,11 +95,34 @@ class SharedInput(nn.Module):
     def joined_matmul(self, x: Tensor) -> Tensor:
         """The layers' outputs, side by side."""
         layers = self.projections
-        weight = self.joined_weight
-        if weight is None:
-            weight = torch.cat([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return linear(x, weight, bias)
+        if self.joined_weight is not None:
+            return linear(x, self.joined_weight, bias)
+        return _JoinedMatmul.apply(x, bias, *(layer.weight for layer in layers))
+
+
+class _JoinedMatmul(torch.autograd.Function):
+    """Joins the weights anew in the backward pass.
+
+    Autograd would keep the joined copy: most of the model once more, and whole where it is sharded.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *weights)
+        return linear(x, torch.cat(weights), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        needs_x, needs_bias, needs_weights = ctx.needs_input_grad[:3]
+        by_token = gradient.flatten(0, -2)  # [tokens, outputs]
+        x_grad = linear(gradient, torch.cat(weights).T) if needs_x else None
+        bias_grad = by_token.sum(0) if needs_bias else None
+        if not needs_weights:  # layers are only fused if all of them train, or none
+            return x_grad, bias_grad, *[None] * len(weights)
+        joined_grad = by_token.T @ x.flatten(0, -2)
+        return x_grad, bias_grad, *joined_grad.split([len(weight) for weight in weights])
 
 
 class Head(nn.Linear):

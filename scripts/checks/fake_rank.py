@@ -9,7 +9,8 @@ left out on both sides.
 import argparse
 import gc
 import json
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -84,6 +85,18 @@ class Alive(TorchDispatchMode):
         return sum(storage.nbytes() for storage in list(self.storages))
 
 
+@contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """The fake tensors are a CPU's, which looks tokens up by value and has no fused RMSNorm."""
+    functional = torch.nn.functional
+
+    def fused_norm(x: torch.Tensor, shape: list[int], gain: torch.Tensor, eps: float) -> Any:
+        return functional.layer_norm(x, shape, gain, eps=eps)  # which keeps the same tensors
+
+    with replaced(layers, look_up=functional.embedding), replaced(functional, rms_norm=fused_norm):
+        yield
+
+
 def peak_of_a_step(engine: FakeEngine, shape: RoundShape, alive: Alive) -> int:
     pipeline = engine.pipeline
     assert pipeline is not None
@@ -127,12 +140,8 @@ def compare(name: str, overrides: list[str], devices: int, gpu: str) -> dict[str
     )
     trained = dict.fromkeys(model.trained_names(stage.freeze), 0)
     world = LoneRank(devices)
-    # The fake tensors are a CPU's. Its fused norms keep what a GPU's do, but its way to look up
-    # tokens reads their values.
-    on_a_cpu = replace(runtime, device_type="cpu")
-    as_on_a_gpu = replaced(layers, look_up=torch.nn.functional.embedding)
-    with FakeTensorMode(allow_non_fake_inputs=True), Alive() as alive, as_on_a_gpu:
-        engine = FakeEngine(model, on_a_cpu, stage.optimizer, world, trained)
+    with FakeTensorMode(allow_non_fake_inputs=True), Alive() as alive, as_on_a_gpu():
+        engine = FakeEngine(model, runtime, stage.optimizer, world, trained)
         gc.collect()
         peak = peak_of_a_step(engine, shape, alive)
     return {
@@ -168,9 +177,5 @@ if __name__ == "__main__":
         )
         print(f"{'':18}{'planned':>10}{'built':>10}")
         for key, both in found.items():
-            title, unit = (
-                ("parameters, M", 1e6)
-                if key == "parameters"
-                else (key.replace("_bytes", ", GiB"), GIB)
-            )
+            title, unit = ("parameters, M", 1e6) if key == "parameters" else ("tensors, GiB", GIB)
             print(f"{title:18}{both['planned'] / unit:10.1f}{both['built'] / unit:10.1f}")

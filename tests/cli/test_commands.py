@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from support import LOOPBACK, contents, metrics, progress, recipe_file, toy
 
 from tokenmill.tools.machine_bench import outliers

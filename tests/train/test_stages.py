@@ -220,6 +220,7 @@ def test_every_engine_follows_one_process_through_the_stages(on_engines, engine)
 
 
 @pytest.mark.parametrize("engine", ENGINES[1:])
+@pytest.mark.slow
 def test_in_bf16_frozen_tensors_keep_every_bit_and_take_no_moments(on_engines, engine):
     assert_frozen(on_engines / f"bf16-{engine}", on_engines / "start")
     trained = sum(w.numel() for name, w in tensors(on_engines / "start" / "final").items() if not is_recurrent(name))

@@ -54,6 +54,20 @@ def test_recomputing_a_block_in_bf16_changes_no_gradient(tmp_path, shard):
     assert metrics(recomputed, "grad_norm") == metrics(kept, "grad_norm")
 
 
+def test_fused_matmuls_keep_no_copy_of_their_weights_and_change_no_gradient():
+    plain, ids = build_model(attention_bias=True), random_ids(1, 4)
+    fused = copy.deepcopy(plain)
+    fuse_projections(fused)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        hidden = fused.model(ids).last_hidden_state
+    own = {parameter.untyped_storage().data_ptr() for parameter in fused.parameters()}
+    assert max(tensor.numel() for tensor in kept if tensor.untyped_storage().data_ptr() not in own) < 32 * 32
+    hidden[..., 0].sum().backward()
+    plain.model(ids).last_hidden_state[..., 0].sum().backward()
+    torch.testing.assert_close(*([each.grad for each in model.model.parameters()] for model in (fused, plain)))
+
+
 def test_a_frequent_tokens_gradient_does_not_stop_growing():
     table = torch.zeros(3, 2, dtype=torch.bfloat16, requires_grad=True)
     look_up(torch.ones(4096, dtype=torch.long), table).sum().backward()
