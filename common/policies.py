@@ -39,7 +39,10 @@ class NameFrom:
 
 @dataclass(frozen=True)
 class FixedOnResume:
-    """A change in the middle of a run is refused."""
+    """A change in the middle of a run is refused.
+
+    A stage may still bring its own value, unless the key is also `WholeRun`.
+    """
 
     harm: str  # what the change would do
     unless_branching: bool = False  # `resume_from` may change it

@@ -121,7 +121,7 @@ class _JoinedMatmul(torch.autograd.Function):
         bias_grad = by_token.sum(0) if needs_bias else None
         if not needs_weights:  # layers are only fused if all of them train, or none
             return x_grad, bias_grad, *[None] * len(weights)
-        joined_grad = by_token.T @ x.flatten(0, -2)
+        joined_grad = linear(by_token.T, x.flatten(0, -2).T)  # [outputs, inputs]
         return x_grad, bias_grad, *joined_grad.split([len(weight) for weight in weights])
 
 

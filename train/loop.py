@@ -101,6 +101,8 @@ class Loop:
         self.saved_at = launch.earlier_seconds + self.world.max(launch.clock())[0]
 
     def run(self, show_progress: Callable[..., None]) -> Outcome:
+        if not self.job.steps_left(self.state):
+            return self.validate_if_missed()
         with closing(self.feed.steps(self.state.step + 1)) as batches:
             self.fetch(batches)
             self.world.together(self.raise_data_error)
@@ -323,6 +325,8 @@ class Loop:
         return self.every(settings.every_steps) and self.may_save_at_will
 
     def record_is_due(self, result: StepResult) -> bool:
+        if self.data_error:  # so that a validation which was missed has a record to join
+            return True
         is_an_end = self.state.step == 1 or result.is_last or self.is_at_boundary
         is_notable = (
             "valid_loss" in result.metrics
@@ -385,6 +389,19 @@ class Loop:
         scores = self.validator.validate(self.stage, tokens, window)
         if scores:
             result.metrics = self.with_callbacks("after_validation", result.metrics | scores)
+
+    def validate_if_missed(self) -> Outcome:
+        """An earlier launch took the last step, but may have paused in place of validating it."""
+        recorder = self.launch.recorder
+        latest = self.world.on_main(lambda: recorder.latest)
+        if "valid_loss" in latest and latest["step"] == self.state.step:
+            return Outcome.FINISHED
+        result = StepResult(metrics={}, pause_reason=None, is_last=True)
+        self.validate(result)
+        self.world.together(self.raise_data_error)
+        if result.metrics and self.world.is_main:
+            recorder.amend(self.state.step, result.metrics)
+        return Outcome.DIVERGED if self.has_diverged(result) else Outcome.FINISHED
 
     def record(self, metrics: Metrics) -> None:
         state = self.state

@@ -258,7 +258,7 @@ class Trainer:
     # Training.
 
     def train(self) -> Status:
-        outcome = self.run_loop() if self.job.steps_left(self.state) else Outcome.FINISHED
+        outcome = self.run_loop()
         while outcome is Outcome.NEEDS_NEW_ENGINE:
             self.begin_next_stage()
             outcome = self.run_loop()

@@ -66,6 +66,19 @@ def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(tmp_path, monkeypat
     assert metrics(resumed, "loss") == metrics(unbroken, "loss")
 
 
+def test_a_last_validation_that_bad_data_prevented_is_made_up_for(tmp_path, shard, monkeypatch):
+    valid = random_shard(tmp_path / "valid.bin")
+    original, step = valid.read_bytes(), Loop.step
+    settings = {"data__valid": valid, "budget__steps": 3, "log__every_steps": 10}
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"valid\.bin (changed|is gone)"):
+        patch.setattr(Loop, "step", lambda *arguments: valid.unlink(missing_ok=True) or step(*arguments))
+        run(toy(tmp_path / "run", shard, **settings))
+    valid.write_bytes(original)
+    resumed, unbroken = (run(toy(tmp_path / name, shard, **settings)) for name in ("run", "unbroken"))
+    assert metrics(resumed, "valid_loss") == metrics(unbroken, "valid_loss")
+    assert f"{metrics(unbroken, 'valid_loss')[0]:.4f}" in (resumed / "final" / "README.md").read_text()
+
+
 def test_a_new_mode_or_link_is_no_change(tmp_path):
     stream = stream_of(path := random_shard(tmp_path / "a.bin"))
     expected = stream.read(0, 10)

@@ -16,6 +16,17 @@ def slurm():
         yield
 
 
+MARKING_PLUGIN = """
+from tokenmill import api
+
+class Mark(api.Callback):
+    def after_step(self, event):
+        return {"mark": event.step}
+
+api.register_callback(Mark())
+"""
+
+
 def state_of(job):
     return ask("squeue", "-h", "--states=all", "-j", job, "-o", "%T")
 
@@ -24,9 +35,11 @@ def has_ended(job):
     return state_of(job) in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
 
+@pytest.mark.slow
 def test_two_tasks_are_warned_requeue_and_finish_on_the_unbroken_runs_loss(tmp_path, shard, command):
     folder, gate = tmp_path / ODD, tmp_path / "gate"
-    logs, recipe = folder / "slurm", recipe_file(toy(folder, shard, guard__timeout_minutes=30))
+    (plugin := tmp_path / "mark.py").write_text(MARKING_PLUGIN)
+    logs, recipe = folder / "slurm", recipe_file(toy(folder, shard, guard__timeout_minutes=30, plugins=[plugin]))
     settings = {"tasks_per_node": 2, "cpus_per_task": 1, "warning_minutes": 60, "port": free_port()}
     environment = LOOPBACK | {"HOLD_AT": 4, "GATE": str(gate)}
     cluster = cluster_file(tmp_path, python=real_trainer(tmp_path), env=environment, **settings)
@@ -57,6 +70,7 @@ def test_two_tasks_are_warned_requeue_and_finish_on_the_unbroken_runs_loss(tmp_p
     ]
     assert progress(folder).items() >= {"status": "finished", "world_size": 2}.items()
     assert metrics(folder, "resumed_from") == [4]
+    assert metrics(folder, "mark") == list(range(1, 11)), "the plug-in ran in both launches"
     assert metrics(folder, "loss") == pytest.approx(metrics(unbroken, "loss"), rel=1e-5)
     assert "Pausing at step 4" in text_of(logs / f"slurm-{job}.out")
     assert "rank 1 holds" in (own := text_of(logs / "latest" / "rank-1.log"))

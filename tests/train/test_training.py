@@ -48,7 +48,7 @@ def test_accumulation_changes_neither_loss_nor_norm_nor_rate_nor_validation(tmp_
 
 
 @pytest.mark.parametrize("vocab_size", [256, 1024])  # the other path pads rows of 1,024 logits
-def test_products_as_convolutions_change_neither_loss_nor_norm(tmp_path, shard, monkeypatch, vocab_size):
+def test_matmuls_as_convolutions_change_neither_loss_nor_norm(tmp_path, shard, monkeypatch, vocab_size):
     model = {"hidden_size": 256, "intermediate_size": 272, "num_hidden_layers": 1, "mlp_bias": True}
     shared = {"model": model | {"vocab_size": vocab_size}, "data__seq_len": 128, "budget__steps": 3}
     folders, weights = [], []
@@ -59,7 +59,8 @@ def test_products_as_convolutions_change_neither_loss_nor_norm(tmp_path, shard, 
         monkeypatch.setattr(matmul, "ONEDNN_IS_FASTER", is_on)
         folders.append(run(toy(tmp_path / str(is_on), shard, **shared, batch={"global": 8, "micro": 8})))
     of_the_block = {(3 * 256, 256), (256, 256), (2 * 272, 256), (256, 272)}
-    assert set(weights) == of_the_block | {(vocab_size, 256), (256, vocab_size)}
+    of_the_head = {(vocab_size, 256), (256, vocab_size)}
+    assert set(weights) == of_the_block | {(256, 3 * 256), (256, 2 * 272)} | of_the_head, "some also backward"
     for key in ("loss", "grad_norm"):
         assert metrics(folders[1], key) == pytest.approx(metrics(folders[0], key), rel=1e-4)
 

@@ -1,7 +1,7 @@
 """What a run writes about itself: progress, model card facts, and the files around its tensors."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,6 @@ class RunDescription:
         facts = {
             "Parameters": f"{self.model.parameter_count:,}",
             "Context": f"{recipe.longest_seq_len:,} tokens",
-            # A resumed run reads its precision from the end of this. See Checkpoint.precision.
             "Trained on": (
                 f"{state.tokens:,} tokens in {state.step:,} steps, in {self.runtime.precision}"
             ),
@@ -89,6 +88,6 @@ class RunDescription:
         self.model.write_description(checkpoint, self.assets, torch.float32)
         self.training(state).save(checkpoint)
         RunFolder(checkpoint).write_progress(self.progress(state, status))
-        state.save(checkpoint / STATE)
+        replace(state, precision=self.runtime.precision).save(checkpoint / STATE)
         self.order.save(checkpoint / STATE)
         save_recipe(self.recipe, checkpoint / STATE / RECIPE)

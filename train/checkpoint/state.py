@@ -27,6 +27,7 @@ class RunState:
     updates: int = 0  # steps that changed the weights: Adam's own count
     # By tensor: those before its moments began.
     updates_missed: dict[str, int] = field(default_factory=dict)
+    precision: str | None = None  # of the launch that saved this
     store: str | None = None  # the digest of the retrieval store that it reads
     # For each earlier launch: its last step, and the multiple at which it saved checkpoints to
     # keep, or 0 for none.

@@ -43,10 +43,11 @@ class Checkpoint:
 
     @cached_property
     def precision(self) -> str | None:
-        """What its last step computed in.
-
-        Its recipe may only say `auto`, but the facts for its card are definite.
-        """
+        """What its last step computed in. Its recipe may only say `auto`."""
+        recorded = self.state().precision
+        if recorded:
+            return recorded
+        # Format 1 has it only among the facts for its card.
         trained_on = Training.of(self.path, self.path.name).facts.get("Trained on", "")
         found = re.search(r", in (fp32|bf16|fp16)$", trained_on)
         return found[1] if found else None

@@ -52,13 +52,15 @@ class Recorder:
 
     def amend(self, step: int, metrics: Metrics) -> None:
         """Add to a step's record, on the main rank."""
+        self.latest = self.latest | metrics
+        finite = {key: _finite_or_none(value) for key, value in metrics.items()}
         with forgiving(METRICS):
             records = read_metrics(self.path)
             for record in records:
                 if record["step"] == step:
-                    record |= metrics
+                    record |= finite
             self._rewrite(records)
-        self._track(metrics, step)
+        self._track(finite, step)
 
     def close(self) -> None:
         for tracker in self.trackers:
