@@ -22,8 +22,9 @@ import peers
 import torch
 import transformers
 
-import tokenmill.modeling
-import tokenmill.scripts.quiet  # noqa: F401
+import tokenmill.scripts.quiet  # isort: split
+
+import tokenmill.modeling  # noqa: F401
 from tokenmill.common.run_layout import read_metrics
 from tokenmill.data.sources import Catalog
 from tokenmill.data.spec import SourceSpec
@@ -48,7 +49,7 @@ RACES = {
     },
     "long": {
         "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 480", False),
-        "demo": ("tokenmill demo budget.minutes=1.5", True),
+        "demo": ("tokenmill demo budget.minutes=1.6", True),
     },
     "other-text": {
         "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 120", False),

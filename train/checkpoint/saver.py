@@ -64,7 +64,6 @@ class Saver:
             self.files[kind] = weights.divide(
                 str(Path(inner, stem)), engine.shapes_of(kind), torch.float32, self.world.size
             )
-        self.thread = ThreadPoolExecutor(1)
         self.pending: Future[str | None] | None = None
 
     def save(self, state: RunState, status: Status) -> None:
@@ -72,7 +71,13 @@ class Saver:
         self.wait()
         tensors = self._copy_own_files()
         snapshot = Snapshot(tensors, copy.deepcopy(state), status, time.perf_counter() - started)
-        self.pending = self.thread.submit(self._write, snapshot)
+
+        # A thread for each save. One that has run a torch operator keeps its OpenMP workers, and
+        # while those outnumber the cores, training's own sleep between operators instead of
+        # spinning. That costs a small model 40% of its throughput.
+        writer = ThreadPoolExecutor(1)
+        self.pending = writer.submit(self._write, snapshot)
+        writer.shutdown(wait=False)
 
     def wait(self) -> str | None:
         """Until the last save is over. Returns why it failed, if it did."""

@@ -477,3 +477,22 @@ def test_the_mirror_of_another_run_is_refused(tmp_path, paused, shard):
     run(toy(tmp_path / "other", shard, checkpoint__mirror=tmp_path / "mirror"))
     with pytest.raises(InputError, match="mirror of another run"):
         run(toy(paused, shard, checkpoint__mirror=tmp_path / "mirror"))
+
+
+def test_no_thread_outlives_its_save(tmp_path, shard, monkeypatch):
+    """One that lived on would keep its OpenMP workers, and slow every later step."""
+    writers = []
+    seal = ownership.seal
+
+    def recording_seal(folder, *arguments):
+        if folder.name.startswith(".step-"):
+            writers.append(threading.current_thread())
+        seal(folder, *arguments)
+
+    monkeypatch.setattr(ownership, "seal", recording_seal)
+    run(toy(tmp_path / "run", shard, checkpoint={"every_steps": 2, "pause_at_step": 6}))
+
+    assert len(set(writers)) == len(writers) == 3
+    for writer in writers:
+        writer.join(timeout=60)
+        assert not writer.is_alive()
