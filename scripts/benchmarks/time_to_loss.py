@@ -32,7 +32,7 @@ from tokenmill.train.distributed import hardware
 
 WINDOWS, LENGTH = 128, 512
 SMALL_NANOCHAT = "nanochat --layers 2 --width 64 --rows 8 --length 128 --rate 0.4 --allocator"
-TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --rows 8 --length 256 --rate 0.5 --allocator"
+TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --rows 16 --length 256 --rate 0.5 --allocator"
 # Each contender's command, and whether it runs once for every seed. The slow peers run once.
 RACES = {
     "short": {
@@ -49,7 +49,7 @@ RACES = {
     },
     "long": {
         "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 480", False),
-        "demo": ("tokenmill demo budget.minutes=1.6", True),
+        "speedrun-cpu-long": ("tokenmill speedrun-cpu-long", True),
     },
     "other-text": {
         "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 120", False),
