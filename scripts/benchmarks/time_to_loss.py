@@ -32,7 +32,7 @@ from tokenmill.train.distributed import hardware
 
 WINDOWS, LENGTH = 128, 512
 SMALL_NANOCHAT = "nanochat --layers 2 --width 64 --rows 8 --length 128 --rate 0.4 --allocator"
-TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --rows 16 --length 256 --rate 0.5 --allocator"
+TUNED_NANOCHAT = "nanochat --layers 3 --width 128 --length 256 --rate 0.5 --allocator"
 # Each contender's command, and whether it runs once for every seed. The slow peers run once.
 RACES = {
     "short": {
@@ -48,11 +48,11 @@ RACES = {
         "speedrun-cpu": ("tokenmill speedrun-cpu", True),
     },
     "long": {
-        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 480", False),
+        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --rows 16 --seconds 480", False),
         "speedrun-cpu-long": ("tokenmill speedrun-cpu-long", True),
     },
     "other-text": {
-        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --seconds 120", False),
+        "nanochat, 3 x 128": (f"{TUNED_NANOCHAT} --rows 8 --seconds 120", False),
         "demo": ("tokenmill demo budget.minutes=0.75 data.max_epochs=null", False),
     },
 }
