@@ -72,9 +72,9 @@ class Saver:
         tensors = self._copy_own_files()
         snapshot = Snapshot(tensors, copy.deepcopy(state), status, time.perf_counter() - started)
 
-        # A thread for each save. One that has run a torch operator keeps its OpenMP workers, and
-        # while those outnumber the cores, training's own sleep between operators instead of
-        # spinning. That costs a small model 40% of its throughput.
+        # A thread for each save, since one that has run a torch operator keeps its OpenMP workers.
+        # With more workers than cores, OpenMP sleeps between operators instead of spinning, which
+        # costs a small model 40% of its throughput.
         writer = ThreadPoolExecutor(1)
         self.pending = writer.submit(self._write, snapshot)
         writer.shutdown(wait=False)
