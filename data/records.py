@@ -3,16 +3,16 @@
 A document that cannot be read is a record with a fault.
 """
 
-import csv
 import json
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from tokenmill import InputError
+from tokenmill.data import csv_rows
 from tokenmill.data.chat.conversation import (
     LISTS,
     BrokenConversation,
@@ -25,8 +25,6 @@ PIECE = 2**18  # characters: a longer document is tokenized in pieces, so that m
 LARGEST_ARRAY = 2**28  # characters of a JSON array, which has to be parsed whole
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 WRONG_ENCODING = "not UTF-8 or UTF-16 text (--encoding names another, such as cp1252)"
-DELIMITERS = ",;\t|"
-ROWS_BEFORE_HEADER = 20
 WHOLE_FILE, BLANK_LINES, EACH_LINE = "none", "blank", "line"
 TEXT = "text"
 
@@ -184,77 +182,18 @@ def _from_json_whole(path: Path, text: str, first_line: int, column: Column) -> 
 
 
 def from_csv(file: TextIO, path: Path, column: Column, is_tsv: bool) -> Iterator[Record]:
-    """The header is the first row that names the column, and its delimiter is the file's."""
-    csv.field_size_limit(LARGEST_ARRAY)
-    first_lines = list(islice(file, ROWS_BEFORE_HEADER))
-    start, delimiter, names = _find_header(first_lines, path, column, is_tsv)
-    wanted = {name: names.index(name) for name in find_columns(names, column)}
-    is_spaced = f"{delimiter} " in first_lines[start - 1]  # then so are the rows
-    rows = _csv_rows(chain(first_lines[start:], file), start + 1, delimiter, is_spaced)
-    for number, fields in rows:
-        where = f"{path}, line {number}"
-        if isinstance(fields, csv.Error):
-            yield Record("", fault=f"{where}: its quotes do not pair up ({fields})")
-        elif fields == names or not any(field.strip() for field in fields):
-            continue  # a blank row, or the header again, as in files joined by `cat`
-        elif len(fields) <= max(wanted.values()) or any(
-            field.strip() for field in fields[len(names) :]
-        ):
-            fault = f"{where}: {len(fields)} fields, where the header has {len(names)}"
-            yield Record("", fault=fault)
-        else:
-            yield from_row({name: fields[index] for name, index in wanted.items()}, column, where)
-
-
-def _find_header(
-    lines: list[str], path: Path, column: Column, is_tsv: bool
-) -> tuple[int, str, list[str]]:
-    """The number of its line, its delimiter and its names."""
-    delimiters = "\t" + DELIMITERS if is_tsv else DELIMITERS
-    for number, line in enumerate(lines, 1):
-        for delimiter in delimiters:
-            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if find_columns(names, column):
-                return number, delimiter, names
-    first = next((line.strip()[:200] for line in lines if line.strip()), "")
-    raise InputError(
-        f"{path} has no header with a column {column or TEXT!r}; it begins {first!r} "
-        "(--column chooses one)."
-    )
-
-
-def _csv_rows(
-    lines: Iterator[str], number: int, delimiter: str, is_spaced: bool
-) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row's fields, or its parsing error, with the number of its first line.
-
-    Between tabs, quotes that do not pair up are text, as many tools write it.
-    """
-    taken: list[str] = []  # the lines of the current row; a quoted field may span several
-    again: deque[str] = deque()  # lines that a broken row swallowed, to be parsed anew
-
-    def take() -> str:
-        line = again.popleft() if again else next(lines)
-        taken.append(line)
-        return line
-
-    while True:
-        taken.clear()
-        try:
-            reader = csv.reader(
-                iter(take, None), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-            )
-            yield number, next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if delimiter == "\t":
-                yield number, taken[0].removesuffix("\n").split("\t")
+    try:
+        for row in csv_rows.read_rows(file, partial(find_columns, column=column), is_tsv):
+            where = f"{path}, line {row.line}"
+            if row.fault:
+                yield Record("", fault=f"{where}: {row.fault}")
             else:
-                yield number, error
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-        number += len(taken)
+                yield from_row(row.cells, column, where)
+    except csv_rows.NoHeader as error:
+        raise InputError(
+            f"{path} has no header with a column {column or TEXT!r}; it begins {str(error)!r} "
+            "(--column chooses one)."
+        ) from error
 
 
 def from_table(path: Path, column: Column, is_parquet: bool) -> Iterator[Record]:

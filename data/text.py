@@ -17,7 +17,14 @@ from tokenmill.common.paths import each_once, files_under, matches
 from tokenmill.data import records
 from tokenmill.data.held_out import held_out_twin
 from tokenmill.data.records import Record
-from tokenmill.data.text_files import FORMATS, check_encoding, format_by_name, open_text, suffix_of
+from tokenmill.data.text_files import (
+    FORMATS,
+    check_encoding,
+    format_by_name,
+    open_text,
+    read_errors,
+    suffix_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +146,7 @@ def read_records(source: TextInput, separator: str = END_OF_TEXT) -> Generator[R
 
     In plain text, a line of only a separator ends a document.
     """
-    try:
+    with read_errors(source.location):
         found = _from_dataset(source) if source.is_dataset else _from_file(source, separator)
         for record in found:
             size = records.PIECE
@@ -148,13 +155,6 @@ def read_records(source: TextInput, separator: str = END_OF_TEXT) -> Generator[R
             else:
                 parts = (record.text[at : at + size] for at in range(0, len(record.text), size))
                 yield from records.in_pieces(parts)
-    except InputError:
-        raise
-    except Exception as error:  # each decompressor, codec and client has errors of its own
-        raise InputError(
-            f"{source.location} cannot be read: {error}\n"
-            "Check the name; copy it again if cut short."
-        ) from error
 
 
 def _from_file(source: TextInput, separator: str) -> Iterator[Record]:

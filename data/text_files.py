@@ -83,3 +83,16 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[io.TextIOWrap
         if encoding is None or start.startswith(BYTE_ORDER_MARKS):
             encoding = json.detect_encoding(start)
         yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+
+@contextmanager
+def read_errors(location: str | Path) -> Iterator[None]:
+    """Turns whatever reading `location` raises into an error that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor, codec and client has errors of its own
+        raise InputError(
+            f"{location} cannot be read: {error}\nCheck the name; copy it again if cut short."
+        ) from error

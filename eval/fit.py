@@ -1,11 +1,9 @@
 """`fit`: the runs that a scaling law rests on, and what it says."""
 
 import logging
-import math
-import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +11,12 @@ import numpy as np
 
 from tokenmill import InputError
 from tokenmill.common.run_layout import Status
-from tokenmill.common.schema import parse_number
-from tokenmill.data.records import from_csv
-from tokenmill.data.text_files import open_text
+from tokenmill.eval.fit_table import read_table
 from tokenmill.eval.runs import Run, read_runs
 from tokenmill.eval.scaling_law import Observations, ScalingLaw
 
 log = logging.getLogger(__name__)
 
-COLUMNS = ("parameters", "tokens", "loss")
 DECAYED = 0.5  # of the peak learning rate, at most, in a run's last step
 FAR = 100  # times the compute of the largest run
 
@@ -30,7 +25,7 @@ class Measured(NamedTuple):
     parameters: float
     tokens: float
     loss: float
-    trunk: object
+    trunk: object  # the same for runs that branch off one run
     settings: object  # the same for runs that differ only in their seed
 
 
@@ -40,7 +35,11 @@ def fit(
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist. Name runs, a sweep's folder or a CSV file.")
-    measured = [each for path in paths if path.is_file() for each in _in_table(path)]
+    measured = []
+    for path in filter(Path.is_file, paths):
+        for number, row in enumerate(read_table(path)):
+            # A table does not say which runs are related, so each stands alone.
+            measured.append(Measured(*row, trunk=(path, number), settings=(path, number)))
     folders = [path for path in paths if path.is_dir()]
     if folders:
         runs = read_runs(folders)
@@ -125,38 +124,3 @@ def observations_of(measured: Sequence[Measured]) -> Observations:
         losses=np.array(list(map(mean, best))),
         trunks=np.array([trunks.index(trunk) for trunk in trunks], np.intp),
     )
-
-
-def _in_table(path: Path) -> Iterator[Measured]:
-    columns = [_column(path, name) for name in COLUMNS]
-    for row, (parameters, tokens, loss) in enumerate(zip(*columns, strict=True)):
-        yield Measured(parameters, tokens, loss, trunk=(path, row), settings=(path, row))
-
-
-def _column(path: Path, name: str) -> list[float]:
-    with open_text(path) as file:
-        try:
-            cells = list(from_csv(file, path, name, is_tsv=path.suffix.lower() == ".tsv"))
-        except InputError as error:
-            raise InputError(
-                f"{path} has no column {name}. It needs a header with {', '.join(COLUMNS)}."
-            ) from error
-    numbers = []
-    for row, cell in enumerate(cells, 1):
-        if cell.fault:
-            raise InputError(f"{cell.fault}. Correct that row.")
-        number = _number_in(cell.text.strip(), is_count=name != "loss")
-        if number is None or not 0 < number < math.inf:
-            raise InputError(
-                f"Row {row} of {path} has {cell.text!r} for {name}. Give a number above 0, "
-                "or leave the row out."
-            )
-        numbers.append(number)
-    return numbers
-
-
-def _number_in(text: str, is_count: bool) -> float | None:
-    """A spreadsheet may group a count's digits, and may write a decimal comma."""
-    if is_count and re.fullmatch(r"[1-9]\d{0,2}([,. \xa0\u202f'])\d{3}(\1\d{3})*", text):
-        return int(re.sub(r"\D", "", text))
-    return parse_number(text.replace(",", "."))

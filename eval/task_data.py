@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill import InputError
 from tokenmill.common.files import atomic_write
-from tokenmill.data.text_files import open_text
+from tokenmill.data.text_files import open_text, read_errors
 from tokenmill.eval.request import SUITES, Request
 
 ESSAYS = "ruler/essays.json"
@@ -70,23 +70,26 @@ def require_data(request: Request, tasks: Iterable[str] | None = None) -> None:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     rows = []
-    number = 0
-    try:
-        with open_text(path) as file:
-            for number, line in enumerate(file, 1):  # noqa: B007 - the error names it
-                text = line.strip().removeprefix("\ufeff")
-                if text:
-                    rows.append(json.loads(text.encode()))
-                    if not isinstance(rows[-1], dict):
-                        raise ValueError("not an object")
-    except (OSError, ValueError) as error:
-        where = f"{path}, line {number}" if number else path
-        raise InputError(
-            f"{where} cannot be read: {error}. Give JSON Lines in UTF-8, one object on each."
-        ) from error
+    with read_errors(path), open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            text = line.strip().removeprefix("\ufeff")
+            if text:
+                rows.append(_object_in(text, f"{path}, line {number}"))
     if not rows:
         raise InputError(f"{path} is empty. Give JSON Lines, one object on each.")
     return rows
+
+
+def _object_in(line: str, where: str) -> dict[str, Any]:
+    try:
+        row = json.loads(line.encode())  # which refuses the bytes that were no text
+        if not isinstance(row, dict):
+            raise ValueError("not an object")
+    except ValueError as error:
+        raise InputError(
+            f"{where} cannot be read: {error}. Give JSON Lines in UTF-8, one object on each."
+        ) from error
+    return row
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:

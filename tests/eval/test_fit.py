@@ -1,6 +1,7 @@
 """Scaling laws, on made-up runs whose law is known and on published ones."""
 
 import csv
+import gzip
 import json
 
 import numpy as np
@@ -66,6 +67,21 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path):
     assert api.fit(tmp_path / "saved.csv") == api.fit(write(tmp_path / "clean.csv", rows))
 
 
+def test_a_row_without_a_loss_is_left_out_with_a_note(tmp_path, command):
+    clean = command("fit", write(tmp_path / "a.csv", ladder()), "--json")[1]
+    _, output, errors = command(
+        "fit", write(tmp_path / "b.csv", [(1e9, 1e9, "NaN"), *ladder(), (2e9, 1e9, "")]), "--json"
+    )
+    assert output == clean
+    assert errors.count("is left out") == 2
+
+
+def test_a_file_that_is_cut_short_is_named(tmp_path, command):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(write(tmp_path / "a.csv", ladder()).read_bytes())[:-20])
+    status, _, errors = command("fit", tmp_path / "a.csv.gz")
+    assert (status, "a.csv.gz cannot be read" in errors) == (2, True), errors
+
+
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
@@ -73,7 +89,10 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path):
         ([row for row in ladder() if row[1] == 20 * row[0]] * 2, "one ratio"),
         (ladder()[::2][:5], "6 pairs"),
         ([(n, d, 6 - loss) for n, d, loss in ladder()[3:]], "does not fall"),
-        ([*ladder(), (1e9, 1e9, "nan")], "Row 13"),
+        ([*ladder(), (1e9, 1e9, "#DIV/0!")], "line 14: loss is '#DIV/0!'"),
+        ([(124.439, 2e9, 3.3)], "parameters is '124.439'. Write the whole count"),
+        ([(7e10, '"1,400B"', 1.9)], "tokens is '1,400B'"),
+        ([], "only its header"),
     ],
 )
 def test_what_cannot_support_a_fit_is_refused(tmp_path, command, rows, words):
