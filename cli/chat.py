@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokenmill import InputError
-from tokenmill.cli.common import ModelName, count_option, precision_named, printable
+from tokenmill.cli.common import ModelName, count_option, precision_named
 from tokenmill.common.terminal import stderr, stdout
 
 NEW = "/new"
@@ -44,7 +44,7 @@ def chat(
 
     def answer(question: str) -> None:
         text = os.fsencode(question).decode(errors="replace")
-        conversation.answer(text, lambda piece: stdout.out(printable(piece), end=""))
+        conversation.answer(text, lambda piece: stdout.out(piece, end=""))
         stdout.out("")
 
     if prompt is not None:

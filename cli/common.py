@@ -69,4 +69,4 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
+    return text.replace("\n", "\\n")

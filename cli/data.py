@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenmill import InputError
-from tokenmill.cli.common import AsJson, Command, count_option, print_facts, print_json, printable
+from tokenmill.cli.common import AsJson, Command, count_option, print_facts, print_json
 from tokenmill.common.run_layout import progress_in
 from tokenmill.common.schema import convert as convert_value
 from tokenmill.common.terminal import stdout
@@ -75,9 +75,9 @@ def inspect(
     print_facts(facts)
     if "passages" in summary:
         stdout.print("\nThe targets are «marked»:\n")
-        stdout.print(printable(_marked(summary["passages"])))
+        stdout.print(_marked(summary["passages"]))
     elif "text" in summary:
-        stdout.print(f"\n{printable(summary['text'])}")
+        stdout.print(f"\n{summary['text']}")
 
 
 def _marked(passages: list[dict[str, Any]]) -> str:

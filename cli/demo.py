@@ -8,7 +8,6 @@ import typer
 
 from tokenmill import api
 from tokenmill.cli import text
-from tokenmill.cli.common import printable
 from tokenmill.common.files import write_text
 from tokenmill.common.ownership import require_vacant
 from tokenmill.common.terminal import stdout
@@ -61,7 +60,7 @@ def demo(
     records = api.metrics(output)
     picture = curves.save_loss_curve(records, output / "loss.png")
     stdout.print(curves.loss_curve_as_text(records) + "\n")
-    stdout.print(printable(continuation(output / "final", PROMPT, tokens=100)), style="cyan")
+    stdout.print(continuation(output / "final", PROMPT, tokens=100), style="cyan")
     stdout.print(f"\nThe curve: {picture}\nThe model: {output / 'final'}")
 
 

@@ -16,7 +16,6 @@ from tokenmill.cli.common import (
     count_option,
     one_line,
     precision_named,
-    printable,
 )
 from tokenmill.common.allocator import keep_freed_memory
 from tokenmill.common.files import write_json
@@ -129,7 +128,7 @@ def evaluate(
     files = [api.evaluate(model, **asdict(request)) for model in models]
     if len(models) > 1:
         for number, model in enumerate(models, 1):
-            stdout.print(f"Model {number}: {printable(model)}")
+            stdout.print(f"Model {number}: {model}")
     stdout.print(_table_of(files))
     shots = f"{fewshot}-shot" if fewshot else "Zero-shot"
     shots += ", in the chat template" if chat else ""
@@ -217,7 +216,7 @@ def generate(
     unshown = [prompt]  # it waits for the first piece, so that an error stands alone
 
     def show(piece: str) -> None:
-        stdout.out(printable("".join(unshown) + piece), end="")
+        stdout.out("".join(unshown) + piece, end="")
         unshown.clear()
 
     sampling = sample.Sampling(

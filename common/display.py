@@ -79,6 +79,11 @@ def settings_in_words(settings: dict[str, Any]) -> str:
     for ending, (key, value) in zip(endings, settings.items(), strict=True):
         if type(value) is int and value >= 10_000 and float(f"{value:.3g}") == value:
             value = short_count(value)
-        text = value if isinstance(value, str) else json.dumps(value)
-        words.append(f"{ending if endings.count(ending) == 1 else key}={text}")
+        name = ending if endings.count(ending) == 1 else key
+        words.append(f"{name}={value_as_text(value)}")
     return " ".join(words)
+
+
+def value_as_text(value: Any) -> str:
+    """A setting as a recipe would write it: text bare, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

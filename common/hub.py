@@ -2,33 +2,27 @@
 
 import os
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tokenmill import InputError
-from tokenmill.common.terminal import without_library_bars
+from tokenmill.common.terminal import progress_bar
 
 HUB = "hf://"
 
 
 @cache
-def model_files(name: str, patterns: tuple[str, ...], are_large: bool = False) -> Path:
-    """Those of a Hub model that match, asked for once. Only a real download of size draws bars."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    weights = ("model.safetensors", "model.safetensors.index.json")
-    is_cached = any(isinstance(try_to_load_from_cache(name, file), str) for file in weights)
-    with nullcontext() if are_large and not is_cached else without_library_bars():
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+def model_files(name: str, patterns: tuple[str, ...]) -> Path:
+    """The folder with a Hub model's files that match. The Hub is asked once in a process."""
+    return Path(_snapshot(name, allow_patterns=list(patterns)))
 
 
 def download(url: str) -> str:
     """Fetch hf://[datasets/]OWNER/NAME[@REVISION][/PATH] into the Hub's cache, and give the same
     path there.
     """
-    from huggingface_hub import snapshot_download
-
     match = re.fullmatch(r"hf://(datasets/)?([^/@]+/[^/@]+)(?:@([^/]+))?/?(.*)", url)
     if match is None:
         raise InputError(
@@ -37,7 +31,7 @@ def download(url: str) -> str:
     is_dataset, repository, revision, inner = match.groups()
     stem = re.sub(r"\.(bin|idx|ds)$", "", inner.rstrip("/"))  # a shard needs its index too
     try:
-        root = snapshot_download(
+        root = _snapshot(
             repository,
             repo_type="dataset" if is_dataset else "model",
             revision=revision,
@@ -48,3 +42,35 @@ def download(url: str) -> str:
             f"{url} cannot be fetched: {error}\nCheck the name, the network and `hf auth login`."
         ) from error
     return os.path.join(root, inner)
+
+
+def _snapshot(repository: str, **options: Any) -> str:
+    """`snapshot_download` with one bar, which appears only if there are bytes to fetch.
+
+    The client's own draws three, even when every file is in the cache.
+    """
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+    from tqdm import tqdm
+
+    with ExitStack() as stack:
+
+        @cache
+        def shared_bar() -> Any:
+            show = not are_progress_bars_disabled()
+            return stack.enter_context(progress_bar(f"Downloading {repository}", show=show))
+
+        class HubProgress(tqdm):
+            """Draws nothing itself."""
+
+            furthest = 0  # the client counts bytes both as they arrive and as they are written
+
+            def __init__(self, *arguments: Any, **settings: Any) -> None:
+                super().__init__(*arguments, **settings | {"leave": False})
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.unit == "B" and self.total:
+                    HubProgress.furthest = max(HubProgress.furthest, self.n)
+                    shared_bar()(completed=HubProgress.furthest, total=self.total)
+
+        return snapshot_download(repository, tqdm_class=HubProgress, **options)

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -36,6 +36,15 @@ def natural_order(paths: Iterable[AnyPath]) -> list[AnyPath]:
         ], str(path)
 
     return sorted(paths, key=key)
+
+
+def shortest_endings(paths: Sequence[str]) -> list[str]:
+    """Names for paths: as few of their last parts as tell them apart."""
+    parts = [PurePath(path).parts for path in paths]
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(set(parts)):
+        depth += 1
+    return [str(PurePath(*each[-depth:])) for each in parts]
 
 
 def expand(pattern: str) -> Iterator[Path]:

@@ -21,6 +21,8 @@ SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 INFINITIES = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf}
 LARGEST_INTEGER = 2**64 - 1
+LEAST_SIMILARITY = 0.75  # by difflib's ratio, which one wrong letter in four still reaches
+PEFT_KEY = re.compile(r"(use_)?(q?lora|dora|peft|adapters?)(_|$)", re.IGNORECASE)
 NAMES = {
     int: "a whole number",
     float: "a number",
@@ -66,14 +68,29 @@ def fields_of(cls: Any) -> dict[str, Any]:
 
 
 def nearest(name: Any, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(name).lower(), list(known), cutoff=0.5)), None)
+    """The known name that this one misspells or abbreviates, if there is one."""
+    name = str(name).lower()
+    known = list(known)
+    misspelt = difflib.get_close_matches(name, known, cutoff=LEAST_SIMILARITY)
+    if misspelt:
+        return misspelt[0]
+    longer = [each for each in known if each.startswith(f"{name}_")]
+    return longer[0] if len(longer) == 1 else None
 
 
 def unknown_key(key: Any, where: str, known: Iterable[str]) -> InputError:
     known = list(known)
     meant = nearest(key, known)
     prefix = f"{where}." if where else ""
-    fix = f"Did you mean {prefix}{meant}?" if meant else f"The keys there are {', '.join(known)}."
+    if meant:
+        fix = f"Did you mean {prefix}{meant}?"
+    elif PEFT_KEY.match(str(key)):
+        fix = (
+            "tokenmill trains whole weights, and has no LoRA or other adapters. For those, write "
+            "the model with `tokenmill export`, and fine-tune that folder with PEFT."
+        )
+    else:
+        fix = f"The keys there are {', '.join(known)}."
     return InputError(f"The recipe has an unknown key, {prefix}{key}. {fix}")
 
 
@@ -278,9 +295,7 @@ def _policies(kind: Any, path: list[str]) -> Iterator[Any]:
 
 
 def keys_with(section: Any, wanted: type) -> list[str]:
-    """The dotted keys that declare a policy, in a section and in the sections that it
-    always has.
-    """
+    """The dotted keys that declare a policy, in a section and in those that it always has."""
     keys = []
     for key, kind in fields_of(section).items():
         inner, *policies = typing.get_args(kind) if typing.get_origin(kind) is Annotated else [kind]

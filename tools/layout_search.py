@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill import InputError
 from tokenmill.tools.step_cost import RECOMPUTED, StepCost
-from tokenmill.train.config.layout import LayoutLimits, layout_problem
+from tokenmill.train.config.layout import LayoutLimits, layout_works
 from tokenmill.train.config.pipeline import PipelineLayout, divisors
 from tokenmill.train.config.recipe import ParallelConfig, Recipe
 from tokenmill.train.distributed.hardware import Device, Links
@@ -85,9 +85,8 @@ def overrides_for(recipe: Recipe, found: Recipe) -> list[str]:
             key: getattr(each, key) for key in ("engine", "offload", "activation_checkpointing")
         }
         for number, stage in enumerate(each.all_stages):
-            keys[f"stages.{number}.batch.micro" if each.stages else "batch.micro"] = (
-                stage.batch.micro
-            )
+            where = f"stages.{number}." if each.stages else ""
+            keys[f"{where}batch.micro"] = stage.batch.micro
         return keys
 
     given = keys_of(recipe)
@@ -110,27 +109,24 @@ def _candidates(base: Footprint, devices: int, links: Links) -> Iterator[Footpri
             return pipeline_layout(replace(free, parallel=parallel), model)
         return None
 
-    for engine, parallel in _layouts(devices, model.layout_limits, links.per_node):
-        recipe = replace(free, parallel=parallel, engine=engine, activation_checkpointing=False)
-        if layout_problem(recipe, model.layout_limits, devices):
+    layouts = _layouts(devices, model.layout_limits, links.per_node)
+    for (engine, parallel), recompute in product(layouts, RECOMPUTED):
+        recipe = replace(free, parallel=parallel, engine=engine, activation_checkpointing=recompute)
+        if not layout_works(recipe, model.layout_limits, devices):
             continue
         pipeline = balanced(parallel.pipeline, parallel.layers_per_virtual_stage)
         if pipeline is None:
             continue
         sequences = [each.batch.global_ // parallel.replicas(devices) for each in recipe.all_stages]
-        for recompute in RECOMPUTED:
-            own = replace(recipe, activation_checkpointing=recompute)  # type: ignore[arg-type]
-            if layout_problem(own, model.layout_limits, devices):
-                continue
-            yield replace(base, recipe=own).under(
-                devices=devices,
-                engine=engine,
-                offload="none",
-                parallel=parallel,
-                pipeline=pipeline,
-                recompute=recompute,
-                micro_batch_sizes=[max(1, count // parallel.pipeline) for count in sequences],
-            )
+        yield replace(base, recipe=recipe).under(
+            devices=devices,
+            engine=engine,
+            offload="none",
+            parallel=parallel,
+            pipeline=pipeline,
+            recompute=recompute,
+            micro_batch_sizes=[max(1, count // parallel.pipeline) for count in sequences],
+        )
 
 
 def _layouts(

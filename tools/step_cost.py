@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.train.config.recipe import Stage
+from tokenmill.train.config.recipe import Recompute, Stage
 from tokenmill.train.distributed.hardware import Links
 from tokenmill.train.setup.memory import FP32, Footprint
 
 # Of a step's FLOPs, by activation_checkpointing: a forward pass is a third of them, and the MLP's
 # first matmuls are nearly half of that.
-RECOMPUTED = {False: 0.0, "selective": 0.15, True: 1 / 3}
+RECOMPUTED: dict[Recompute, float] = {False: 0.0, "selective": 0.15, True: 1 / 3}
 HALF_SPEED_TOKENS = 256  # in a matmul, at which it waits for its weights half of the time
 LINK_EFFICIENCY = 0.7  # of the nominal speed
 HOP_SECONDS = 5e-6  # for each rank in a ring
-OVERLAP_COST = 0.1  # the share of hidden traffic that still slows the matmuls
+OVERLAP_COST = 0.1  # the share of overlapped traffic that still slows the matmuls
 
 
 class Traffic(NamedTuple):
@@ -23,15 +23,14 @@ class Traffic(NamedTuple):
     collectives: float
     ranks: int
     stride: int  # between the group's ranks
-    is_hidden: bool  # behind the computation
+    is_overlapped: bool = False  # with the computation
 
     def seconds(self, links: Links) -> float:
         if self.ranks == 1:
             return 0.0
         speed = links.within_node
-        if (
-            self.ranks * self.stride > links.per_node
-        ):  # its ranks on a node pool their network cards
+        spans_nodes = self.ranks * self.stride > links.per_node
+        if spans_nodes:  # its ranks on a node pool their network cards
             speed = min(speed, links.between_nodes * max(1, links.per_node // self.stride))
         return self.bytes / (speed * LINK_EFFICIENCY) + self.collectives * self.ranks * HOP_SECONDS
 
@@ -55,9 +54,9 @@ class StepCost:
         busy *= 1 + HALF_SPEED_TOKENS / tokens
 
         traffic = self.traffic().values()
-        busy += sum(each.seconds(links) for each in traffic if not each.is_hidden)
-        hidden = sum(each.seconds(links) for each in traffic if each.is_hidden)
-        return max(busy / (1 - bubble), hidden) + OVERLAP_COST * hidden
+        busy += sum(each.seconds(links) for each in traffic if not each.is_overlapped)
+        overlapped = sum(each.seconds(links) for each in traffic if each.is_overlapped)
+        return max(busy / (1 - bubble), overlapped) + OVERLAP_COST * overlapped
 
     def traffic(self) -> dict[str, Traffic]:
         """By kind of parallelism, with ring collectives."""
@@ -80,19 +79,30 @@ class StepCost:
         trips = 2 * directions * len(routers.layers) / stages if routers else 0
         rows = hidden * routers.per_token if routers else 0
         return self._of_weights(passes, layers) | {
-            "expert": Traffic(_ring(expert) * trips * rows, trips * passes, expert, tensor, False),
+            "expert": Traffic(
+                bytes=_ring(expert) * trips * rows,
+                collectives=trips * passes,
+                ranks=expert,
+                stride=tensor,
+            ),
             "pipeline": Traffic(
                 bytes=runtime.pipeline.buffer_bytes(hidden),
                 collectives=0,
                 ranks=stages,
                 stride=runtime.devices // stages,
-                is_hidden=True,
+                is_overlapped=True,
             ),
             "tensor": Traffic(
-                _ring(tensor) * exchanges * whole, exchanges * passes, tensor, 1, is_hidden=False
+                bytes=_ring(tensor) * exchanges * whole,
+                collectives=exchanges * passes,
+                ranks=tensor,
+                stride=1,
             ),
             "context": Traffic(
-                _ring(context) * exchanges * hidden, exchanges * passes, context, tensor, False
+                bytes=_ring(context) * exchanges * hidden,
+                collectives=exchanges * passes,
+                ranks=context,
+                stride=tensor,
             ),
         }
 
@@ -117,10 +127,18 @@ class StepCost:
             sent = [itemsize, FP32] * (passes // footprint.round_size(self.stage, self.micro))
         return {
             "shards": Traffic(
-                _ring(shards) * sum(sent) * held, len(sent) * layers, shards, tensor, is_hidden=True
+                bytes=_ring(shards) * sum(sent) * held,
+                collectives=len(sent) * layers,
+                ranks=shards,
+                stride=tensor,
+                is_overlapped=True,
             ),
             "replicas": Traffic(
-                _ring(copies) * 2 * FP32 * held / shards, 2 * layers, copies, tensor * shards, True
+                bytes=_ring(copies) * 2 * FP32 * held / shards,
+                collectives=2 * layers,
+                ranks=copies,
+                stride=tensor * shards,
+                is_overlapped=True,
             ),
         }
 

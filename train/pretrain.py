@@ -13,6 +13,7 @@ from tokenmill.common.logs import messages_to
 from tokenmill.common.run_layout import Status
 from tokenmill.common.terminal import stdout
 from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.config.combinations import check_combinations
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.distributed import launcher
 from tokenmill.train.distributed.interrupts import catch_interrupts
@@ -34,6 +35,7 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
                 f"This run is finished; a larger budget would extend it. The model: {folder.final}"
             )
             return Status.FINISHED
+        check_combinations(recipe)
         launcher.choose_allocator()
         # torch takes seconds to import, so it comes after the quick checks.
         with _without_collections():
@@ -59,7 +61,10 @@ def _without_collections() -> Iterator[None]:
 
 def check(arguments: Sequence[str]) -> None:
     """Raise the obvious errors now, before a launcher can rewrite the exit status."""
-    RunFolder.of(load_recipe(arguments[0], arguments[1:]))
+    recipe = load_recipe(arguments[0], arguments[1:])
+    RunFolder.of(recipe)
+    if not launcher.is_launched():  # or the engine may be the launcher's to choose
+        check_combinations(recipe)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -100,6 +100,7 @@ def test_a_file_extends_another_and_may_be_saved_on_windows(tmp_path):
         (["optimizer.lrr=1"], "Did you mean optimizer.lr?"),
         (["cluster.nodes=3"], "batch.global=1032"),
         (["cluster.nodes=3", "parallel.pipeline=2"], "batch.global=1032"),
+        (["offload=all"], "needs engine=zero3"),
         (["parallel.tensor=3"], "parallel.tensor"),
         (["budget=null", "stages=[{budget: {steps: 1}}, {budget: {steps: 1}, batch: {global: 8}}]"], "batch.global=16"),
         (["--cluster", "lumy"], "one of lumi, nvidia"),

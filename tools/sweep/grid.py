@@ -16,6 +16,7 @@ from tokenmill.common.schema import parse_number
 from tokenmill.common.yaml_files import apply_override, flatten
 from tokenmill.train.checkpoint.run_folder import RunFolder
 from tokenmill.train.config.changes import values_of
+from tokenmill.train.config.combinations import check_combinations
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.recipe_files import read_back, recipe_from, values_in
 
@@ -64,6 +65,7 @@ class Grid:
             try:
                 written = values_in(recipe, [*fixed, *map("=".join, texts.items())])
                 typed = recipe_from(written)
+                check_combinations(typed)
             except InputError as error:
                 raise InputError(f"In the trial {settings_in_words(overrides)}: {error}") from error
             points.append(Point(overrides, typed, written.get("model")))

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill import InputError
 from tokenmill.common.display import counted
-from tokenmill.train.choices import BUILT_IN_OPTIMIZERS, ENGINES
+from tokenmill.train.config.combinations import check_combinations, conflict_in
 from tokenmill.train.config.pipeline import PipelineLayout, divisors
 from tokenmill.train.config.recipe import ParallelConfig, Recipe
 from tokenmill.train.config.rules import own_architecture
@@ -76,11 +76,10 @@ def own_limits(recipe: Recipe) -> LayoutLimits | None:
 
 def check_layout(recipe: Recipe, model: LayoutLimits | None, processes: int) -> None:
     """Without the `model`, only what concerns the processes and the batch."""
+    check_combinations(recipe)
     parallel = recipe.parallel
-    if parallel.layers_per_virtual_stage and parallel.pipeline == 1:
-        raise InputError("parallel.layers_per_virtual_stage needs a pipeline. Set it to null.")
     if model and parallel.is_used:
-        problem = layout_problem(recipe, model, processes)
+        problem = _layout_problem(recipe, model, processes)
         if problem:
             raise InputError(f"{problem}. {_fix(recipe, model, processes)}")
         return
@@ -91,40 +90,30 @@ def check_layout(recipe: Recipe, model: LayoutLimits | None, processes: int) -> 
         stage.batch.per_process(parallel.replicas(processes))
 
 
-def layout_problem(recipe: Recipe, model: LayoutLimits, processes: int) -> str | None:
+def layout_works(recipe: Recipe, model: LayoutLimits, processes: int) -> bool:
+    return not (conflict_in(recipe) or _layout_problem(recipe, model, processes))
+
+
+def _layout_problem(recipe: Recipe, model: LayoutLimits, processes: int) -> str | None:
     return (
-        _feature_problem(recipe, model)
+        _feature_problem(recipe.parallel, model)
         or _process_problem(recipe.parallel, processes)
         or _size_problem(recipe, model)
         or _batch_problem(recipe, model, processes)
     )
 
 
-def _feature_problem(recipe: Recipe, model: LayoutLimits) -> str | None:
-    parallel = recipe.parallel
-    optimizers = [stage.optimizer.name for stage in recipe.all_stages]
-    against_tensor = [name for name in optimizers if name not in BUILT_IN_OPTIMIZERS]
-    against_tensor += [
-        key for key in ("sampled_softmax", "fp8", "fp8_head") if getattr(recipe, key)
-    ]
+def _feature_problem(parallel: ParallelConfig, model: LayoutLimits) -> str | None:
     against = {
-        "tensor": model.against_tensor + against_tensor,
+        "tensor": model.against_tensor,
         "pipeline": model.against_pipeline,
         "context": model.against_context,
     }
     for axis, features in against.items():
-        features = _in_use({"retrieval": recipe.retrieval}) + features
         if getattr(parallel, axis) > 1 and features:
             return f"parallel.{axis} does not combine with {features[0]}"
     if parallel.expert > 1 and not model.experts:
         return "parallel.expert needs tokenmill's own model, with model.num_experts"
-    # The experts are gathered within the block, so its recomputation is not the same operations.
-    if parallel.expert > 1 and recipe.activation_checkpointing == "selective":
-        return "parallel.expert takes activation_checkpointing=true, but not selective"
-    if parallel.shard and recipe.engine not in ("auto", "fsdp2"):
-        return f"parallel.shard needs the engine fsdp2, not {recipe.engine}"
-    if parallel.is_used and not _takes_parallel(recipe):
-        return f"parallel combines with the engines ddp and fsdp2, not with {recipe.engine}"
     return None
 
 
@@ -171,8 +160,6 @@ def _size_problem(recipe: Recipe, model: LayoutLimits) -> str | None:
             return (
                 f"parallel.context ({context}) does not divide data.seq_len ({stage.data.seq_len})"
             )
-    if parallel.layers_per_virtual_stage and parallel.pipeline == 1:
-        return "parallel.layers_per_virtual_stage needs a pipeline"
     part = parallel.layers_per_virtual_stage or 1
     if parallel.pipeline * part > model.layers:
         times_part = f" x layers_per_virtual_stage ({part})" if part > 1 else ""
@@ -206,26 +193,21 @@ def _batch_problem(recipe: Recipe, model: LayoutLimits, processes: int) -> str |
 
 def _fix(recipe: Recipe, model: LayoutLimits, processes: int) -> str:
     working = [
-        other
-        for other in _variants(recipe, model, processes)
-        if not layout_problem(other, model, processes)
+        parallel
+        for parallel in _variants(recipe.parallel, model.layers, processes)
+        if layout_works(replace(recipe, parallel=parallel), model, processes)
     ]
     if not working:
         return (
             f"No layout fits this batch on {processes} processes: {_batch_fix(recipe, processes)}"
         )
-    nearest = min(
-        working, key=lambda other: _distance(recipe.parallel, other.parallel, model.layers)
-    )
+    nearest = min(working, key=lambda other: _distance(recipe.parallel, other, model.layers))
     unused = vars(ParallelConfig())
     overrides = [
         f"parallel.{key}={value or 'null'}"
-        for key, value in vars(nearest.parallel).items()
+        for key, value in vars(nearest).items()
         if {value, getattr(recipe.parallel, key)} != {unused[key]}
     ]
-    for key in ("engine", "offload"):
-        if getattr(nearest, key) != getattr(recipe, key):
-            overrides.append(f"{key}={getattr(nearest, key)}")
     return (
         f"The nearest layout that works on {counted(processes, 'process')}: {' '.join(overrides)}"
     )
@@ -239,24 +221,19 @@ def _batch_fix(recipe: Recipe, processes: int) -> str:
     return f"set batch.global={math.ceil(recipe.batch.global_ / unit) * unit}."
 
 
-def _variants(recipe: Recipe, model: LayoutLimits, processes: int) -> Iterator[Recipe]:
+def _variants(asked: ParallelConfig, layers: int, processes: int) -> Iterator[ParallelConfig]:
     """Without the kinds of parallelism that are costly to search and were not asked for."""
-    asked = recipe.parallel
-    on_a_mesh = recipe
-    if not _takes_parallel(recipe) or (asked.shard and recipe.engine != "auto"):
-        on_a_mesh = replace(recipe, engine="fsdp2", offload="none")
     sizes = divisors(processes)
     for tensor, pipeline in product(sizes, sizes):
         if processes % (tensor * pipeline):
             continue
         rest = divisors(processes // (tensor * pipeline))
-        parts = (None, *divisors(model.layers))
+        parts = (None, *divisors(layers))
         contexts = rest if asked.context > 1 else [1]
         shards = rest if asked.shard else [None]
         experts = rest if asked.expert > 1 else [1]
         for others in product(parts, contexts, shards, experts):
-            parallel = ParallelConfig(tensor, pipeline, *others)
-            yield replace(on_a_mesh if parallel.is_used else recipe, parallel=parallel)
+            yield ParallelConfig(tensor, pipeline, *others)
 
 
 def _distance(asked: ParallelConfig, other: ParallelConfig, layers: int) -> tuple[float, int]:
@@ -271,10 +248,6 @@ def _distance(asked: ParallelConfig, other: ParallelConfig, layers: int) -> tupl
 
     sizes = math.prod(map(factor, ("tensor", "pipeline", "context", "shard", "expert")))
     return sizes, abs(part_size(asked) - part_size(other))
-
-
-def _takes_parallel(recipe: Recipe) -> bool:
-    return recipe.engine == "auto" or ENGINES[recipe.engine].takes_parallel
 
 
 def _in_use(features: dict[str, Any]) -> list[str]:

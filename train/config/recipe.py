@@ -521,6 +521,13 @@ class Recipe:
         return None
 
     @property
+    def usual_engine(self) -> str:
+        """With `auto` settled, as it is unless plain replicas turn out not to fit."""
+        if self.engine != "auto":
+            return self.engine
+        return "fsdp2" if self.parallel.shard else "ddp"
+
+    @property
     def longest_seq_len(self) -> int:
         return max(stage.data.seq_len for stage in self.all_stages)
 

@@ -86,8 +86,6 @@ def open_stages(
         rows = [_in_rows(source, stage.data.seq_len) for source in train]
         stages.append(StageData(stage, rows, valid, sequences))
     _note_rows_of_several_lengths(stages)
-    if recipe.retrieval and any(data.sequences.has_conversations for data in stages):
-        raise InputError("Retrieved chunks span conversations. Set retrieval=null.")
     return stages
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tokenmill.common.display import counted
+from tokenmill.common.display import counted, duration
 from tokenmill.common.yaml_files import flatten
 from tokenmill.data.chat.rows import ConversationRows
 from tokenmill.data.order import Order
@@ -67,10 +67,9 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
     if recipe.budget.minutes and recipe.evaluation:
         yield "The evaluation of final/ comes on top of the minutes."
     if recipe.budget.minutes and state.seconds:
-        used = state.seconds / 60
         yield (
-            f"Earlier launches have used {used:.1f} of the minutes; "
-            "a larger budget.minutes gives them back."
+            f"Earlier launches have used {duration(state.seconds)} of the budget; "
+            "a larger budget.minutes gives that back."
         )
     if job.origin:
         yield f"Resuming at step {state.step:,} from {job.origin.path}"
@@ -93,7 +92,7 @@ def _describe_budget(order: Order, minutes: float | None) -> str:
     if order.steps < ENDLESS:
         limits.append(f"{order.steps:,} steps, {order.tokens_after(order.steps):,} tokens")
     if minutes:
-        limits.append(counted(minutes, "minute"))
+        limits.append(duration(60 * minutes))
     return "Budget: " + ", or ".join(limits)
 
 

@@ -19,7 +19,6 @@ from tokenmill.train.setup.settle import fastest_precision
 log = logging.getLogger(__name__)
 
 SET_IT_BACK = "Set it back to go on, or choose a new output."
-LISTED_ON_ONE_LINE = 2  # changes
 
 
 def check_plugins(before: Recipe, after: Recipe) -> None:
@@ -54,12 +53,8 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
         )
 
     if changed:
-        lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
-        if len(lines) <= LISTED_ON_ONE_LINE:
-            listed = " " + "; ".join(lines)
-        else:
-            listed = "\n  ".join(["", *lines])
-        log.info(f"Changed in the recipe:{listed}")
+        lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()]
+        log.info("\n".join(["Changed in the recipe:", *lines]))
     if after.stages:
         _note_keys_that_reach_no_stage(changed)
 

@@ -34,12 +34,13 @@ def settle_runtime(
     `trained_in` is the precision of the checkpoint that the run goes on from, which `auto` keeps.
     """
     check_layout(recipe, model.layout_limits, devices)
+    if has_conversations and recipe.retrieval:
+        raise InputError("Retrieved chunks span conversations. Set retrieval=null.")
     precision = _precision(recipe, device, trained_in)
-    usual_engine = "fsdp2" if recipe.parallel.shard else "ddp"
     runtime = Runtime(
         device_type=device.kind,
         devices=devices,
-        engine=usual_engine if recipe.engine == "auto" else recipe.engine,
+        engine=recipe.usual_engine,
         offload=recipe.offload,
         parallel=recipe.parallel,
         pipeline=pipeline_layout(recipe, model),
@@ -118,12 +119,7 @@ def pipeline_layout(recipe: Recipe, model: ModelAdapter) -> PipelineLayout:
 
 
 def _check_engine(runtime: Runtime) -> None:
-    kind = runtime.engine_kind
-    if runtime.offload == "optimizer" and not kind.on_deepspeed:
-        raise InputError("offload=optimizer needs engine=zero2.")
-    if runtime.offload == "all" and not kind.swaps_weights:
-        raise InputError("offload=all needs engine=zero3.")
-    if kind.on_deepspeed and runtime.precision == "fp16" and not runtime.on_gpu:
+    if runtime.engine_kind.on_deepspeed and runtime.precision == "fp16" and not runtime.on_gpu:
         raise InputError(
             "DeepSpeed has no fp16 on a CPU. Use precision=bf16 or fp32, or engine=ddp."
         )
@@ -135,11 +131,6 @@ def _check_fp8(runtime: Runtime, device: Device) -> None:
             raise InputError("fp8=true needs the torchao extra: pip install 'tokenmill[torchao]'")
         if runtime.on_gpu and not device.has_fp8:
             raise InputError(f"{device.name} has no FP8 units. Set fp8=false.")
-        if runtime.engine_kind.swaps_weights:
-            raise InputError(
-                "ZeRO-3 cannot compile, and FP8 is slow without that. "
-                "Use engine=fsdp2, or fp8=false."
-            )
     if runtime.fp8_head and runtime.on_gpu and (device.is_amd or not device.has_fp8):
         raise InputError(
             f"fp8_head needs NVIDIA's FP8 units, which {device.name} lacks. Set fp8_head=false."

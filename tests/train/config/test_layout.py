@@ -60,7 +60,7 @@ def test_the_schedule_is_torchs_and_gathers_each_part_once(stages, parts, micro_
     pipeline=st.integers(2, 9),
     size=st.sampled_from(["null", 1, 2, 3]),
     processes=st.sampled_from([1, 2, 8, 64, 512]),
-    engine=st.sampled_from(["auto", "zero2", "fsdp2"]),
+    engine=st.sampled_from(["auto", "ddp", "fsdp2"]),
 )
 def test_the_layout_that_a_refusal_offers_works(tensor, pipeline, size, processes, engine):
     def check(overrides):
@@ -93,7 +93,7 @@ def test_the_batch_that_a_refusal_offers_suits_every_stage():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"parallel": {"pipeline": 2}, "engine": "zero2"}, "not with zero2.*pipeline=2.* engine=fsdp2"),
+        ({"parallel": {"pipeline": 2}, "engine": "zero2"}, "not with zero2. Set engine=fsdp2"),
         ({"parallel": {"pipeline": 4}}, "the 2 layers.*parallel.pipeline=2"),
         ({"parallel": {"context": 4, "tensor": 2}}, "does not divide the processes"),
         ({"parallel": {"context": 4}, "data__seq_len": 18}, "data.seq_len.*parallel.context=2"),

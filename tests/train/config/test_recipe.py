@@ -109,6 +109,10 @@ def test_any_value_for_any_key_gives_a_recipe_or_a_message(value):
     [
         ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
         ("model.hiden_size=8", "Did you mean model.hidden_size?"),
+        ("schedule.warmup=8", "Did you mean schedule.warmup_steps?"),
+        ("logs_to=x", "The keys there are output,"),
+        ("lora.r=8", "PEFT"),
+        ("model.lora_alpha=8", "PEFT"),
         ("batch.micro=3", "Set batch.global=9"),
         ("model.num_attention_heads=5", "does not divide hidden_size (32). Use 4 heads"),
         ("model.hidden_act=swishy", "hidden_act 'swishy'"),
@@ -170,9 +174,20 @@ def test_a_gpu_that_torch_cannot_use_is_an_error(tmp_path, shard, command, monke
     assert torch.__version__ in error
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "demo", "modl=1"], ["plan", "demo", "model.head_dim=3"]])
-def test_help_and_recipe_errors_come_before_torch(arguments):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tokenmill.cli", *arguments], capture_output=True)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["train", "demo", "modl=1"],
+        ["train", "demo", "output=run", "offload=all"],
+        ["plan", "demo", "model.head_dim=3"],
+        ["plan", "demo", "engine=zero3", "fp8=true"],
+        ["sweep", "demo", "--vary", "engine=ddp,zero2", "parallel.tensor=2", "--output", "grid"],
+    ],
+)
+def test_help_and_recipe_errors_come_before_torch(arguments, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "tokenmill.cli", *arguments]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path)
     assert done.returncode == (0 if arguments == ["--help"] else 2)
     assert not re.search(rb"\| +(torch|transformers)\b|Traceback", done.stderr)
 
