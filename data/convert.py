@@ -81,3 +81,4 @@ def chunks(stream: TokenStream, label: str) -> Iterator[tuple[int, Integers]]:
                 if position == len(stream):
                     return
                 update(completed=position, total=len(stream))
+            release_files()  # or each remote shard's last chunk would stay in memory

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from pathlib import Path
 from tokenmill import InputError
 from tokenmill.common.files import made_once_in_cache, write_bytes
 from tokenmill.common.hub import HUB, download
+from tokenmill.common.paths import shortest_endings
 from tokenmill.data import formats, remote
 from tokenmill.data.formats.megatron import TARGETS
 from tokenmill.data.formats.shard import Shard
@@ -289,14 +289,8 @@ def _refuse_foreign_blend(folder: Location, shards: Sequence[Shard]) -> None:
 
 def _labels(specs: Sequence[SourceSpec]) -> list[str]:
     """Each path's name: the one given, or its shortest ending that tells it from the others."""
-    paths = [Path(spec.shown_path).parts for spec in specs]
-    depth = 1
-    while depth < 64 and len({parts[-depth:] for parts in paths}) < len(set(paths)):
-        depth += 1
-    return [
-        spec.name or os.path.join(*parts[-depth:]).lstrip("/")
-        for spec, parts in zip(specs, paths, strict=True)
-    ]
+    endings = shortest_endings([spec.shown_path for spec in specs])
+    return [spec.name or ending.lstrip("/") for spec, ending in zip(specs, endings, strict=True)]
 
 
 def file_identities(source: Source) -> dict[tuple[int, int], Location]:

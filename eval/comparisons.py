@@ -1,6 +1,5 @@
 """The figures that compare finished runs: loss against each swept key, and the scaling law."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tokenmill import InputError
-from tokenmill.common.display import for_sharing, settings_in_words, short_count
+from tokenmill.common.display import for_sharing, settings_in_words, short_count, value_as_text
 from tokenmill.eval.drawing import blank, pen, with_legend
 from tokenmill.eval.fit import measured_in, observations_of
 from tokenmill.eval.runs import Run, differing_keys
@@ -84,7 +83,7 @@ def _label_values(axes: Axes, values: list[float]) -> None:
 
 
 def _shown(value: Any) -> str:
-    return for_sharing(value if isinstance(value, str) else json.dumps(value))
+    return for_sharing(value_as_text(value))
 
 
 def _scaling_law(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:

@@ -4,6 +4,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tokenmill.common.display import without_secrets
 from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.records import Record
 from tokenmill.data.stdlib_text import standard_library
@@ -60,5 +61,5 @@ def quantize_and_measure(
         "perplexity_before": before and before[0]["perplexity"],
         "perplexity_after": after and after[0]["perplexity"],
         "tokens": before and before[1]["tokens"],
-        "measured_on": tokens or text or "Python's standard library",
+        "measured_on": without_secrets(tokens or text or "Python's standard library"),
     }

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import os
 import re
 import warnings
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import matplotlib
 
-from tokenmill.common.display import for_sharing, inert, short_count
+from tokenmill.common.display import for_sharing, inert, short_count, value_as_text
 from tokenmill.common.files import write_text
 from tokenmill.eval.curves import save_png
 from tokenmill.eval.drawing import STYLE, colour_of
@@ -119,9 +118,10 @@ def _differences(runs: Sequence[Run]) -> str:
     if all(run.swept for run in runs):
         return ""
     keys = differing_keys(runs)
-    by_run = [
-        [run.name, *(for_sharing(_shown(run.recipe.get(key))) for key in keys)] for run in runs
-    ]
+    by_run = []
+    for run in runs:
+        values = (value_as_text(run.recipe.get(key)) for key in keys)
+        by_run.append([run.name, *map(for_sharing, values)])
     table: list[Sequence[str]] = [["Key" if len(keys) >= len(runs) else "Run", *keys], *by_run]
     if len(keys) >= len(runs):
         table = list(zip(*table, strict=True))
@@ -131,7 +131,7 @@ def _differences(runs: Sequence[Run]) -> str:
 def _samples(run: Run) -> list[list[str]]:
     samples = run.latest("generations", "samples") or []
     return [
-        [_shown(sample[name]) for name in ("prompt", "answer", "reference")]
+        [value_as_text(sample[name]) for name in ("prompt", "answer", "reference")]
         for sample in samples[:SHOWN_SAMPLES]
     ]
 
@@ -196,10 +196,6 @@ def _events(run: Run) -> Iterable[list[str]]:
     if "error" in run.progress:
         error = for_sharing(run.progress["error"])
         yield [run.name, f"{run.progress['step']:,}", f"failed: {error}"]
-
-
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _table(

@@ -21,8 +21,10 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill import InputError
 from tokenmill.common import plugins
+from tokenmill.common.display import without_secrets
 from tokenmill.common.hub import HUB
-from tokenmill.common.paths import matches
+from tokenmill.common.ownership import free_name
+from tokenmill.common.paths import absolute, matches, shortest_endings
 from tokenmill.common.run_layout import run_of
 from tokenmill.eval.averages import averages
 from tokenmill.eval.request import SUITES, Request
@@ -103,7 +105,7 @@ def evaluate(model: str, request: Request) -> Scores:
         "versions": _versions(),
         "context_length": subject.context,
         "device": ", ".join(devices),
-        "settings": asdict(request) | {"num_fewshot": request.fewshot},
+        "settings": without_secrets(asdict(request)) | {"num_fewshot": request.fewshot},
         "results": results,
         "averages": means,
         "averaged": {name: list(SUITES[name.split()[0]]) for name in means},
@@ -188,22 +190,16 @@ def _by_input(task: str, scorers: dict[str, Scorer]) -> dict[str, Scorer]:
 
     Several are named after as little of their paths as tells them apart.
     """
-    parts = {path: Path(path).parts for path in scorers}
-    depth = 1
-    while depth < 64 and len({each[-depth:] for each in parts.values()}) < len(parts):
-        depth += 1
+    endings = shortest_endings([without_secrets(path) for path in scorers])
 
     def with_input(subject: "Subject", path: str) -> Outcome:
         metrics, details = scorers[path](subject)
-        location = path if "://" in path else os.path.abspath(path)
-        return metrics, details | {"input": location}
+        return metrics, details | {"input": without_secrets(absolute(path))}
 
     by_task: dict[str, Scorer] = {}
-    for path in scorers:
-        name = task
-        if len(scorers) > 1:
-            name += f" on {Path(*parts[path][-depth:])}"
-        by_task[name] = partial(with_input, path=path)
+    for path, ending in zip(scorers, endings, strict=True):
+        name = f"{task} on {ending}" if len(scorers) > 1 else task
+        by_task[free_name(name, by_task.__contains__)] = partial(with_input, path=path)
     return by_task
 
 

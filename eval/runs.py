@@ -146,18 +146,24 @@ def _ancestry(folder: Path) -> tuple[list[dict[str, Any]], Path]:
     records = _own_records(folder)
     if not records or "branched_at" not in records[0]:
         return [], folder
-    named = Path(_recipe_in(folder)["resume_from"])
-    named = named.parent.parent if named.parent.name == CHECKPOINTS else named
-    # A sweep may have been moved, with all its trials.
-    parent = next(
-        (each for each in (folder.with_name(named.name), named) if (each / RECIPE).is_file()),
-        folder,
-    )
-    if parent == folder:
+    parent = _parent_of(folder)
+    if parent is None:
         return [], folder
     earlier, trunk = _ancestry(parent)
     own = [record for record in _own_records(parent) if record["step"] <= records[0]["branched_at"]]
     return earlier + (_later(own, earlier[-1]) if earlier else own), trunk
+
+
+def _parent_of(branch: Path) -> Path | None:
+    """The run that it branched off, if that can still be found."""
+    named = Path(_recipe_in(branch)["resume_from"])
+    if named.parent.name == CHECKPOINTS:
+        named = named.parent.parent
+    # A sweep may have been moved with all its trials. Elsewhere, a namesake may be another run.
+    sibling = branch.with_name(named.name)
+    candidates = (sibling, named) if sweep_in(branch.parent) else (named, sibling)
+    parent = next((each for each in candidates if (each / RECIPE).is_file()), None)
+    return None if parent == branch else parent
 
 
 def _later(records: list[dict[str, Any]], start: dict[str, Any]) -> list[dict[str, Any]]:

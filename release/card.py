@@ -1,9 +1,10 @@
 """The model card, and the record of a model's training that it is made from."""
 
 import html
+import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 import yaml
@@ -42,10 +43,21 @@ class Training:
 
     @classmethod
     def of(cls, folder: Path, name: str) -> "Training":
-        if not (folder / RECORD).exists():  # a model from elsewhere
+        if not _has_record(folder):  # a model from elsewhere
             return cls(name)
         content = read_versioned(folder / RECORD, VERSION)
         return cls(content["name"], content["step"], content["facts"], content["tokens_by_source"])
+
+
+def _has_record(folder: Path) -> bool:
+    """Another trainer may have left a file of the same name."""
+    try:
+        content = json.loads((folder / RECORD).read_bytes())
+    except FileNotFoundError:
+        return False
+    except ValueError:  # damaged, which reading it reports
+        return True
+    return isinstance(content, dict) and content.keys() >= {each.name for each in fields(Training)}
 
 
 def write_card(
@@ -60,7 +72,8 @@ def write_card(
         "pipeline_tag": "text-generation",
         "tags": ["tokenmill"],
     }
-    if TUNED_ON in training.facts:
+    is_tuned = TUNED_ON in training.facts
+    if is_tuned:
         metadata["tags"] = ["tokenmill", "conversational"]
     if license_id:
         metadata["license"] = license_id
@@ -73,7 +86,6 @@ def write_card(
     if results:
         metadata["model-index"] = [{"name": inert(training.name), "results": results}]
 
-    is_tuned = TUNED_ON in training.facts
     if is_tuned:
         origin = "trained with tokenmill to hold conversations. It has had no safety tuning there"
     elif training.step:

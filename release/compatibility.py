@@ -1,13 +1,13 @@
 """Which exports can be exact for a model, and which fields stand in the way of the others."""
 
 import copy
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from tokenmill.common.display import value_as_text
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, stock, stock_experts
 from tokenmill.modeling.architecture import Architecture
@@ -104,7 +104,7 @@ def _lost_in(theirs: PreTrainedConfig, config: TokenmillConfig) -> list[str]:
     if theirs.model_type == "glm4_moe" and not config.shared_expert_intermediate_size:
         irrelevant.add("shared_expert_intermediate_size")  # see `with_shared_expert`
     lost = [
-        f"{name}={_shown(value)}"
+        f"{name}={value_as_text(value)}"
         for name, value in _fields_of(config).items()
         if name not in irrelevant and back[name] != value
     ]
@@ -130,10 +130,6 @@ def with_shared_expert(weights: Weights, config: TokenmillConfig) -> Weights:
         shapes={**weights.shapes, **added},
         read=lambda name: torch.zeros(added[name]) if name in added else weights.read(name),
     )
-
-
-def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def gguf_obstacles(config: TokenmillConfig) -> list[str]:
@@ -167,7 +163,7 @@ def _rope_obstacles(rope: dict[str, Any]) -> list[str]:
         return [f"rope_type={kind}"]
     fixed = YARN_IN_LLAMA_CPP if kind == "yarn" else {}
     return [
-        f"{name}={_shown(rope[name])}"
+        f"{name}={value_as_text(rope[name])}"
         for name, value in fixed.items()
         if rope.get(name) not in (None, value)
     ]

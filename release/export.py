@@ -152,8 +152,11 @@ def _write_model(source: Path, to: str, assets: Assets, dtype: torch.dtype, fold
         whole.to("meta")  # so that its tensors go with `weights`, and wait for no collection
 
     write_description(folder, config, assets, dtype)
-    with progress_bar("Writing") as update:
-        write_weights(folder, _counting(weights, update), dtype)
+    try:
+        with progress_bar("Writing") as update:
+            write_weights(folder, _counting(weights, update), dtype)
+    except ArithmeticError as error:
+        raise InputError(f"In {source}, {error}. Export an earlier checkpoint.") from error
 
 
 def _counting(weights: Weights, update: Any) -> Weights:

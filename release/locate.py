@@ -51,7 +51,7 @@ def model_folder(model: str | Path, weights: bool = True) -> Path:
     if weights:
         patterns += ["model*.safetensors", "model.safetensors.index.json"]
     try:
-        return model_files(str(model), tuple(patterns), are_large=weights)
+        return model_files(str(model), tuple(patterns))
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         cause = first_line(error)
         raise InputError(

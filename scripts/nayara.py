@@ -64,6 +64,16 @@ def profile_overrides(profile: str, root: Path) -> list[str]:
     return overrides + overrides_from(VARIABLES)
 
 
+def without_code(stored: Recipe | None) -> list[str]:
+    """NAYARA_RESUME may name a stranger's run, so only the command line may name code to run."""
+    overrides = ["plugins=null"]
+    evaluation = stored.evaluation if stored else None
+    if evaluation and (evaluation.metrics or evaluation.include_path):
+        print("The run's `evaluation` names code, so it counts only if it is given here again.")
+        overrides.append("evaluation=null")
+    return overrides
+
+
 def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     overrides = profile_overrides(profile, root) + extra
     recipe = load_recipe(f"nayara-{profile}", overrides)
@@ -80,8 +90,7 @@ def recipe_for(profile: str, root: Path, extra: list[str]) -> Recipe:
     # An unfinished run continues in its own folder, within its own budget.
     if progress and progress["status"] != "finished":
         changed = overrides_from([(name, key) for name, key in VARIABLES if "budget" not in key])
-        # NAYARA_RESUME may name a stranger's checkpoint, so only the command line names plug-ins.
-        in_place = [setting("output", run.path), "plugins=null", *changed, *extra]
+        in_place = [setting("output", run.path), *without_code(run.recipe()), *changed, *extra]
         return load_recipe(run.path / RECIPE, in_place)
 
     # The same command must find the same continuation again, if it is interrupted.

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from tokenmill import InputError
 from tokenmill.common.hub import HUB, download
 from tokenmill.common.paths import each_once, expand, files_under, is_glob, matches
 from tokenmill.data.formats import arrays, llmc, mds, tables
-from tokenmill.data.formats.shard import Shard
+from tokenmill.data.formats.shard import Shard, damaged
 from tokenmill.data.held_out import names_several_splits
 from tokenmill.data.remote import Location, Remote, is_url, location_of
 
@@ -145,22 +145,37 @@ def token_files(path: str, each_file_once: bool) -> list[Location]:
 
 
 def _files_of_folder(folder: Location) -> list[Location]:
-    if (folder / "dataset_dict.json").exists():
-        splits = ", ".join(
-            sorted(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
-        )
-        raise InputError(
-            f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}."
-        )
-    state = folder / "state.json"
-    if (folder / "dataset_info.json").exists() and state.exists():
-        entries = json.loads(state.read_bytes())["_data_files"]
-        return [folder / entry["filename"] for entry in entries]
-    suffixes = {*token_suffixes(), ".idx"}
+    saved = _files_of_saved_dataset(folder)
+    if saved is not None:
+        return saved
     files: Sequence[Location] = (
         folder.files() if isinstance(folder, Remote) else files_under(folder)
     )
+    for file in files:
+        if ".mds" in PurePath(file.name).suffixes:
+            raise InputError(
+                f"{file} is an MDS shard. Name the folder that has its {mds.INDEX}, and check that "
+                "the index is whole."
+            )
+    suffixes = {*token_suffixes(), ".idx"}
     return [_without_index(file) for file in files if file.suffix in suffixes]
+
+
+def _files_of_saved_dataset(folder: Location) -> list[Location] | None:
+    """Of a folder from `datasets`' `save_to_disk`. None for any other."""
+    splits_file, state_file = folder / "dataset_dict.json", folder / "state.json"
+    try:
+        if splits_file.exists():
+            splits = ", ".join(sorted(json.loads(splits_file.read_bytes())["splits"]))
+            raise InputError(
+                f"{folder} holds several splits ({splits}). Name one, as in {folder / 'train'}."
+            )
+        if (folder / "dataset_info.json").exists() and state_file.exists():
+            entries = json.loads(state_file.read_bytes())["_data_files"]
+            return [folder / entry["filename"] for entry in entries]
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise damaged(folder, f"its list of files cannot be read ({error!r})") from error
+    return None
 
 
 def _without_index(file: Location) -> Location:

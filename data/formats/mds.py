@@ -8,7 +8,6 @@ compressed shard is copied there, unpacked.
 import bz2
 import gzip
 import json
-import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -66,9 +65,8 @@ class SampleTokens(StoredArray):
         begins = starts[first : last + 1]
         places = self.places.view()[first : last + 1]
         lows = places + (np.maximum(begins, start) - begins) * self.width
-        highs = (
-            places + (np.minimum(starts[first + 1 : last + 2], start + count) - begins) * self.width
-        )
+        ends = starts[first + 1 : last + 2]
+        highs = places + (np.minimum(ends, start + count) - begins) * self.width
         return list(map(range, lows.tolist(), highs.tolist()))
 
 
@@ -101,21 +99,16 @@ def read_folder(folder: Location, dtype: str | None) -> list[Shard] | None:
     try:
         with ThreadPoolExecutor(16) as pool:
             arrays = list(pool.map(partial(_read_shard, folder, dtype), entries))
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        EOFError,
-        OSError,
-        struct.error,
-        zstd.ZstdError,
-    ) as error:
+    except InputError:  # which is a ValueError, and says more
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
         raise damaged(folder, f"a shard does not agree with {INDEX} ({error!r})") from error
 
-    # The last one may be what was left over.
+    # A shard's last sample may be a shorter remainder.
     lengths = (np.diff(each.starts.view())[:-1] for each in arrays)
     are_documents = any(len(np.unique(own)) > 1 for own in lengths)
-    return [(DocumentSamples if are_documents else Shard)(FORMAT, each) for each in arrays]
+    shard_class = DocumentSamples if are_documents else Shard
+    return [shard_class(FORMAT, each) for each in arrays]
 
 
 def _read_shard(folder: Location, dtype: str | None, entry: dict[str, Any]) -> SampleTokens:
@@ -196,10 +189,16 @@ def _unpacked(folder: Location, entry: dict[str, Any]) -> Location:
             f"{packed} is compressed with {method}. Write it plain, or with "
             f"{', '.join(DECOMPRESSORS)}."
         )
-    return made_once_in_cache(
-        f"{CACHE}/{_name_for(packed)}.mds",
-        lambda target: write_bytes(target, DECOMPRESSORS[method](packed.read_bytes())),
-    )
+
+    def unpack(target: Path) -> None:
+        compressed = packed.read_bytes()
+        try:
+            content = DECOMPRESSORS[method](compressed)
+        except Exception as error:  # each decompressor has errors of its own
+            raise damaged(packed, f"it does not decompress ({error})") from error
+        write_bytes(target, content)
+
+    return made_once_in_cache(f"{CACHE}/{_name_for(packed)}.mds", unpack)
 
 
 def _name_for(path: Location, *facts: str) -> str:

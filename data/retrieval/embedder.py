@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
-from transformers.utils import logging as transformers_logging
 
 from tokenmill import InputError
+from tokenmill.common.display import first_line
+from tokenmill.common.logs import only_errors_from
 from tokenmill.common.terminal import without_library_bars
 from tokenmill.data.formats.shard import Integers
 from tokenmill.data.retrieval.layout import NONE, Vectors
@@ -38,10 +39,9 @@ class Embedder:
         """`tokenizer` is that of the chunks. The encoder has its own."""
         self.tokenizer = tokenizer
         self.device = torch.device(device)
-        verbosity = transformers_logging.get_verbosity()
-        transformers_logging.set_verbosity_error()  # it would list the heads that are left unused
         try:
-            with without_library_bars():
+            # Transformers would list the heads that are left unused.
+            with without_library_bars(), only_errors_from("transformers"):
                 self.model, report = AutoModel.from_pretrained(
                     name,
                     dtype=torch.float32,
@@ -66,14 +66,11 @@ class Embedder:
             self.dimensions = probe.shape[1]
         # From the Hub's client, Transformers, safetensors or the model itself.
         except Exception as error:
-            cause = next(iter(str(error).strip().splitlines()), repr(error))
             raise InputError(
-                f"{name} cannot be used as retrieval.embedder: {cause}\n"
+                f"{name} cannot be used as retrieval.embedder: {first_line(error)}\n"
                 "Give the Hub id or the folder of a text encoder, with safetensors weights and a "
                 "tokenizer."
             ) from error
-        finally:
-            transformers_logging.set_verbosity(verbosity)
         self.encoder.to(self.device)
 
     def save(self, folder: Path) -> None:

@@ -44,7 +44,14 @@ class MegatronTensors:
 
     @classmethod
     def of(cls, folder: Path) -> "MegatronTensors":
-        return _distributed(folder) if (folder / DISTRIBUTED).is_file() else _legacy(folder)
+        read = _distributed if (folder / DISTRIBUTED).is_file() else _legacy
+        try:
+            return read(folder)
+        except (AttributeError, LookupError, TypeError) as error:  # a pickle of something else
+            raise InputError(
+                f"{folder} is not laid out as Megatron's checkpoints are ({error!r}). "
+                "Convert it to a Transformers folder."
+            ) from error
 
 
 def _usual_name(name: str) -> str:
@@ -76,6 +83,8 @@ def _distributed(folder: Path) -> MegatronTensors:
                 sizes = (1,) * (len(shape) - chunk.dim()) + chunk.shape
                 block = [slice(at, at + size) for at, size in zip(offsets, sizes, strict=True)]
                 whole[tuple(block[layer is not None :])] = chunk.view(sizes[layer is not None :])
+        if whole.isnan().any():
+            raise InputError(f"{folder} lacks a part of {name}, or holds NaN there. Use another.")
         return whole
 
     readers: dict[str, Callable[[], Tensor]] = {}

@@ -27,6 +27,19 @@ OTHER_MODELS = (
     "use_mup",
     "use_alibi_position_embeddings",
     "retro_add_retriever",
+    "softmax_scale",
+    "glu_linear_offset",
+    "activation_func_clamp_value",
+)
+# The two names under which Megatron has saved --apply-layernorm-1p, which stores a gain less 1.
+ZERO_CENTRED_GAINS = ("apply_layernorm_1p", "layernorm_zero_centered_gamma")
+REQUIRED_ARGUMENTS = (
+    "padded_vocab_size",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
 )
 # Our modules, each with the beginning of its tensors' names there.
 MODULES = {
@@ -68,10 +81,13 @@ class MegatronModel:
             in_the_way.append("position_embedding_type")
         if given.get("qk_layernorm") and given.get("normalization") != "RMSNorm":
             in_the_way.append("qk_layernorm")
+        if given.get("softmax_type", "vanilla") != "vanilla":
+            in_the_way.append("softmax_type")
+        in_the_way += [name for name in REQUIRED_ARGUMENTS if not given.get(name)]
         if in_the_way:
             raise InputError(
-                f"{self.folder} was trained with {in_the_way[0]}={given[in_the_way[0]]}, which is "
-                "not read. Convert it to a Transformers folder with Megatron's tools."
+                f"{self.folder} was trained with {in_the_way[0]}={given.get(in_the_way[0])}, "
+                "which is not read. Convert it to a Transformers folder with Megatron's tools."
             )
 
         has_bias = given.get("add_bias_linear", True)
@@ -131,7 +147,9 @@ class MegatronModel:
         except RuntimeError:  # the caller refuses its shape
             return tensor
         is_gain = module.endswith("norm") and leaf == "weight"
-        return tensor + 1 if is_gain and self.stored.arguments.get("apply_layernorm_1p") else tensor
+        if is_gain and any(map(self.stored.arguments.get, ZERO_CENTRED_GAINS)):
+            return tensor + 1
+        return tensor
 
 
 def _stored_name(name: str) -> str:

@@ -1,18 +1,12 @@
 """Mixtures of experts, whose grouped matmuls have kernels of their own on a GPU."""
 
-import contextlib
-import io
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from tokenmill.common.run_layout import read_metrics
 from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs, worst
 from tokenmill.train.compat import compile_counters as counters
-from tokenmill.train.pretrain import train
-from tokenmill.train.recipe_files import load_recipe
 
 # Rounding sends a few tokens to other experts, which moves the gradient more than in a dense model.
 TOLERANCE = 1e-1
@@ -36,14 +30,10 @@ def check_routers(runs: Runs) -> Iterator[Finding]:
 
 def check_recipe(runs: Runs) -> Iterator[Finding]:
     """Two of the layers of `moe-1b-7b`, which is what one GPU holds of its optimizer."""
-    output = runs.folder / "moe-1b-7b"
     changes = [
-        f"data={json.dumps({'train': str(runs.tokens), 'max_epochs': None})}",
-        f"output={output}",
         "model={vocab_size: 8192, num_hidden_layers: 2}",
         "batch.global=4",
         "budget={tokens: null, steps: 20}",
-        "log.every_steps=1",
     ]
     toy = [
         "model={hidden_size: 64, num_attention_heads: 2, moe_intermediate_size: 8}",
@@ -53,8 +43,6 @@ def check_recipe(runs: Runs) -> Iterator[Finding]:
     ]
     torch.compiler.reset()
     counters.clear()
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(load_recipe("moe-1b-7b", changes if ON_GPU else changes + toy))
+    records = runs.shipped("moe-1b-7b", changes if ON_GPU else changes + toy)
     yield "graph breaks", len(counters["graph_break"]) if ON_GPU else None, 0
-    records = read_metrics(output / "metrics.jsonl")
     yield "the last loss over the first", records[-1]["loss"] / records[0]["loss"], 0.9

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ import torch
 from torch import Tensor
 
 from tokenmill.common.patching import environment
-from tokenmill.common.run_layout import read_metrics
+from tokenmill.common.run_layout import METRICS, read_metrics
+from tokenmill.common.yaml_files import setting
 from tokenmill.scripts.measure import throughput
+from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.pretrain import train
-from tokenmill.train.recipe_files import recipe_from
+from tokenmill.train.recipe_files import load_recipe, recipe_from
 
 ON_GPU = torch.cuda.is_available()
 HALF_TOLERANCE = 2e-2
 
 # What was checked, the error (None if it could not run), and the largest error allowed.
 Finding = tuple[str, float | None, float]
+Metrics = dict[str, Any]  # of one step
 
 
 def relative(actual: Tensor, expected: Tensor) -> float:
@@ -27,7 +31,7 @@ def relative(actual: Tensor, expected: Tensor) -> float:
 
 
 class Runs:
-    """Short runs of one small recipe on real text."""
+    """Short runs on real text: of one small recipe, or of a shipped one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -60,12 +64,26 @@ class Runs:
             "attention": "sdpa",
             "compile": False,
         }
-        with contextlib.redirect_stdout(io.StringIO()), environment():
-            train(recipe_from(values | settings))
-        records = read_metrics(self.folder / name / "metrics.jsonl")
+        records = _train_quietly(recipe_from(values | settings))
         losses = [record["loss"] or math.nan for record in records]
         grad_norms = [record["grad_norm"] or math.nan for record in records]
         return torch.tensor([losses, grad_norms])
+
+    def shipped(self, name: str, overrides: Sequence[str]) -> list[Metrics]:
+        """Train or resume a shipped recipe on this text, and give each step's metrics so far."""
+        own = [
+            setting("output", self.folder / name),
+            setting("data.train", self.tokens),
+            "data.max_epochs=null",
+            "log.every_steps=1",
+        ]
+        return _train_quietly(load_recipe(name, [*own, *overrides]))
+
+
+def _train_quietly(recipe: Recipe) -> list[Metrics]:
+    with contextlib.redirect_stdout(io.StringIO()), environment():
+        train(recipe)
+    return read_metrics(Path(str(recipe.output), METRICS))
 
 
 def worst(actual: Tensor, expected: Tensor) -> float:

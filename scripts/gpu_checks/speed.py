@@ -1,40 +1,28 @@
 """Throughput and memory at full size."""
 
-import contextlib
-import io
-import json
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from tokenmill.common.run_layout import read_metrics
+from tokenmill.common.yaml_files import setting
 from tokenmill.scripts.gpu_checks.runs import ON_GPU, Finding, Runs
 from tokenmill.scripts.measure import memory, throughput
 from tokenmill.train.compat import compile_counters as counters
 from tokenmill.train.distributed import hardware
-from tokenmill.train.pretrain import train
-from tokenmill.train.recipe_files import load_recipe
 
 
 def check_speedrun(runs: Runs) -> Iterator[Finding]:
     """The recipe's own model and sequence length, for 20 steps at batch size 1, with restarts."""
-    data = {
-        "train": str(runs.tokens),
-        "valid": str(runs.tokens),
-        "max_epochs": None,
-        "separator": 0,
-    }
     changes = [
-        f"data={json.dumps(data)}",
-        f"output={runs.folder / 'speedrun'}",
+        setting("data.valid", runs.tokens),
+        "data.separator=0",
         "tokenizer=null",
         "batch.global=1",
         "budget.steps=20",
         "schedule.window_warmup_steps=20",
         "validation.tokens=100",
-        "log.every_steps=1",
     ]
     toy = [
         "model={vocab_size: 8192, hidden_size: 24, intermediate_size: 32, sliding_window: 16}",
@@ -45,14 +33,12 @@ def check_speedrun(runs: Runs) -> Iterator[Finding]:
         if pause == 15:
             torch.compiler.reset()
             counters.clear()
-        with contextlib.redirect_stdout(io.StringIO()):
-            train(load_recipe("speedrun", [*changes, f"checkpoint.pause_at_step={pause}"]))
+        records = runs.shipped("speedrun", [*changes, f"checkpoint.pause_at_step={pause}"])
         if pause == 15:  # the last launch also compiles for validation
             breaks = len(counters["graph_break"]) if ON_GPU else None
             yield "graph breaks", breaks, 0
             cache_misses = counters["inductor"]["fxgraph_cache_miss"] if ON_GPU else None
             yield "graphs compiled anew after a restart", cache_misses, 0
-    records = read_metrics(runs.folder / "speedrun" / "metrics.jsonl")
     tokens_per_second = statistics.median(record["tokens_per_second"] for record in records)
     name = (
         f"the last loss over the first, at {tokens_per_second:,.0f} tokens/s (the record: 484,000)"

@@ -58,8 +58,9 @@ def test_tokens_and_documents(folders, name):
     ],
 )
 def test_refusals(folders, name, words):
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=words) as refusal:
         formats.scan(str(folders / name))
+    assert "damaged" not in str(refusal.value)
 
 
 def test_damage_is_refused(folders):
@@ -72,6 +73,17 @@ def test_damage_is_refused(folders):
     (folders / "untyped/index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match="outside its folder"):
         formats.scan(str(folders / "untyped"))
+
+
+def test_a_damaged_archive_or_index_and_a_folder_above_are_named(folders):
+    archive = next((folders / "gz").glob("*.gz"))
+    archive.write_bytes(archive.read_bytes()[:30] + b"\xff" * 100)
+    with pytest.raises(InputError, match="does not decompress"):
+        formats.scan(str(folders / "gz"))
+    (folders / "fixed/index.json").write_text('{"shards": [')
+    for folder in (folders / "fixed", folders):
+        with pytest.raises(InputError, match="is an MDS shard"):
+            formats.scan(str(folder))
 
 
 def test_a_run_is_that_on_the_same_tokens_in_another_format(folders, tmp_path):

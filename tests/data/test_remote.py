@@ -167,6 +167,16 @@ class Ranges(http.server.SimpleHTTPRequestHandler):
         self.wfile.write(body)
 
 
+def test_scores_on_a_signed_url_leave_no_trace(shard, own_run, command, tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Ranges, directory=shard.parent)) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        url = f"http://me:hunter2@127.0.0.1:{web.server_port}/{shard.name}?signature=hunter2"
+        assert command("eval", own_run, "--tokens", url, "--limit", 1, "--output", tmp_path / "scores.json")[0] == 0
+        web.shutdown()
+    assert command("export", own_run, "--to", "hub", "--output", tmp_path / "hub")[0] == 0
+    assert not [file for file, content in contents(tmp_path).items() if b"hunter2" in content]
+
+
 def test_a_signed_url_leaves_no_trace(shard, tmp_path, capsys):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Ranges, directory=shard.parent)) as web:
         threading.Thread(target=web.serve_forever, daemon=True).start()

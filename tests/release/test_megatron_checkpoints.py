@@ -16,6 +16,7 @@ from support import LOOPBACK, checkpoint_at, free_port, run, toy
 from transformers import AutoModelForCausalLM
 
 from tokenmill import InputError
+from tokenmill.release.megatron.model import MegatronModel
 
 pytestmark = pytest.mark.xdist_group("megatron")
 
@@ -117,3 +118,29 @@ def test_no_code_of_a_checkpoint_runs(written, tmp_path, shard):
     (copy / ".metadata").write_bytes(pickle.dumps(metadata))
     assert_has_logits_of(written / "llama", copy, tmp_path, shard)
     assert not (tmp_path / "ran").exists()
+
+
+def one_rank(folder, arguments, tensors=None):
+    (folder / "mp_rank_00").mkdir(parents=True)
+    model = {"embedding.word_embeddings.weight": torch.ones(2, 2)} | (tensors or {})
+    torch.save({"model": model, "args": arguments}, folder / "mp_rank_00" / "model_optim_rng.pt")
+    return MegatronModel(folder)
+
+
+@pytest.mark.parametrize("name", ["apply_layernorm_1p", "layernorm_zero_centered_gamma"])
+def test_zero_centred_gains_get_their_one_back(tmp_path, name):
+    model = one_rank(tmp_path, {name: True}, {"decoder.final_layernorm.weight": torch.zeros(2)})
+    read = model.reader(None, ["model.embed_tokens.weight", "model.norm.weight"])
+    assert read("model.norm.weight").tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("change", [{"softmax_type": "off-by-one"}, {"softmax_scale": 1.0}, {"hidden_size": None}])
+def test_arguments_that_are_not_read_are_refused(tmp_path, change):
+    with pytest.raises(InputError, match=next(iter(change))):
+        one_rank(tmp_path, GPT | {"tensor_model_parallel_size": 1} | change).fields()
+
+
+def test_a_pickle_of_something_else_is_refused(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps([1]))
+    with pytest.raises(InputError, match="not laid out"):
+        MegatronModel(tmp_path)

@@ -3,6 +3,7 @@
 import base64
 import gc
 import json
+import shutil
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -123,19 +124,32 @@ def test_what_cannot_be_exact_is_refused_by_export_and_foreseen_by_plan(saved, c
     assert "no, for unet_shortcuts=true" in command("plan", recipe, "model.unet_shortcuts=true")[1]
 
 
-def test_the_card_has_valid_metadata_the_mix_the_compute_and_the_scores(own_run, text_file, command, tmp_path):
+def test_the_card_has_valid_metadata_the_mix_the_compute_and_the_scores(own_run, command, tmp_path):
+    shutil.rmtree(own_run / "evaluations", ignore_errors=True)  # what other tests left in the run that it copies
     assert command("eval", own_run, "--tasks", "passkey", "--limit", 1)[0] == 0
     (tmp_path / "a.txt").write_text("import sys")
     assert command("eval", own_run, "--text", tmp_path / "a.txt", "--output", tmp_path / "s.json")[0] == 0
     card = ModelCard.load(exported(command, own_run, "hub", tmp_path / "hub", "--license", "mit") / "README.md")
     expected = json.loads((tmp_path / "s.json").read_text())["results"]["perplexity"]
-    on_card = {result.metric_type: result.metric_value for result in card.data.eval_results}
-    # Other tests score this shared run by source, which adds metrics such as loss/a.
-    assert {name: value for name, value in on_card.items() if "/" not in name} == expected
+    on_card = [(result.dataset_name, result.metric_type, result.metric_value) for result in card.data.eval_results]
+    assert on_card == [("perplexity on a.txt", *metric) for metric in expected.items()]
     assert (card.data.license, card.data.library_name) == ("mit", "transformers")
     assert all(
         part in card.text for part in ("| code | 30,720 | 100.0% |", "FLOPs", "| passkey | acc | 0.0000 (first 1) |")
     )
+
+
+def test_weights_that_are_not_finite_are_named(saved, command, tmp_path):
+    model = saved()
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(tmp_path / "source")
+    status, _, errors = command("export", tmp_path / "source", "--to", "hub", "--output", tmp_path / "out")
+    assert (status, "model.norm.weight is not finite" in errors) == (2, True), errors
+
+
+def test_another_trainers_training_json_is_passed_over(tmp_path):
+    (tmp_path / "training.json").write_text('{"version": 1, "epochs": 3}')
+    assert Training.of(tmp_path, "theirs") == Training("theirs")
 
 
 class Hub(BaseHTTPRequestHandler):

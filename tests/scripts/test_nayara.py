@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 from support import TINY, metrics
 
 
@@ -22,6 +23,20 @@ def test_the_nayara_script_refuses_a_lesser_machine(nayara):
     with pytest.raises(ValueError, match=r"requires a CUDA GPU and bf16.*requires=null"):
         start()
     assert not (root / "checkpoints-today").exists()
+
+
+def test_a_resumed_run_brings_no_code_of_its_own(nayara, monkeypatch, tmp_path):
+    from tokenmill.scripts.nayara import recipe_for
+
+    root, start = nayara
+    start("requires=null", "checkpoint.pause_at_step=1")
+    stored = root / "checkpoints-today" / "recipe.yaml"
+    code = {"plugins": ["theirs.py"], "evaluation": {"tasks": ["theirs"], "include_path": str(tmp_path)}}
+    stored.write_text(json.dumps(yaml.safe_load(stored.read_text()) | code))
+    monkeypatch.setenv("NAYARA_RESUME", str(stored.parent))
+    recipe = recipe_for("today", root, [])
+    assert not recipe.plugins
+    assert recipe.evaluation is None
 
 
 @pytest.mark.slow
