@@ -7,6 +7,8 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
+from s3_server import BUCKET
+
 from tokenmill.common.yaml_files import merge
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.recipe_files import recipe_from
@@ -16,7 +18,7 @@ Values = dict[str, Any]  # as in a recipe's YAML
 
 STEPS = 6
 BOUNDARY = 2  # the last step of the first of two stages
-SEQ_LEN = 16
+SEQ_LEN = 64  # room for two or three short conversations
 VOCAB = 300
 MODEL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -47,6 +49,12 @@ HYBRIDS = {
     mixer: {"model": RECURRENT | {"layer_pattern": [mixer, "attention"]}}
     for mixer in ("kda", "gdn", "gla")
 }
+# Both are only in Transformers, so they train through its classes.
+STOCK = {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 6}
+STOCK_WITH_EXPERTS = "olmoe"
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+SIGMOID_EXPERTS = {"router": "sigmoid", "shared_expert_intermediate_size": 16}
+REMOTE = f"s3://{BUCKET}"
 # In the first of two stages; otherwise the MLPs.
 FROZEN = {"retro": "base"} | dict.fromkeys(HYBRIDS, "attention")
 
@@ -67,14 +75,41 @@ MAIN: dict[str, dict[str, Values]] = {
         "dense": {},
         "speedrun": {"model": SPEEDRUN},
         **HYBRIDS,
-        "retro": {"retrieval": {"chunk_length": 4}},
+        "retro": {"retrieval": {"chunk_length": 8}},
+        "stock": {"model": STOCK},
     },
-    "engine": {engine: {"engine": engine} for engine in ("ddp", "zero1", "zero2", "zero3", "fsdp2")}
-    | {cut: {"engine": "ddp", "parallel": {cut: 2}} for cut in ("pipeline", "tensor")},
+    "mlp": {
+        "one-mlp": {},
+        "experts": {"model": EXPERTS},
+        "sigmoid-experts": {"model": EXPERTS | SIGMOID_EXPERTS},
+    },
+    "engine": {
+        "ddp": {"engine": "ddp"},
+        "zero1": {"engine": "zero1"},
+        "zero2": {"engine": "zero2"},
+        "zero3": {"engine": "zero3"},
+        "fsdp2": {"engine": "fsdp2"},
+        "pipeline": {"engine": "ddp", "parallel": {"pipeline": 2}},
+        "tensor": {"engine": "ddp", "parallel": {"tensor": 2}},
+        "context": {"engine": "fsdp2", "parallel": {"context": 2}},
+        "expert": {"engine": "fsdp2", "parallel": {"expert": 2}},
+    },
     "optimizer": {name: {"optimizer": {"name": name}} for name in ("adamw", "muon")},
     # What freezes depends on the model, so `recipe_of` sets them.
     "stages": {"one-stage": {}, "two-stages": {}},
     "precision": {precision: {"precision": precision} for precision in ("fp32", "bf16", "fp16")},
+    "recompute": {
+        "kept": {},
+        "selective": {"activation_checkpointing": "selective"},
+        "recomputed": {"activation_checkpointing": True},
+    },
+    "transfer": {
+        "untransferred": {},
+        "transfer": {"transfer": {"hidden_size": 16, "num_hidden_layers": 1}},
+    },
+    # These two choose the data's path, so `recipe_of` sets them.
+    "data": {"text": {}, "chat": {}},
+    "storage": {"local": {}, "remote": {}},
     "compile": {"eager": {}, "compiled": {"compile": True}},
 }
 RESUME: dict[str, dict[str, Values]] = {"resume": {"resumed-alone": {}, "resumed-elsewhere": {}}}
@@ -92,11 +127,20 @@ def without(case: Case, *axes: str) -> Case:
     return tuple(name for name in case if AXIS_OF[name] not in axes)
 
 
+def with_needs(case: Case) -> Case:
+    """Expert parallelism gets experts, unless the case names its kind of MLP."""
+    if "expert" in case and without(case, "mlp") == case:
+        return ordered(*case, "experts")
+    return case
+
+
 def recipe_of(case: Case, folder: Path = Path(), **changes: Any) -> Recipe:
     """`folder` holds the data."""
+    root = REMOTE if "remote" in case else folder
+    data = "chat" if "chat" in case else "text"
     values: Values = {
         "model": MODEL | {"vocab_size": 320},
-        "data": {"seq_len": SEQ_LEN, "train": str(folder / "packed"), "split": "90,10"},
+        "data": {"seq_len": SEQ_LEN, "train": f"{root}/{data}", "split": "90,10"},
         "batch": {"global": 8, "micro": 2},
         "optimizer": {"lr": 3e-3, "clip": 0.5},
         "schedule": {"warmup_steps": 2},
@@ -107,6 +151,9 @@ def recipe_of(case: Case, folder: Path = Path(), **changes: Any) -> Recipe:
         "compile": False,
     }
     values = reduce(merge, [*(SETTINGS[name] for name in ordered(*case)), changes], values)
+    if "stock" in case and "num_experts" in values["model"]:
+        own_fields = {key: value for key, value in values["model"].items() if key not in STOCK}
+        values["model"] = own_fields | {"model_type": STOCK_WITH_EXPERTS}
     if "retro" in case:
         values["retrieval"] |= {"store": str(folder / "store"), "embedder": str(folder / "encoder")}
     if "two-stages" in case:

@@ -2,23 +2,22 @@
 
 import json
 import math
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
+import fsspec
 import torch
-from cross_cases import SEQ_LEN, STEPS, VOCAB, Case, recipe_of
+from cross_cases import REMOTE, SEQ_LEN, STEPS, VOCAB, Case, recipe_of
+from s3_server import s3_server
 from transformers import BertConfig, BertModel, BertTokenizer
 
-from tokenmill import InputError
+from tokenmill import InputError, api
 from tokenmill.common.run_layout import METRICS, read_metrics
-from tokenmill.data.corpus import gather
-from tokenmill.data.pack import pack
-from tokenmill.data.pack_job import PackOptions
-from tokenmill.data.text import TextOptions
-from tokenmill.data.tokenizer import train_tokenizer
 from tokenmill.release.compatibility import obstacles
 from tokenmill.release.export import export
-from tokenmill.release.load import config_as_ours, load_model, require_tokenizer
+from tokenmill.release.load import load_model, require_tokenizer, stored_config
 from tokenmill.release.quantize import quantize
 from tokenmill.tools import retro
 
@@ -34,36 +33,51 @@ class Failure(Exception):
     pass
 
 
-def make_data(folder: Path, with_store: bool) -> None:
-    lines = list(islice(filter(None, map(str.strip, TEXT.read_text().splitlines())), 60))
-    text = folder / "text.jsonl"
-    text.write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
-    pack(
-        gather([str(text)], TextOptions()),
-        train_tokenizer(lines, VOCAB),
-        folder / "packed",
-        PackOptions(),
+def make_data(folder: Path) -> None:
+    """Packs `text` and `chat` in the folder."""
+    lines = list(filter(None, map(str.strip, TEXT.read_text().splitlines())))
+    words = " ".join(lines).split()
+    turns = [
+        [{"role": "user", "content": word}, {"role": "assistant", "content": following}]
+        for word, following in pairwise(words[:600])
+    ]
+    records = {
+        "text": [{"text": line} for line in lines],
+        "chat": [{"messages": messages} for messages in turns],
+    }
+    for name, rows in records.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    api.train_tokenizer(folder / "text.jsonl", VOCAB, folder / "tokenizer", chat=True)
+    for name in records:
+        api.pack(folder / f"{name}.jsonl", folder / "tokenizer", folder / name)
+
+
+def make_store(folder: Path) -> None:
+    """With a random sentence encoder, since which neighbours are found does not matter here."""
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words = special + sorted(set(TEXT.read_text().lower().split()))
+    config = BertConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
     )
-    if with_store:
-        words = [
-            "[PAD]",
-            "[UNK]",
-            "[CLS]",
-            "[SEP]",
-            "[MASK]",
-            *sorted(set(" ".join(lines).lower().split())),
-        ]
-        shape = {
-            "hidden_size": 32,
-            "intermediate_size": 32,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-        }
-        torch.manual_seed(0)
-        BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(folder / "encoder")
-        vocab = {word: number for number, word in enumerate(words)}
-        BertTokenizer(vocab=vocab).save_pretrained(folder / "encoder")
-        retro.build(recipe_of(("retro",), folder))
+    torch.manual_seed(0)
+    BertModel(config).save_pretrained(folder / "encoder")
+    vocab = {word: number for number, word in enumerate(words)}
+    BertTokenizer(vocab=vocab).save_pretrained(folder / "encoder")
+    retro.build(recipe_of(("retro",), folder))
+
+
+@contextmanager
+def served_by_s3(folder: Path) -> Iterator[None]:
+    """Within the block, the packed data is also under `REMOTE`."""
+    (folder / "minio").mkdir()
+    with s3_server(folder / "minio"):
+        for name in ("text", "chat"):
+            fsspec.filesystem("s3").put(str(folder / name), f"{REMOTE}/{name}", recursive=True)
+        yield
 
 
 def check_curves(case: Case, run: Path, reference: Path) -> str:
@@ -96,7 +110,7 @@ def check_curves(case: Case, run: Path, reference: Path) -> str:
 def check_exports(model: Path, output: Path) -> str:
     """Each export checks its own logits. Returns the forms that were written."""
     written = []
-    for form, in_the_way in obstacles(config_as_ours(model), require_tokenizer(model)).items():
+    for form, in_the_way in obstacles(stored_config(model), require_tokenizer(model)).items():
         try:
             export(str(model), form, output / form)
             written.append(form)
@@ -114,8 +128,8 @@ def check_quantized(model: Path, output: Path) -> str:
     source = load_model(model)
     found = []
     inputs = {"input_ids": ids}
-    chunk = source.config.retrieval_chunk_length
-    if source.config.retrieval_layers and chunk:
+    if getattr(source.config, "retrieval_layers", None):
+        chunk = source.config.retrieval_chunk_length
         inputs["neighbor_ids"] = ids.view(len(ids), -1, 1, chunk).repeat(1, 1, 1, 2).roll(1, 0)
     expected = source(**inputs).logits[..., :VOCAB]
     for bits, limit in QUANTIZED_TOLERANCES.items():

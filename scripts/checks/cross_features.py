@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,9 +29,18 @@ from cross_cases import (
     Case,
     cases_for,
     ordered,
+    with_needs,
     without,
 )
-from cross_checks import Failure, check_curves, check_exports, check_quantized, make_data
+from cross_checks import (
+    Failure,
+    check_curves,
+    check_exports,
+    check_quantized,
+    make_data,
+    make_store,
+    served_by_s3,
+)
 from cross_rank import ToyLaunch, save_launches, train_launch
 from cross_table import ask
 
@@ -40,6 +50,8 @@ from tokenmill.train.ops.compile_cache import CACHE_VARIABLE
 
 # Two steps follow: the first shows the weights that were read, the second the optimizer's state.
 PAUSE = BOUNDARY + 2
+# These axes must not change the loss curve, so the reference goes without them.
+SAME_CURVE = ("engine", "offload", "fp8", "precision", "compile", "recompute", "storage", "resume")
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # the tolerances are a CPU's
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -53,6 +65,7 @@ def is_refused(case: Case) -> bool:
 def launches_of(case: Case, seed: int) -> tuple[ToyLaunch, ToyLaunch]:
     """The launch that pauses, and its continuation."""
     name = ",".join(case)
+    case = with_needs(case)
     alone = without(case, "engine", "offload")
     if "resumed-elsewhere" not in case or is_refused(case):
         return ToyLaunch(name, case, PAUSE), ToyLaunch(name, alone)
@@ -114,7 +127,7 @@ def judge(first: ToyLaunch, last: ToyLaunch, folder: Path) -> str:
     layout = next((name for name in last.case if AXIS_OF[name] == "engine"), "one process")
     if status != "finished":
         raise Failure(f"Resumed on {layout}: {status}")
-    plain = without(case, "engine", "offload", "fp8", "precision", "compile", "resume")
+    plain = without(case, *SAME_CURVE)
     reference = ToyLaunch(",".join(("reference", *plain)), plain)
     train_launch(reference, folder)  # returns at once if it is finished already
     output = folder / "released" / first.run
@@ -145,8 +158,13 @@ def cross(cases: list[Case], folder: Path, seed: int) -> int:
         (folder / "alone.log").open("w") as log,
         contextlib.redirect_stdout(log),
         contextlib.redirect_stderr(log),
+        contextlib.ExitStack() as servers,
     ):
-        make_data(folder, with_store=any("retro" in case for case in cases))
+        make_data(folder)
+        if any("retro" in case for case in cases):
+            make_store(folder)
+        if any("remote" in case for case in cases):
+            servers.enter_context(served_by_s3(folder))
         train_on_ranks(on_ranks, folder)
         for first, last in runs:
             try:
@@ -167,7 +185,7 @@ def named_case(text: str) -> Case:
         raise argparse.ArgumentTypeError(
             f"{text} is no case. Join with commas at most one of each: {choices}"
         )
-    return ordered(*names)
+    return with_needs(ordered(*names))
 
 
 def main() -> None:
@@ -211,6 +229,8 @@ def main() -> None:
         random.Random(options.seed).shuffle(cases)
         by_kind = ([case for case in cases if is_refused(case) == kind] for kind in (False, True))
         cases = [case for kind in by_kind for case in kind[: options.sample]]
+    if any("remote" in case for case in cases) and not shutil.which("minio"):
+        parser.error("Remote data needs MinIO. conda-forge has it as minio-server.")
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(1 if cross(cases, (options.keep or Path(scratch)).absolute(), options.seed) else 0)
 

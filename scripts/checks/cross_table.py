@@ -19,6 +19,7 @@ from cross_cases import (
     Case,
     ordered,
     recipe_of,
+    with_needs,
     without,
 )
 
@@ -66,11 +67,18 @@ def ask(case: Case, device: Device = CPU) -> Answer:
         replaced(logging.getLogger("tokenmill"), handlers=[said], propagate=False),
     ):
         try:
-            model = adapter_of(without(case, *AXES.keys() - {"model"}))
-            settle_runtime(recipe_of(case), model, device, devices=2, tokens=STEPS * SEQ_LEN)
+            case = with_needs(case)
+            settle_runtime(
+                recipe_of(case),
+                adapter_of(without(case, *AXES.keys() - {"model", "mlp", "transfer"})),
+                device,
+                devices=2,
+                tokens=STEPS * SEQ_LEN,
+                has_conversations="chat" in case,
+            )
         except InputError as error:
-            # Without the suggested layout, which depends on the number of processes.
-            return Answer(str(error).partition(" The nearest layout")[0])
+            # Without the suggested layout, which depends on the processes, or a list of every key.
+            return Answer(re.split(" The nearest layout| The keys there are", str(error))[0])
     return Answer(None, tuple(record.getMessage() for record in said.buffer))
 
 
@@ -117,7 +125,8 @@ def page() -> str:
     ]
     tables.append(_table(OPTIONS[:-1], below_diagonal[1:]))
     in_the_way = {
-        model: obstacles(adapter_of((model,)).config, None, is_known=False) for model in MODELS
+        model: obstacles(adapter_of((model,)).config, None, is_known=False)
+        for model in (*MODELS, "experts", "sigmoid-experts")
     }
     exports = [
         [
