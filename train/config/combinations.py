@@ -15,6 +15,12 @@ def check_combinations(recipe: Recipe) -> None:
         raise InputError(conflict)
 
 
+def check_takes_conversations(recipe: Recipe) -> None:
+    """Asked once the data is open, since only the data says that it holds conversations."""
+    if recipe.retrieval:
+        raise InputError("Retrieved chunks span conversations. Set retrieval=null.")
+
+
 def conflict_in(recipe: Recipe) -> str | None:
     """The first one, with its fix."""
     return _engine_conflict(recipe) or _parallel_conflict(recipe)
@@ -32,13 +38,11 @@ def _engine_conflict(recipe: Recipe) -> str | None:
             "Set engine=fsdp2, or parallel=null."
         )
     if recipe.offload == "optimizer" and not kind.on_deepspeed:
-        return "offload=optimizer needs engine=zero2."
+        return "offload=optimizer needs engine=zero1, zero2 or zero3."
     if recipe.offload == "all" and not kind.swaps_weights:
         return "offload=all needs engine=zero3."
     if recipe.fp8 and kind.swaps_weights:
-        return (
-            "ZeRO-3 cannot compile, and FP8 is slow without that. Use engine=fsdp2, or fp8=false."
-        )
+        return "FP8 needs torch.compile, which ZeRO-3 cannot use. Set engine=fsdp2, or fp8=false."
     return None
 
 

@@ -23,6 +23,7 @@ from tokenmill.data.sources import (
 from tokenmill.data.spec import SourceSpec
 from tokenmill.data.split import split
 from tokenmill.data.tokenizer import Tokenizer
+from tokenmill.train.config.combinations import check_takes_conversations
 from tokenmill.train.config.recipe import DataConfig, Recipe, Stage
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,8 @@ def open_stages(
         rows = [_in_rows(source, stage.data.seq_len) for source in train]
         stages.append(StageData(stage, rows, valid, sequences))
     _note_rows_of_several_lengths(stages)
+    if any(data.sequences.has_conversations for data in stages):
+        check_takes_conversations(recipe)
     return stages
 
 

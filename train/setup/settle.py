@@ -34,8 +34,6 @@ def settle_runtime(
     `trained_in` is the precision of the checkpoint that the run goes on from, which `auto` keeps.
     """
     check_layout(recipe, model.layout_limits, devices)
-    if has_conversations and recipe.retrieval:
-        raise InputError("Retrieved chunks span conversations. Set retrieval=null.")
     precision = _precision(recipe, device, trained_in)
     runtime = Runtime(
         device_type=device.kind,
