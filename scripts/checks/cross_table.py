@@ -27,6 +27,7 @@ import tokenmill.scripts.quiet  # noqa: F401
 from tokenmill import InputError, needs_extra
 from tokenmill.common.patching import replaced
 from tokenmill.release.compatibility import obstacles
+from tokenmill.train.config.combinations import check_takes_conversations
 from tokenmill.train.distributed import toolchain
 from tokenmill.train.distributed.hardware import GIB, Device, known_device
 from tokenmill.train.models import adapter_for
@@ -68,6 +69,8 @@ def ask(case: Case, device: Device = CPU) -> Answer:
     ):
         try:
             case = with_needs(case)
+            if "chat" in case:
+                check_takes_conversations(recipe_of(case))
             settle_runtime(
                 recipe_of(case),
                 adapter_of(without(case, *AXES.keys() - {"model", "mlp", "transfer"})),

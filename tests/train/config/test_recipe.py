@@ -128,7 +128,7 @@ def test_any_value_for_any_key_gives_a_recipe_or_a_message(value):
         ("output=taken/notes.txt/run", "Choose another"),
         ("budget.steps=0", "at least 1"),
         ("precision=fp8", "fp32 or bf16 or fp16 or auto"),
-        ("offload=optimizer", "needs engine=zero2"),
+        ("offload=optimizer", "needs engine=zero1, zero2 or zero3"),
         ("attention=flash_attention_2", "a flash-attn that imports"),
         ("requires.cuda=true", "requires=null"),
         ("log.trackers=[wandbb]", "tensorboard"),
