@@ -24,9 +24,10 @@ from tokenmill.train.config.recipe import Recipe, RetrievalConfig
 from tokenmill.train.distributed.hardware import find_device
 from tokenmill.train.distributed.world import World
 from tokenmill.train.inputs.neighbors import uses_of, with_neighbors
-from tokenmill.train.inputs.stage_data import StageData, open_stages, scan_all
+from tokenmill.train.inputs.stage_data import StageData, open_stages
 from tokenmill.train.inputs.tokenizer_choice import resolve_tokenizer
 from tokenmill.train.monitor.validation import choose_windows
+from tokenmill.train.setup.shared_data import shared_catalog
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +69,8 @@ def build(recipe: Recipe) -> dict[str, float]:
     if world.size > 1 and world.device.type == "cuda":
         share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         use_threads(max(1, min(share, len(os.sched_getaffinity(0)))))
-    is_old = _catalog(recipe).as_in_format_1
-    scans = world.on_main(lambda: scan_all(recipe, is_old))
-    tokenizer, stages = world.together(lambda: _open_data(recipe, Catalog(scans, is_old)))
+    catalog = shared_catalog(recipe, world, _catalog(recipe).as_in_format_1)
+    tokenizer, stages = world.together(lambda: _open_data(recipe, catalog))
     embedder = world.on_main(lambda: identity_of(retrieval.embedder))
     settings = Settings(
         tokenizer.fingerprint,

@@ -28,15 +28,16 @@ from tokenmill.train.distributed.stragglers import Stragglers
 from tokenmill.train.engines import Engine
 from tokenmill.train.engines.balancing import COUNTS
 from tokenmill.train.inputs.feed import Feed
-from tokenmill.train.inputs.history import validation_tokens
 from tokenmill.train.models.micro_batch import MicroBatch
 from tokenmill.train.monitor import evaluations, tensor_statistics
+from tokenmill.train.monitor.cadence import Cadence, StepResult
 from tokenmill.train.monitor.deadline import Deadline, save_seconds
 from tokenmill.train.monitor.expert_load import ExpertLoad
 from tokenmill.train.monitor.metrics import Metrics, Recorder, forgiving
 from tokenmill.train.monitor.pausing import PauseRequest, outside_request, planned_pause
 from tokenmill.train.monitor.profiling import profiled
 from tokenmill.train.monitor.throughput import Throughput
+from tokenmill.train.monitor.timed_validation import TimedValidator, last_validation_batches
 from tokenmill.train.monitor.validation import Validator
 from tokenmill.train.optim.guard import Guard
 from tokenmill.train.optim.schedule import Schedule
@@ -68,13 +69,6 @@ class Launch:
     earlier_seconds: float  # of the launches before
 
 
-@dataclass
-class StepResult:
-    metrics: Metrics
-    pause_reason: str | None
-    is_last: bool
-
-
 class Loop:
     def __init__(
         self, job: Job, state: RunState, engine: Engine, saver: Saver, launch: Launch
@@ -92,11 +86,23 @@ class Loop:
         )
         self.schedule = Schedule(job.recipe, job.order, state.schedule)
         self.guard = Guard(job.recipe.guard, job.runtime.precision, state.guard)
-        self.validator = Validator(
-            engine, self.feed, job.assets.tokenizer, job.recipe.validation.span
+        self.deadline = Deadline(
+            minutes=job.recipe.budget.minutes,
+            planned_steps=job.order.steps,
+            validation_batches=last_validation_batches(job.recipe, self.feed),
+            save_seconds=save_seconds(job.footprint.checkpoint, self.world.size),
         )
-        self.validation_tokens = validation_tokens(job.recipe, job.order)
-        self.deadline = self._deadline()
+        validator = Validator(engine, self.feed, job.assets.tokenizer, job.recipe.validation.span)
+        self.validator = TimedValidator(job.recipe, validator, self.deadline)
+        self.cadence = Cadence(
+            recipe=job.recipe,
+            state=state,
+            guard=self.guard,
+            deadline=self.deadline,
+            engine_boundaries=job.engine_boundaries,
+            saved_step=state.step,
+            saved_at=launch.earlier_seconds + self.world.max(launch.clock())[0],
+        )
         self.last_chosen_step = last_chosen_step(job.recipe, job.order)
         peak_tflops = job.recipe.log.peak_tflops or job.device.peak_tflops
         peak_flops = peak_tflops * 1e12 * job.runtime.devices if peak_tflops else None
@@ -106,32 +112,32 @@ class Loop:
         self.recent_losses: list[float] = []  # of the applied steps since the last record
         self.upcoming: list[MicroBatch] = []
         self.data_error: str | None = None
-        self.saved_step = state.step
-        self.saved_at = launch.earlier_seconds + self.world.max(launch.clock())[0]
 
     def run(self, show_progress: Callable[..., None]) -> Outcome:
         if not self.job.steps_left(self.state):
             return self.validate_if_missed()
+        cadence = self.cadence
         with closing(self.feed.steps(self.state.step + 1)) as batches:
             self.fetch(batches)
             self.world.together(self.raise_data_error)
-            self.compile_validation_early()
+            self.validator.compile_early(self.schedule.window(self.state.step + 1))
             if self.state.step == 0 and self.recipe.init_from:
                 self.validate_start()
             while True:
                 result = self.take_step(batches)
-                if self.validation_is_due(result):
+                if cadence.validation_is_due(result):
                     self.validate(result)
-                if self.record_is_due(result):
+                # After a data error, the validation that it prevented needs a record to join.
+                if cadence.record_is_due(result) or self.data_error:
                     self.record(result)
                 note = f"loss {result.metrics['loss']:.3f}"
                 show_progress(completed=self.state.step, total=self.deadline.last_step, note=note)
 
                 if self.has_diverged(result):
                     return Outcome.DIVERGED
-                if self.checkpoint_is_due(result):
+                if cadence.checkpoint_is_due(result):
                     self.save(Status.FINISHED if result.is_last else Status.PAUSED)
-                if self.evaluation_is_due(result):
+                if cadence.evaluation_is_due(result):
                     self.evaluate()
 
                 if result.is_last:
@@ -139,13 +145,13 @@ class Loop:
                 if result.pause_reason:
                     self.pause(result.pause_reason)
                     return Outcome.PAUSED
-                if self.is_at_boundary:
+                if cadence.is_at_boundary:
                     return Outcome.NEEDS_NEW_ENGINE
 
     def step(self, micro_batches: list[MicroBatch]) -> Metrics:
         """Queue the passes and the update without waiting for the device.
 
-        What it computes is still a tensor.
+        The loss and the other results stay tensors on the device.
         """
         self.launch.heartbeat.arrive()
         self.state.step += 1
@@ -160,7 +166,7 @@ class Loop:
         grad_norm = self.engine.grad_norm().to(loss.device) / loss_scale
         metrics: Metrics = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
         metrics |= self.engine.terms
-        if self.every(self.recipe.log.every_steps):
+        if self.cadence.every(self.recipe.log.every_steps):
             metrics |= tensor_statistics.requested(self.recipe.log, self.engine)
 
         is_valid = (grad_norm < self.guard.norm_limit) & loss.isfinite()
@@ -249,8 +255,8 @@ class Loop:
     def queue_agreement(self) -> Metrics:
         """Ranks have their own clocks and get their own signals, so they take the largest of each.
 
-        The clocks are read while a GPU still works, so they may be early by a part of a step. The
-        pace is the same.
+        A GPU is still working when the clocks are read, so they may be early by a part of a step.
+        That holds for every step, and leaves the measured pace as it is.
         """
         own_request = self.own_request()
         self.launch.heartbeat.arrive()
@@ -267,7 +273,7 @@ class Loop:
     ) -> None:
         tokens = self.job.order.tokens_after(self.state.step) - self.state.tokens
         self.state.tokens += tokens
-        # The other ranks' micro-batches are taken to spare as much as this one's.
+        # Assumes that the other ranks' micro-batches skip as many FLOPs as this rank's.
         spared = sum(map(self.job.model.flops_spared, micro_batches)) * self.job.runtime.devices
         flops = tokens * self.job.flops_per_token[self.stage] - spared
         self.throughput.count_step(
@@ -314,55 +320,9 @@ class Loop:
         state.ended_at_minutes = self.recipe.budget.minutes if ends_at_deadline else None
         return state.step == last_step
 
-    # What is due after a step.
-
     @property
     def stage(self) -> int:
         return self.job.order.segment_of(self.state.step).stage
-
-    @property
-    def is_at_boundary(self) -> bool:
-        return self.state.step in self.job.engine_boundaries
-
-    @property
-    def may_save_at_will(self) -> bool:
-        """Not after a skipped step: diverged weights must not push good checkpoints out."""
-        return not self.guard.has_skipped(self.state.step) and not self.deadline.is_near
-
-    def every(self, steps: int | None) -> bool:
-        return steps is not None and self.state.step % steps == 0
-
-    def validation_is_due(self, result: StepResult) -> bool:
-        is_regular = self.is_at_boundary or self.every(self.recipe.validation.every_steps)
-        return result.is_last or (is_regular and not self.deadline.is_near)
-
-    def evaluation_is_due(self, result: StepResult) -> bool:
-        """final/ is evaluated afterwards, by the trainer."""
-        settings = self.recipe.evaluation
-        if settings is None or result.is_last or result.pause_reason:
-            return False
-        return self.every(settings.every_steps) and self.may_save_at_will
-
-    def record_is_due(self, result: StepResult) -> bool:
-        if self.data_error:  # so that a validation which was missed has a record to join
-            return True
-        is_an_end = self.state.step == 1 or result.is_last or self.is_at_boundary
-        is_notable = (
-            "valid_loss" in result.metrics
-            or "skipped" in result.metrics
-            or self.evaluation_is_due(result)
-        )
-        return is_an_end or is_notable or self.every(self.recipe.log.every_steps)
-
-    def checkpoint_is_due(self, result: StepResult) -> bool:
-        is_an_end = result.is_last or result.pause_reason or self.is_at_boundary
-        settings = self.recipe.checkpoint
-        if is_an_end or self.evaluation_is_due(result) or self.state.step in settings.keep_at_steps:
-            return True
-        intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
-        by_steps = any(self.state.step // steps > self.saved_step // steps for steps in intervals)
-        by_time = self.state.seconds - self.saved_at >= 60 * (settings.every_minutes or math.inf)
-        return (by_steps or by_time) and self.may_save_at_will
 
     def has_diverged(self, result: StepResult) -> bool:
         ends_in_nan = result.is_last and not math.isfinite(result.metrics.get("valid_loss", 0))
@@ -370,52 +330,18 @@ class Loop:
 
     # Validating, recording, saving and evaluating.
 
-    def _deadline(self) -> Deadline:
-        job = self.job
-        batches = 0
-        if job.stages[-1].valid:
-            batches = math.ceil(self.validation_tokens[-1] / self._batch_tokens(-1))
-        saving = save_seconds(job.footprint.checkpoint, self.world.size)
-        return Deadline(job.recipe.budget.minutes, job.order.steps, batches, saving)
-
-    def _batch_tokens(self, stage: int) -> int:
-        own = self.recipe.all_stages[stage]
-        return own.batch.global_ * own.data.seq_len
-
-    def compile_validation_early(self) -> None:
-        """A deadline has no time for that at its end."""
-        if self.recipe.budget.minutes and self.validator.is_compiled:
-            last_stage = len(self.job.stages) - 1
-            window = self.schedule.window(self.state.step + 1)
-            self.validator.validate(last_stage, tokens=1, window=window)
-
     def validate_start(self) -> None:
-        """Of the weights that the run starts from, so that what it gains and forgets shows."""
-        window = self.schedule.window(1)
-        tokens = self.validation_tokens[0]
-        if self.recipe.budget.minutes and self.job.stages[0].valid:
-            # The pace is not known yet, so one batch is timed.
-            started = time.perf_counter()
-            self.validator.validate(0, self._batch_tokens(0), window)
-            (seconds,) = self.world.max(time.perf_counter() - started)
-            tokens = min(tokens, self.deadline.batches_to_validate(seconds) * self._batch_tokens(0))
-        scores = self.validator.validate(0, tokens, window)
+        """Score the weights of `init_from`, to show what the run gains and what it forgets."""
+        scores = self.validator.validate_before_training(self.schedule.window(1))
         if scores:
             record = {"step": 0, "tokens": 0, "seconds": self.launch.clock()}
             record |= self.with_callbacks("after_validation", scores)
             self.launch.recorder.record(record, self.deadline.last_step)
 
     def validate(self, result: StepResult) -> None:
-        tokens = self.validation_tokens[self.stage]
-        if self.deadline.validation_batches < self.deadline.asked_batches:
-            log.warning(
-                "To leave the minutes to training, validation takes fewer tokens than the recipe "
-                "asks for."
-            )
-            tokens = min(tokens, self.deadline.validation_batches * self._batch_tokens(self.stage))
         window = None if result.is_last else self.schedule.window(self.state.step + 1)
         try:
-            scores = self.validator.validate(self.stage, tokens, window)
+            scores = self.validator.validate(self.stage, window)
         except SourceChanged as error:
             self.data_error = str(error)
             result.pause_reason = PauseRequest.BAD_DATA.reason
@@ -443,8 +369,10 @@ class Loop:
         if self.recent_losses:
             metrics = metrics | {"mean_loss": statistics.fmean(self.recent_losses)}
             self.recent_losses = []
-        if self.expert_load:  # each expert's own is too much for every record
-            metrics = metrics | self.expert_load.take(in_full=self.validation_is_due(result))
+        if self.expert_load:  # each expert's load is too long for every record
+            metrics = metrics | self.expert_load.take(
+                in_full=self.cadence.validation_is_due(result)
+            )
         record = {"step": state.step, "tokens": state.tokens} | metrics | self.throughput.take()
         record |= {
             "batch_size": self.job.order.segment_of(state.step).batch_size,
@@ -458,8 +386,7 @@ class Loop:
 
     def save(self, status: Status) -> None:
         self.saver.save(self.state, status)
-        self.saved_step = self.state.step
-        self.saved_at = self.state.seconds
+        self.cadence.note_save()
 
     def evaluate(self) -> None:
         """Evaluate the checkpoint that was just saved."""

@@ -6,8 +6,6 @@ at its boundary. So crossing a boundary and resuming at one are the same code.
 
 import gc
 import logging
-import os
-import shlex
 import signal
 import time
 from contextlib import ExitStack, closing
@@ -20,16 +18,14 @@ import transformers
 from tokenmill import InputError, RunFailed, __version__
 from tokenmill.common.allocator import keep_freed_memory
 from tokenmill.common.display import duration
-from tokenmill.common.exits import FAILED
 from tokenmill.common.logs import Messages
-from tokenmill.common.run_layout import LOG, NCCL_DUMPS, RECIPE, STOP, Status, checkpoints_of
-from tokenmill.common.terminal import progress_bar, stderr, stdout
-from tokenmill.data.sources import Catalog
-from tokenmill.release.card import Training
+from tokenmill.common.run_layout import LOG, NCCL_DUMPS, RECIPE, STOP, Status
+from tokenmill.common.terminal import progress_bar, stdout
 from tokenmill.release.scores import set_aside_after
-from tokenmill.release.weights import Reader, RegionReader, cutting
+from tokenmill.release.weights import RegionReader, cutting
 from tokenmill.train.callbacks import Event, callbacks_for, notify
-from tokenmill.train.checkpoint import final, search
+from tokenmill.train.checkpoint import search
+from tokenmill.train.checkpoint.final import FinalWriter
 from tokenmill.train.checkpoint.mirror import Mirror, Uploader
 from tokenmill.train.checkpoint.retention import Retention
 from tokenmill.train.checkpoint.run_folder import RunFolder
@@ -46,22 +42,19 @@ from tokenmill.train.distributed.interrupts import Interrupts
 from tokenmill.train.distributed.stragglers import Stragglers
 from tokenmill.train.distributed.world import World
 from tokenmill.train.engines import Engine, engine_for
-from tokenmill.train.engines.base import WEIGHT
-from tokenmill.train.inputs.stage_data import all_specs, scan_all
 from tokenmill.train.loop import Launch, Loop, Outcome
 from tokenmill.train.monitor import evaluations
+from tokenmill.train.monitor.failures import Diverged, FailureReporter, advice_after_divergence
 from tokenmill.train.monitor.metrics import Recorder, forgiving
 from tokenmill.train.monitor.trackers import check_trackers, start_tracker
 from tokenmill.train.ops.selection import kernel_settings
 from tokenmill.train.recipe_files import save_recipe
 from tokenmill.train.setup import disk
 from tokenmill.train.setup.job import Job, prepare_job
-from tokenmill.train.setup.memory import MEMORY_FIXES
 from tokenmill.train.setup.preamble import describe_job
+from tokenmill.train.setup.shared_data import require_same_data, shared_catalog
 
 log = logging.getLogger(__name__)
-
-GO_ON = "The same command goes on from the last checkpoint, on any hosts."
 
 
 class Trainer:
@@ -95,16 +88,15 @@ class Trainer:
         if device.kind == "cuda" and launcher.is_launched():
             network.prepare_nccl(dumps=self.folder.path / NCCL_DUMPS)
         self.world = World(device, recipe.guard.timeout_minutes)
-        # Nodes of unlike kinds need one precision.
+        # All ranks must choose the same precision, even if their devices differ.
         self.device = replace(device, has_bf16=all(self.world.gather(device.has_bf16)))
 
         self.mirror = Mirror(recipe, self.folder.path) if recipe.checkpoint.mirror else None
         self.uploader: Uploader | None = None
-        self.has_opened_folder = False
-        self.has_diverged = False
+        self.failures = FailureReporter(self.folder, self.world.rank)
 
     def run(self) -> Status:
-        heartbeat = Heartbeat(self.world, self.give_up)
+        heartbeat = Heartbeat(self.world, self.failures.give_up)
         # The heartbeat ends first: the main rank may wait for its mirror after the others left.
         with ExitStack() as stack, closing(heartbeat):
             try:
@@ -124,7 +116,7 @@ class Trainer:
                 self.start_recording(heartbeat, stack)
                 status = self.train()
             except BaseException as error:
-                self.fail(error, heartbeat)
+                self.failures.report(error, heartbeat)
                 raise
         self.say_how_it_ended(status)
         return status
@@ -136,17 +128,11 @@ class Trainer:
         disk.require_shared_folder(self.folder.path, world)
         own = search.find_own(self.folder.path, self.mirror, world)
         if own is None and self.recipe.resume_from:
-            damage = search.branch_point(self.recipe.resume_from).damage(world)
-            if damage:
-                raise InputError(
-                    f"{self.recipe.resume_from} is damaged: {damage}. Name an earlier checkpoint."
-                )
+            search.require_intact_branch_point(self.recipe.resume_from, world)
 
         recipe = with_remembered(self.recipe, world.on_main(self.folder.recipe))
         as_in_format_1 = search.began_in_format_1(own or search.likely_origin(recipe))
-        catalog = Catalog(world.on_main(lambda: scan_all(recipe, as_in_format_1)), as_in_format_1)
-        # A host that lacks a file which the main one has fetched or converted does that itself.
-        world.together(lambda: list(map(catalog.scan, all_specs(recipe))), may_take_long=True)
+        catalog = shared_catalog(recipe, world, as_in_format_1)
         self.job, self.state = world.together(
             lambda: prepare_job(recipe, catalog, self.device, world.size, own)
         )
@@ -156,23 +142,11 @@ class Trainer:
                 f"{self.folder.path} has a final model but no checkpoint. "
                 "Choose a new output, with init_from."
             )
-        self.require_same_data()
+        require_same_data(self.job.order, world)
 
         progress = world.on_main(self.folder.progress) or {}
         # Minutes lost to a kill count too.
         self.state.seconds = max(self.state.seconds, progress.get("seconds", 0.0))
-
-    def require_same_data(self) -> None:
-        """Ranks may read their own copies of the data, which must agree."""
-        order = self.job.order
-        digests = {key: source.content.digest for key, source in order.seen.items()}
-        views = self.world.gather((order.request, digests))
-        for rank, view in enumerate(views):
-            if view != views[0]:
-                raise InputError(
-                    f"Rank {rank} sees other data or another recipe than rank 0. "
-                    "Copy them to its node again."
-                )
 
     def status_if_idle(self) -> Status | None:
         """None if there is work to do."""
@@ -215,13 +189,13 @@ class Trainer:
         return engine
 
     def weights_in(self, checkpoint: Checkpoint) -> RegionReader:
-        """It is of the current step."""
+        """The checkpoint must be that of the current step."""
         return self.job.description.model_at(self.state.step).weights_in(checkpoint.path)
 
     def start_recording(self, heartbeat: Heartbeat, stack: ExitStack) -> None:
         is_main = self.world.is_main
         self.world.on_main(self.open_folder)
-        self.has_opened_folder = True
+        self.failures.progress = lambda: self.job.description.progress(self.state, Status.FAILED)
         self.messages.file = self.folder.path / LOG
         self.messages.share(self.world.gather)
 
@@ -314,11 +288,12 @@ class Trainer:
 
         save_problem = saver.wait()
         if outcome is Outcome.DIVERGED:
-            self.has_diverged = True
-            raise RunFailed(self.advice_after_divergence())
+            raise Diverged(
+                advice_after_divergence(self.folder.path, self.recipe, self.state, self.job.origin)
+            )
         if save_problem:
             advice = "Fix that, then run the same command."
-            if outcome is Outcome.FINISHED and self.rescue_final():
+            if outcome is Outcome.FINISHED and self.final_writer().rescue(self.engine):
                 advice = f"The model is whole in {self.folder.final}."
             raise RunFailed(f"The last checkpoint was not saved: {save_problem}. {advice}")
         return outcome
@@ -346,48 +321,22 @@ class Trainer:
 
     def release(self) -> Status:
         """Write final/ and evaluate it. Runs on the main rank only."""
-        self.write_final(self.weights_in(self.last_checkpoint))
+        final = self.final_writer()
+        final.write(self.weights_in(self.last_checkpoint))
         if self.recipe.evaluation:  # after final/ is whole, so that it only adds to the card
-            scores = evaluations.evaluate(
-                self.recipe.evaluation, self.folder.final, self.interrupts
-            )
+            scores = evaluations.evaluate(self.recipe.evaluation, final.path, self.interrupts)
             if scores:
-                self.add_final_scores(scores)
+                self.launch.recorder.amend(self.state.step, scores)
+                final.add_scores_to_card()
         # A run that says "finished" is left alone, so nothing would complete the copy later.
         if self.uploader and not self.uploader.close(self.is_out_of_time):
             return Status.PAUSED
         return Status.FINISHED
 
-    def write_final(self, read: Reader) -> None:
-        final.write_final(self.folder.final, self.job.description, self.training_record(), read)
-        if self.uploader:
-            self.uploader.send(self.folder.final)
-
-    def add_final_scores(self, scores: dict[str, float]) -> None:
-        self.launch.recorder.amend(self.state.step, scores)
-        try:
-            final.add_scores_to_card(self.folder.final, self.training_record())
-        except (OSError, InputError) as error:
-            log.warning(f"The scores did not reach the model card: {error}.")
-        if self.uploader:
-            self.uploader.send(self.folder.final)
-
-    def training_record(self) -> Training:
-        valid_loss = self.launch.recorder.latest.get("valid_loss")
-        return self.job.description.training(self.state, valid_loss)
-
-    def rescue_final(self) -> bool:
-        """Write final/ from the engine: it may fit on a disk with no room for a checkpoint."""
-        weights = {name: value.cpu() for name, value in self.engine.buffers.values.items()}
-        for name in self.engine.shapes:
-            tensor = self.engine.read(name, WEIGHT)
-            if self.world.is_main:
-                weights[name] = tensor.to("cpu", self.job.runtime.dtype)
-        try:
-            self.world.on_main(lambda: self.write_final(weights.__getitem__))
-        except RunFailed:
-            return False
-        return True
+    def final_writer(self) -> FinalWriter:
+        description = self.job.description
+        training = description.training(self.state, self.launch.recorder.latest.get("valid_loss"))
+        return FinalWriter(self.folder.final, description, training, self.uploader)
 
     def say_how_it_ended(self, status: Status) -> None:
         step = self.state.step
@@ -406,64 +355,3 @@ class Trainer:
                 f"Paused at step {step}. "
                 f"The same command goes on from there, and will write {self.folder.final}"
             )
-
-    def fail(self, error: BaseException, heartbeat: Heartbeat) -> None:
-        """Record the failure. If there is a better message than the error's own, raise that."""
-        explanation = _explain(error, heartbeat)
-        self.record_failure(
-            explanation or str(error) or repr(error), is_of_the_run=bool(explanation)
-        )
-        if explanation:
-            raise RunFailed(explanation) from error
-
-    def give_up(self, reason: str) -> None:
-        """End the process from the heartbeat's thread, since its own may wait for a lost host."""
-        self.record_failure(reason, is_of_the_run=True)
-        stderr.print(f"Error: {reason} {GO_ON}", style="red")
-        os._exit(FAILED)
-
-    def record_failure(self, message: str, is_of_the_run: bool) -> None:
-        """A refusal leaves an unopened folder as it was, and a finished run stays so."""
-        if self.has_opened_folder:
-            progress = self.job.description.progress(self.state, Status.FAILED)
-        elif is_of_the_run and self.folder.status() in (Status.RUNNING, Status.PAUSED):
-            progress = (self.folder.progress() or {}) | {"status": Status.FAILED}
-        else:
-            return
-        if self.has_diverged:  # so that a sweep does not try it again
-            progress["diverged"] = True
-        self.folder.write_failure(progress, message, self.world.rank)
-
-    def advice_after_divergence(self) -> str:
-        saved = checkpoints_of(self.folder.path)
-        good = Checkpoint(saved[max(saved)]) if saved else self.job.origin
-        kept = "There is no checkpoint yet."
-        if good:
-            kept = f"The last good checkpoint is {good.path}."
-        skips = self.state.guard.recent_skips
-        if not skips:
-            return (
-                "The model has diverged: its validation loss is not finite. "
-                f"{kept} Lower optimizer.lr."
-            )
-        first_retaken = good.state().step + 1 if good else 1
-        first = max(skips[0], first_retaken)
-        batches = self.recipe.data.skip_batches.get(first, 0) + self.state.step - first + 1
-        return (
-            f"Steps {', '.join(map(str, skips))} were skipped, so the run has stopped. "
-            f"{kept} If the model has diverged, lower optimizer.lr. "
-            f"If the data is at fault (`tokenmill data inspect RUN --step {first}` shows it), "
-            "go on past those batches with:\n"
-            f"  tokenmill train {shlex.quote(str(self.folder.path / RECIPE))} "
-            f"data.skip_batches.{first}={batches}"
-        )
-
-
-def _explain(error: BaseException, heartbeat: Heartbeat) -> str | None:
-    is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    if is_out_of_memory or "DefaultCPUAllocator" in str(error):
-        return f"Out of memory. {MEMORY_FIXES}"
-    is_from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
-    if is_from_gloo or isinstance(error, torch.distributed.DistError):
-        return heartbeat.culprit()
-    return None

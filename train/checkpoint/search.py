@@ -62,6 +62,12 @@ def branch_point(resume_from: str) -> Checkpoint:
     return Checkpoint(path)
 
 
+def require_intact_branch_point(resume_from: str, world: World) -> None:
+    damage = branch_point(resume_from).damage(world)
+    if damage:
+        raise InputError(f"{resume_from} is damaged: {damage}. Name an earlier checkpoint.")
+
+
 def likely_origin(recipe: Recipe) -> Checkpoint | None:
     """For commands that do not train: the checkpoint which a launch would go on from.
 
