@@ -19,7 +19,7 @@ NEW = "/new"
 def chat(
     model: ModelName,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Print one answer to this, and end.")
+        str | None, typer.Option(metavar="TEXT", help="Answer this one message, and exit.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_new_tokens: Annotated[int, count_option("For each answer.")] = 512,
@@ -31,7 +31,7 @@ def chat(
     ] = None,
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
 ) -> None:
-    """Hold a streamed conversation: a line is a turn."""
+    """Chat with a model. Each line that you type is a turn."""
     precision_named(precision)
     from tokenmill.eval.chat import Chat, own_sampling
     from tokenmill.eval.subject import Subject

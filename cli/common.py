@@ -34,7 +34,7 @@ def count_option(help_text: str) -> Any:
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a Hub id.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
 
 class Command(TyperCommand):

@@ -42,11 +42,11 @@ def inspect(
     ] = None,
     dtype: DtypeOption = None,
     scan_all: Annotated[
-        bool, typer.Option("--scan-all", help="Read even huge data whole for its largest id.")
+        bool, typer.Option("--scan-all", help="Scan even huge data in full for its largest id.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the format, the counts, the largest id and some text."""
+    """Show token data's format, counts, largest id and some text."""
     if step is not None:
         return _inspect_step(Path(path), step, as_json)
     if progress_in(Path(path)):

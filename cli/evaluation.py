@@ -54,7 +54,7 @@ def evaluate(
     tasks: Tasks = None,
     suite: SuiteName = None,
     data: Annotated[
-        str | None, typer.Option(metavar="DIR", help="From `tokenmill data fetch`.")
+        str | None, typer.Option(metavar="DIR", help="Benchmark data, from `tokenmill data fetch`.")
     ] = None,
     limit: Annotated[
         int | None, count_option("Examples per task; for perplexity, windows.")
@@ -67,7 +67,7 @@ def evaluate(
     ] = False,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The scores, as JSON; of several models, a list."),
+        typer.Option(metavar="FILE", help="Write the scores here, as JSON."),
     ] = None,
     text: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="Text, for perplexity.")
@@ -87,7 +87,9 @@ def evaluate(
         typer.Option(metavar="NAME", help="For --prompts: a Hub name or a script."),
     ] = None,
     max_new_tokens: Annotated[int, count_option("For --prompts.")] = 64,
-    context: Annotated[int | None, count_option("By default the model's, up to 4,096.")] = None,
+    context: Annotated[
+        int | None, count_option("The context length; by default the model's, up to 4,096.")
+    ] = None,
     lengths: Annotated[
         list[str] | None, typer.Option(metavar="N,N", help="For RULER and passkey.")
     ] = None,
@@ -95,7 +97,7 @@ def evaluate(
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
     include_path: IncludePath = None,
 ) -> None:
-    """Score models on benchmarks, on text, or on your own prompts. Several stand side by side."""
+    """Score models on benchmarks, on text, or on your own prompts. Several are shown side by side."""
     from tokenmill.eval import run
     from tokenmill.release.scores import is_scores_file
 
@@ -183,8 +185,10 @@ def fetch(
 
 def generate(
     model: ModelName,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="Empty starts a new document.")] = "",
-    max_new_tokens: Annotated[int, count_option("It stops earlier at a document's end.")] = 200,
+    prompt: Annotated[
+        str, typer.Option(metavar="TEXT", help="The text to continue; by default a new document.")
+    ] = "",
+    max_new_tokens: Annotated[int, count_option("The most tokens to generate.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=0, help="0 is no limit.")] = 40,
     top_p: Annotated[float, typer.Option(min=1e-6, max=1)] = 1.0,
@@ -258,7 +262,7 @@ def generate(
 
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Or sweeps. Finished or still going.")
+        list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps, finished or not.")
     ],
     output: Annotated[Path, typer.Option(metavar="FILE.html")] = Path("report.html"),
     png: Annotated[

@@ -27,7 +27,7 @@ def import_megatron(
         typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, on top of the flags."),
     ] = None,
     train: Annotated[
-        bool, typer.Option("--train", help="Then train, as one of the launcher's ranks.")
+        bool, typer.Option("--train", help="Also train the recipe, under the current launcher.")
     ] = False,
 ) -> None:
     """Turn the arguments of Megatron or Megatron-DeepSpeed into a recipe."""

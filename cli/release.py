@@ -44,7 +44,7 @@ def export(
         typer.Option("--public", help="A repository that --push creates is otherwise private."),
     ] = False,
 ) -> None:
-    """Write a model in a form for others, and check that its logits are the same."""
+    """Export a model for the Hub, Transformers or llama.cpp, and verify its logits."""
     from tokenmill.release import push as pushing
 
     if push:
@@ -64,7 +64,7 @@ def quantize(
     output: Annotated[Path, typer.Option(metavar="DIR")],
     text: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="To measure the cost on; by default Python code."),
+        typer.Option(metavar="PATH", help="Text to measure perplexity on; by default Python code."),
     ] = None,
     tokens: Annotated[
         str | None, typer.Option(metavar="PATH", help="Token data to measure it on instead.")
@@ -74,9 +74,7 @@ def quantize(
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        typer.Option(
-            min=0, metavar="N", help="For GPTQ: 8192 for 4 bits. 0 only rounds, as for 8."
-        ),
+        typer.Option(min=0, metavar="N", help="Tokens for GPTQ; 8192 for 4 bits. 0 only rounds."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

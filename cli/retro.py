@@ -52,7 +52,7 @@ def build(recipe: RecipeName, overrides: Overrides = None) -> None:
 def inspect(
     recipe: RecipeName,
     sample: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Counted from 0, in the order stored.")
+        int, typer.Option(min=0, metavar="N", help="The sample's number, from 0, in stored order.")
     ],
     overrides: Overrides = None,
     as_json: AsJson = False,

@@ -17,7 +17,7 @@ def slurm(
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4 or cluster.nodes=4."
+            metavar="[KEY=VALUE]...", help="Overrides, as in optimizer.lr=3e-4 or cluster.nodes=4."
         ),
     ] = None,
     submit: Annotated[

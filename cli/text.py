@@ -19,7 +19,7 @@ Column = Annotated[
     typer.Option(
         "--column",
         "--text-column",
-        help="The column of text; by default a conversation, or `text`.",
+        help="The text column; by default a conversation, else `text`.",
     ),
 ]
 Subset = Annotated[str | None, typer.Option(help="A dataset's subset.")]
@@ -38,10 +38,11 @@ SplitOn = Annotated[
     ),
 ]
 Encoding = Annotated[
-    str | None, typer.Option(metavar="E", help="Of text that is not Unicode, such as cp1252.")
+    str | None,
+    typer.Option(metavar="E", help="For text that is not UTF-8 or UTF-16, as in cp1252."),
 ]
 SkipBroken = Annotated[
-    bool, typer.Option("--skip-broken", help="Count broken records and leave them out.")
+    bool, typer.Option("--skip-broken", help="Skip records that cannot be parsed.")
 ]
 
 
@@ -49,19 +50,19 @@ def tokenizer(
     output: Output,
     texts: Annotated[list[str] | None, TEXTS] = None,
     vocab_size: Annotated[
-        int | None, count_option("Entries in all, with bytes, special tokens and the old ones.")
+        int | None, count_option("The total size, including special and existing tokens.")
     ] = None,
     extend: Annotated[
         str | None,
         typer.Option(
-            metavar="BASE", help="A tokenizer or model to grow. Its ids stay as they are."
+            metavar="BASE", help="A tokenizer or model to add tokens to. Its ids are kept."
         ),
     ] = None,
     chat: Annotated[
-        bool, typer.Option("--chat", help="Reserve the turn markers, and write a chat template.")
+        bool, typer.Option("--chat", help="Add a chat template and its special tokens.")
     ] = False,
     sample_characters: Annotated[
-        int, count_option("Text to learn from, shared equally by the sources.")
+        int, count_option("How much text to sample, split equally between sources.")
     ] = 500_000_000,
     column: Column = None,
     subset: Subset = None,
@@ -107,10 +108,10 @@ def pack(
         list[str] | None, typer.Option(metavar="NAME=W", help="A source's weight in the blend.")
     ] = None,
     eos: Annotated[
-        str | None, typer.Option(metavar="TOKEN", help="What follows each document.")
+        str | None, typer.Option(metavar="TOKEN", help="The token that ends each document.")
     ] = None,
     max_tokens: Annotated[
-        int | None, count_option("Training tokens in all, shared out by weight.")
+        int | None, count_option("Total training tokens, split by weight.")
     ] = None,
     valid_fraction: Annotated[
         float, typer.Option(help="The share of documents to hold out.")
@@ -127,7 +128,7 @@ def pack(
     split_on: SplitOn = None,
     encoding: Encoding = None,
 ) -> None:
-    """Tokenize text or conversations into shards. Run it again to go on after a kill."""
+    """Tokenize text or conversations into shards. Run it again to resume after a kill."""
     manifest = api.pack(
         texts,
         tokenizer=tokenizer,

@@ -14,7 +14,8 @@ RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in optimizer.lr=3e-4.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe overrides, as in optimizer.lr=3e-4."),
 ]
 
 

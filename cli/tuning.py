@@ -29,7 +29,7 @@ def sweep(
         str | None, typer.Option(metavar="FILE", help="Submit the trials to Slurm, as an array.")
     ] = None,
 ) -> None:
-    """Train a grid of settings, or go on with it, and rank the trials."""
+    """Train a grid of settings, or resume it, and rank the trials."""
     from tokenmill.common.run_layout import Status
     from tokenmill.tools.sweep.grid import DIVERGED, split_values
     from tokenmill.tools.sweep.ranking import BEST

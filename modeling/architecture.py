@@ -59,102 +59,95 @@ def _divisors(number: int) -> list[int]:
 class Architecture:
     """The defaults are Llama's. Fields left at None are derived from the others."""
 
-    #: In a recipe, by default the tokenizer's, rounded up to a multiple of 64.
+    #: Rows in the embedding. In a recipe, by default the tokenizer's size, rounded up to a multiple
+    #: of 64.
     vocab_size: int = 32000
-    #: Ids from here on are padding: never predicted, never generated. In a recipe, by default the
+    #: Ids from this one up are padding, and are never predicted. In a recipe, by default the
     #: tokenizer's size.
     unpadded_vocab_size: Annotated[int | None, ADJUSTABLE] = None
-    hidden_size: int = 768  #: The width.
-    #: By default 8/3 of the width, rounded up to 64; 4 times without a gate.
+    hidden_size: int = 768  #: The model's width.
+    #: The MLP's inner size; by default 8/3 of the width, rounded up to a multiple of 64, or 4 times
+    #: the width without a gate.
     intermediate_size: int | None = None
-    num_hidden_layers: int = 12  #: The blocks, each a mixer and an MLP.
-    #: Each layer's mixer: `attention`, `kda`, `gdn`, `gla`, a plug-in's, or after the first layer
-    #: `none`.
+    num_hidden_layers: int = 12  #: The number of blocks.
+    #: Each layer's mixer: `attention`, `kda`, `gdn`, `gla`, or one from a plug-in. Layers after the
+    #: first may have `none`.
     layer_pattern: list[str] = field(default_factory=lambda: ["attention"])
 
-    #: By default one per `head_dim` of the width, or per 64.
-    num_attention_heads: int | None = None
-    #: By default as many. Fewer gives grouped-query attention.
+    num_attention_heads: int | None = None  #: By default the width divided by `head_dim`, or by 64.
+    #: By default one per attention head. Fewer gives grouped-query attention.
     num_key_value_heads: int | None = None
     head_dim: int | None = None  #: By default width / heads.
     qk_norm: bool = False  #: RMSNorm on each head's queries and keys.
     attention_bias: bool = False  #: Biases on queries, keys and values.
-    #: One on the output projection; by default as `attention_bias`.
+    #: A bias on the output projection; by default as `attention_bias`.
     attention_output_bias: bool | None = None
-    #: The factor on the scores; by default 1 / sqrt(`head_dim`).
+    #: Multiplies the attention scores; by default 1 / sqrt(`head_dim`).
     attention_scale: float | None = None
-    #: A token sees this many, itself included.
+    #: How many tokens each token attends to, including itself.
     sliding_window: Annotated[int | None, ADJUSTABLE] = None
-    #: Each layer's share of `sliding_window`, or `null` for no window.
+    #: Each layer's window, as a fraction of `sliding_window`, or `null` for full attention.
     window_pattern: Annotated[list[float | None], ADJUSTABLE] = field(default_factory=lambda: [1.0])
-    #: The part of a key that RoPE leaves alone comes from the token before.
-    key_shift: bool = False
-    #: Each layer's table of value embeddings, counted from 0, or `null`.
+    key_shift: bool = False  #: Take the non-rotary part of each key from the previous token.
+    #: Which value-embedding table each layer uses, counted from 0, or `null` for none.
     value_embedding_pattern: list[int | None] = field(default_factory=lambda: [None])
 
-    #: A recurrent mixer's heads; by default width / `linear_key_head_dim`.
+    #: Heads in a recurrent mixer; by default width / `linear_key_head_dim`.
     linear_num_heads: int | None = None
-    #: Its keys' size; by default width / heads, and at most 128.
+    #: Their key size; by default width / heads, and at most 128.
     linear_key_head_dim: int | None = None
-    linear_value_head_dim: int | None = None  #: Its values' size; by default the keys'.
-    #: The taps of its short convolutions; by default 4, and 0 is none.
+    linear_value_head_dim: int | None = None  #: Their value size; by default the key size.
+    #: Kernel size of the short convolutions; by default 4. 0 removes them.
     linear_conv_kernel_dim: int | None = None
 
-    #: Those with cross-attention to retrieved neighbours, counted from 0.
+    #: Layers with cross-attention to retrieved neighbours, counted from 0.
     retrieval_layers: list[int] | None = None
-    retrieval_chunk_length: int | None = None  #: With those, the tokens per chunk; by default 64.
-    #: With those, the depth of the neighbours' encoder; by default 2.
-    retrieval_encoder_layers: int | None = None
+    retrieval_chunk_length: int | None = None  #: Tokens per retrieval chunk; by default 64.
+    retrieval_encoder_layers: int | None = None  #: Layers in the neighbour encoder; by default 2.
 
-    #: How attention knows positions.
-    position_embedding_type: Literal["rope", "learned", "none"] = "rope"
-    #: In a recipe, by default the longest `seq_len`.
+    position_embedding_type: Literal["rope", "learned", "none"] = "rope"  #: The position encoding.
+    #: The context length. In a recipe, by default the longest `seq_len`.
     max_position_embeddings: Annotated[int, ADJUSTABLE] = 2048
-    #: As in Transformers, with its scaling types; by default base 10,000.
+    #: RoPE's base and scaling, as in Transformers; by default base 10,000.
     rope_parameters: Annotated[dict[str, Any] | None, ADJUSTABLE] = None
 
-    num_experts: int | None = None  #: Each MLP becomes a [mixture of so many](experts.md).
-    num_experts_per_tok: int | None = (
-        None  #: With experts, those that a token goes to; by default 2.
-    )
-    #: An expert's inner size; by default a token's experts together have `intermediate_size`.
+    num_experts: int | None = None  #: Replace each MLP with this many [experts](experts.md).
+    num_experts_per_tok: int | None = None  #: Experts that each token is routed to; by default 2.
+    #: Each expert's inner size; by default `intermediate_size` / `num_experts_per_tok`.
     moe_intermediate_size: int | None = None
-    #: That of one more expert, which every token goes to.
+    #: Add a shared expert of this inner size, which every token goes through.
     shared_expert_intermediate_size: int | None = None
-    first_k_dense_replace: int = 0  #: So many first layers keep a plain MLP.
-    #: How experts are scored. `sigmoid` adds a bias for the choice, which balances them.
+    first_k_dense_replace: int = 0  #: Keep a dense MLP in this many first layers.
+    #: How experts are scored. `sigmoid` balances them with a bias instead of a loss.
     router: Literal["softmax", "sigmoid"] = "softmax"
-    #: The chosen experts' weights add up to 1; by default unless there is only one.
+    #: Normalize the chosen experts' weights to sum to 1; by default if several are chosen.
     norm_topk_prob: bool | None = None
 
     hidden_act: str = "silu"  #: Any of Transformers' activations; `relu2` is the squared ReLU.
-    gated_mlp: bool = True  #: The activation gates a second projection, as in SwiGLU.
+    gated_mlp: bool = True  #: Use a gated MLP, as in SwiGLU.
     mlp_bias: bool = False  #: Biases in the MLP.
     #: The norm before each mixer and MLP, and at the end.
     norm_type: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     rms_norm_eps: float = 1e-6  #: The epsilon of either norm type.
-    norm_gain: bool = True  #: Norms have learned weights.
-    embedding_norm: bool = False  #: A norm follows the embedding.
-    #: Each block starts from a learned mix of its input and the embedding.
+    norm_gain: bool = True  #: Give the norms learned weights.
+    embedding_norm: bool = False  #: Add a norm after the embedding.
+    #: Feed each block a learned mix of its input and the embedding.
     embedding_shortcut: bool = False
-    #: Each block of the upper half adds the output of its mirror in the lower half.
+    #: Add each lower-half block's output to the input of its mirror in the upper half.
     unet_shortcuts: bool = False
-    tie_word_embeddings: bool = False  #: The head is the embedding table.
-    final_logit_softcapping: float | None = None  #: Logits z become cap x tanh(z / cap).
+    tie_word_embeddings: bool = False  #: Share weights between the embedding and the head.
+    final_logit_softcapping: float | None = None  #: Soft-cap each logit z to cap x tanh(z / cap).
 
-    #: On the attention weights.
-    attention_dropout: Annotated[float, ADJUSTABLE] = 0.0
-    #: On what each mixer and MLP adds to the residual stream.
-    hidden_dropout: Annotated[float, ADJUSTABLE] = 0.0
-    #: On the embedding.
-    embedding_dropout: Annotated[float, ADJUSTABLE] = 0.0
-    #: The spread of the matrices at the start.
+    attention_dropout: Annotated[float, ADJUSTABLE] = 0.0  #: Dropout on the attention weights.
+    hidden_dropout: Annotated[float, ADJUSTABLE] = 0.0  #: Dropout on each mixer's and MLP's output.
+    embedding_dropout: Annotated[float, ADJUSTABLE] = 0.0  #: Dropout on the embedding.
+    #: The standard deviation of the initial matrices.
     initializer_range: Annotated[float, ADJUSTABLE] = 0.02
-    #: That of the embedding tables; by default the same.
+    #: The same for embeddings; by default `initializer_range`.
     embedding_initializer_range: Annotated[float | None, ADJUSTABLE] = None
-    #: Divides that of the projections into the residual stream by sqrt(2 x layers).
+    #: Initialize the projections into the residual stream sqrt(2 x layers) times smaller.
     depth_scaled_init: Annotated[bool, ADJUSTABLE] = False
-    #: The two projections into the residual stream and an untied head start at 0.
+    #: Initialize those projections, and an untied head, to 0.
     zero_init: Annotated[bool, ADJUSTABLE] = False
 
     def by_layer(self, pattern: list[Item]) -> list[Item]:

@@ -1,4 +1,4 @@
-# A small model with retrieval, for a few minutes on a CPU. docs/retro.md trains it plain, and then retrofits it.
+# A small model with retrieval, for a few minutes on a CPU. docs/guides/retro.md trains it plain, and then retrofits it.
 output: runs/retro-cpu
 model: {hidden_size: 128, num_hidden_layers: 4, num_attention_heads: 2, qk_norm: true, zero_init: true}
 data: {seq_len: 256, train: packed}

@@ -1,4 +1,4 @@
-# The lowest loss found in a minute and a half on two cores with bf16 units; see docs/speedrun.md.
+# The lowest loss found in a minute and a half on two cores with bf16 units; see docs/measurements.md.
 # tokenmill train speedrun-cpu-long data.train=packed data.valid=valid output=runs/race
 extends: demo
 output: runs/speedrun-cpu-long

@@ -1,4 +1,4 @@
-# The quickest way found to the stock Trainer's loss on the reference workload; see docs/speedrun.md.
+# The quickest way found to the stock Trainer's loss on the reference workload; see docs/guides/speedrun.md.
 # tokenmill train speedrun-cpu data.train=packed data.valid=valid output=runs/quick
 output: runs/speedrun-cpu
 model:

@@ -30,6 +30,6 @@ task_setup:
   - export MIOPEN_CUSTOM_CACHE_DIR=$MIOPEN_USER_DB_PATH
   - mkdir -p "$MIOPEN_USER_DB_PATH"
 container:
-  image: tokenmill.sif # with a ROCm build of torch, the aws-ofi-rccl plug-in, and tokenmill
+  image: tokenmill.sif # with ROCm's torch and RCCL's libfabric plug-in; docs/guides/viking.md prepares one
   command: run # LUMI's images set their environment up in the run script
   binds: [/pfs, /scratch, /flash, /projappl, /opt/cray, /usr/lib64/libcxi.so.1, /var/spool/slurmd]

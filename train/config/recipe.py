@@ -64,29 +64,27 @@ class DataConfig:
     ] = 1024
     #: The [sources](#sources) to train on.
     train: Annotated[list[SourceSpec], SOURCES] = field(default_factory=list)
-    #: By source name, in place of the sources' own, as in `{code: 0.8, web: 0.2}`. Name each; 0
-    #: leaves one out.
+    #: Weights by source name, as in `{code: 0.8, web: 0.2}`. Name every source; 0 leaves one out.
     weights: dict[str, Amount] | None = None
-    #: By default the packed data's held-out part.
+    #: The sources to validate on; by default the packed data's held-out part.
     valid: Annotated[list[SourceSpec], SOURCES, Incidental()] = field(default_factory=list)
-    #: Instead of `valid`, shares of each source for train, valid and test: `"98,2,0"`.
+    #: Instead of `valid`: split each source into train, valid and test, as in `"98,2,0"`.
     split: Annotated[
         str | None, SHARES, WholeRun(), FixedOnResume("validation data would be trained on")
     ] = None
-    #: How often a source may be read. `null` is no limit.
+    #: How many times a source may be read. `null` is no limit.
     max_epochs: Annotated[Positive | None, Incidental()] = 1
-    #: `block` reads runs of 64 sequences, for network disks. `none` reads in order.
+    #: `block` shuffles runs of 64 sequences, which suits network disks. `none` reads in order.
     shuffle: Annotated[Shuffle, WholeRun(), RESHUFFLES] = "full"
-    #: The id that ends a document, in formats without an index; by default EOS.
+    #: The token id that ends a document, for formats without an index; by default EOS.
     separator: Annotated[Index | None, WholeRun()] = None
-    #: Attention stops at document boundaries, and positions restart.
+    #: Document masking: attention stops at document boundaries, and positions restart.
     isolate_documents: bool = False
-    #: No loss on a document's first token, which would follow from the one before.
-    mask_borders: bool = False
-    #: Under isolation, a separator belongs to the document after it; by default unless that begins
-    #: with a BOS.
+    mask_borders: bool = False  #: Leave each document's first token out of the loss.
+    #: With document masking, a separator starts the next document instead of ending its own. By
+    #: default it does, unless documents start with a BOS.
     separator_first: bool | None = None
-    #: `{STEP: N}` passes over N batches before STEP.
+    #: `{STEP: N}` skips N batches before STEP, to get past [bad steps](runs.md#bad-steps).
     skip_batches: Annotated[dict[Count, Count], WholeRun(), Incidental()] = field(
         default_factory=dict
     )
@@ -127,7 +125,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class RampConfig:
     start: Count  #: Sequences in the first step.
-    tokens: Count  #: The ramp lasts for this many of a stage's first tokens.
+    tokens: Count  #: How many tokens the ramp lasts, from the stage's start.
     increment: Count | None = None  #: Sequences added at a time; by default `start`.
 
     @property
@@ -137,8 +135,9 @@ class RampConfig:
 
 @dataclass(frozen=True)
 class BatchConfig:
-    global_: Count = 32  #: Sequences per step over all processes. Accumulation follows from it.
-    #: Sequences per pass and process. `auto` is the largest divisor that fits.
+    #: Sequences per step, over all processes. Gradient accumulation is derived from it.
+    global_: Count = 32
+    #: Sequences per forward pass on each process. `auto` takes the most that fit.
     micro: Annotated[Count | Literal["auto"], Incidental()] = "auto"
     ramp: RampConfig | None = None  #: Grow the batch to `batch.global`.
 
@@ -194,10 +193,10 @@ class BatchConfig:
 
 @dataclass(frozen=True)
 class LrScaleConfig:
-    matrices: Amount = 1.0  #: The factor on the learning rate of the blocks' matrices.
-    embeddings: Amount = 1.0  #: On that of the embedding tables, and of a tied head.
-    head: Amount = 1.0  #: On that of an untied head.
-    others: Amount = 1.0  #: On that of gains, biases and learned factors.
+    matrices: Amount = 1.0  #: Learning-rate multiplier for the blocks' matrices.
+    embeddings: Amount = 1.0  #: The same for embeddings, and for a tied head.
+    head: Amount = 1.0  #: The same for an untied head.
+    others: Amount = 1.0  #: The same for norm gains, biases and learned scalars.
 
 
 @dataclass(frozen=True)
@@ -205,16 +204,16 @@ class OptimizerConfig:
     #: `muon` is Muon for the blocks' matrices, and AdamW for the rest.
     name: Annotated[str, NameFrom(lambda: list(OPTIMIZERS))] = "adamw"
     lr: Amount = 6e-4  #: The peak learning rate.
-    betas: tuple[Beta, Beta] = (0.9, 0.95)  #: AdamW's.
-    eps: Finite = 1e-8  #: AdamW's.
-    weight_decay: Amount = 0.1  #: On matrices.
-    decay_embeddings: bool = True  #: Decay the embedding tables too.
-    #: Also gains, biases and learned factors, except a recurrent mixer's decay rates.
+    betas: tuple[Beta, Beta] = (0.9, 0.95)  #: AdamW's betas.
+    eps: Finite = 1e-8  #: AdamW's epsilon.
+    weight_decay: Amount = 0.1  #: Decoupled weight decay, applied to matrices.
+    decay_embeddings: bool = True  #: Apply weight decay to embeddings too.
+    #: Apply it to norm gains, biases and learned scalars too, except recurrent decay rates.
     decay_norms: bool = False
-    clip: Amount | None = 1.0  #: The largest gradient norm; 0 or `null` for none.
+    clip: Amount | None = 1.0  #: Clip the gradient to this norm. 0 or `null` turns it off.
     lr_scale: LrScaleConfig = LrScaleConfig()
-    momentum: Beta = 0.95  #: Muon's, in Nesterov's form.
-    #: How Muon's update is sized.
+    momentum: Beta = 0.95  #: Muon's Nesterov momentum.
+    #: How [Muon's](#muon) update is scaled.
     muon_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
 
 
@@ -222,50 +221,50 @@ class OptimizerConfig:
 class TransferConfig:
     """The shape at which `optimizer` and the initialization were [tuned](tuning.md#transfer)."""
 
-    hidden_size: Count | None = None  #: By default the model's own.
-    num_hidden_layers: Count | None = None  #: By default the model's own.
+    hidden_size: Count | None = None  #: The width that you tuned at; by default the model's.
+    num_hidden_layers: Count | None = None  #: The depth that you tuned at; by default the model's.
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    #: On the squared log-normaliser of the output's softmax (z-loss), as in 0.0001.
-    z_weight: Amount = 0.0
-    router_z_weight: Amount = 0.001  #: The same for each router of [experts](experts.md).
-    #: On each layer's load-balancing loss; by default 0.01 x `num_experts_per_tok`, and 0 under a
-    #: sigmoid router.
+    z_weight: Amount = 0.0  #: Weight of the z-loss on the output logits, such as 0.0001.
+    router_z_weight: Amount = 0.001  #: Weight of the z-loss on each [expert](experts.md) router.
+    #: Weight of each layer's load-balancing loss; by default 0.01 x `num_experts_per_tok`, or 0
+    #: with a sigmoid router.
     balance_weight: Amount | None = None
-    #: The most that a sigmoid router's bias moves in a step.
-    balance_bias_rate: Amount = 0.01
+    balance_bias_rate: Amount = 0.01  #: The most that a sigmoid router's bias moves per step.
 
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    #: `wsd` is flat, and then cools down.
+    #: `wsd` is warm-up, stable, decay: flat until the cooldown.
     name: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    warmup_steps: Amount | None = None  #: By default 5% of the horizon, and at most 2,000.
-    min_lr_ratio: Share = 0.1  #: The last learning rate as a share of the peak.
-    decay_steps: Finite | None = None  #: The horizon, warm-up included; by default the budget.
-    cooldown: Share = 0.2  #: For `wsd`, the share of the horizon that decays.
-    cooldown_shape: Literal["linear", "cosine"] = "linear"  #: For `wsd`, the curve of that decay.
-    #: Warm up and decay afresh over the rest of the budget.
+    warmup_steps: Amount | None = None  #: By default 5% of the schedule, and at most 2,000.
+    min_lr_ratio: Share = 0.1  #: The final learning rate, as a fraction of the peak.
+    #: The schedule's length, including the warm-up; by default the budget.
+    decay_steps: Finite | None = None
+    cooldown: Share = 0.2  #: For `wsd`, the fraction of the schedule that decays.
+    cooldown_shape: Literal["linear", "cosine"] = "linear"  #: For `wsd`, the shape of the decay.
+    #: After this step, warm up and decay again over the rest of the budget.
     restart_after_step: Annotated[Count | None, WholeRun()] = None
-    momentum_warmup_steps: Amount = 0  #: Muon's momentum rises linearly for this long.
-    momentum_start: Beta = 0.85  #: Where that rise begins.
-    #: The attention window grows to `model.sliding_window` for this long.
+    momentum_warmup_steps: Amount = 0  #: Steps over which Muon's momentum rises linearly.
+    momentum_start: Beta = 0.85  #: Muon's momentum at the start of that warm-up.
+    #: Steps over which the attention window grows to `model.sliding_window`.
     window_warmup_steps: Annotated[Amount, WholeRun()] = 0
 
 
 @dataclass(frozen=True)
 class BudgetConfig:
     steps: Count | None = None  #: Optimizer steps.
-    #: Tokens read, whether they are targets or not. Rounded down to whole steps.
+    #: Tokens to read, including masked ones. Rounded down to whole steps.
     tokens: Count | None = None
-    #: Instead of `tokens`: so many for each parameter that a token meets, the tables included.
+    #: Instead of `tokens`: tokens per active parameter, including embeddings.
     tokens_per_parameter: Finite | None = None
-    flops: Finite | None = None  #: Instead of `tokens`: as many as take this much compute.
-    #: Instead of `tokens`: until a source has been read so often, whatever `data.max_epochs` says.
+    flops: Finite | None = None  #: Instead of `tokens`: the training compute.
+    #: Instead of `tokens`: stop when a source has been read this many times. It overrides
+    #: `data.max_epochs`.
     epochs: Finite | None = None
-    minutes: Finite | None = None  #: A [deadline](runs.md#deadlines).
+    minutes: Finite | None = None  #: A wall-clock [deadline](runs.md#deadlines).
 
     def __post_init__(self) -> None:
         given = [key for key in AMOUNTS_OF_DATA if getattr(self, key)]
@@ -287,32 +286,32 @@ class Stage:
 
     data: DataConfig  #: Overrides of `data`.
     batch: BatchConfig  #: Overrides of `batch`.
-    #: The stage's own length. The last stage may run to `budget.minutes`.
+    #: The stage's length. The last stage may instead run until `budget.minutes`.
     budget: BudgetConfig = BudgetConfig()
     optimizer: OptimizerConfig = OptimizerConfig()  #: Overrides of `optimizer`.
     schedule: ScheduleConfig = ScheduleConfig()  #: Overrides of `schedule`.
     #: New RoPE settings, `sliding_window` or `window_pattern`, from this stage to the run's end.
     model: Annotated[dict[str, Any], STAGE_MODEL_FIELDS] = field(default_factory=dict)
-    #: Replaces the recipe's `freeze`, which holds if this is left out.
+    #: Replaces the recipe's `freeze` for this stage.
     freeze: Annotated[list[str], WORDS] = field(default_factory=list)
-    name: str | None = None  #: For the log and `only_stage`; by default the stage's number.
-    #: Start the moments at 0. By default only if `optimizer.name` changes.
+    name: str | None = None  #: A name for the log and `only_stage`; by default the stage's number.
+    #: Reset the optimizer's state. By default only if `optimizer.name` changes.
     fresh_optimizer: bool | None = None
-    #: Warm up and decay anew. By default only if a key of `schedule` changes.
+    #: Start a new warm-up and decay. By default only if a `schedule` key changes.
     fresh_schedule: bool | None = None
-    fresh_data: bool = False  #: Refuse a training file that an earlier stage has.
+    fresh_data: bool = False  #: Refuse any training file that an earlier stage uses.
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    tensor: Count = 1  #: Processes that share each layer's heads and MLP.
-    pipeline: Count = 1  #: Pipeline stages, over which the layers are split by their cost.
-    #: Interleave: pipeline stages take turns with about this many layers.
+    tensor: Count = 1  #: Tensor parallelism: processes that split each layer.
+    pipeline: Count = 1  #: Pipeline parallelism: the number of stages.
+    #: Interleave the pipeline, with about this many layers per virtual stage.
     layers_per_virtual_stage: Count | None = None
-    context: Count = 1  #: Processes that share each sequence.
-    #: Under `fsdp2`, the processes that share one copy of the weights (HSDP); by default all.
+    context: Count = 1  #: Context parallelism: processes that split each sequence.
+    #: HSDP: processes that shard one copy of the weights under `fsdp2`; by default all.
     shard: Count | None = None
-    expert: Count = 1  #: Processes that share out each layer's experts. It takes no further ones.
+    expert: Count = 1  #: Expert parallelism: data-parallel ranks that split each layer's experts.
 
     @property
     def is_used(self) -> bool:
@@ -333,20 +332,20 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class RetrievalConfig:
-    #: A new or empty folder, or the store that this recipe built.
+    #: The store's folder: new, empty, or built by this recipe.
     store: Annotated[str, PATH, Incidental()]
-    neighbors: Count = 2  #: Read for each chunk, each with its continuation.
+    neighbors: Count = 2  #: Neighbours that the model reads per chunk.
     chunk_length: Count = 64  #: Tokens per chunk.
-    #: Those with cross-attention to the neighbours, counted from 0.
+    #: The layers with cross-attention to the neighbours, counted from 0.
     layers: list[Index] | None = None
-    encoder_layers: Count = 2  #: The depth of the neighbours' encoder.
-    #: A Hub id or a folder.
+    encoder_layers: Count = 2  #: Layers in the neighbour encoder.
+    #: The text encoder that finds neighbours: a Hub id or a folder.
     embedder: Annotated[str, PATH_OR_HUB_ID, Incidental()] = (
         "sentence-transformers/all-MiniLM-L6-v2"
     )
-    index: str = "auto"  #: A Faiss factory string.
+    index: str = "auto"  #: The search index, as a Faiss factory string.
     search: str | None = None  #: Faiss's search parameters, such as `nprobe=32`.
-    #: Kept per chunk: the most that training or evaluation can ask for.
+    #: Neighbours stored per chunk, which is the most that `neighbors` can be.
     stored_neighbors: Count = 10
 
     def __post_init__(self) -> None:
@@ -360,56 +359,57 @@ class RetrievalConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    #: Save at each multiple, and always at a pause and at the end.
+    #: Save at this interval. A run also saves when it pauses or ends.
     every_steps: Count | None = 1000
     every_minutes: Positive | None = 15  #: Also save this long after the last save.
-    keep: Count | None = 3  #: The newest to keep; `null` keeps all.
-    keep_every_steps: Count | None = None  #: Also save and keep every multiple of this.
-    keep_at_steps: list[Count] = field(default_factory=list)  #: And these, to branch off later.
-    #: A second folder or an fsspec URL.
-    mirror: Annotated[str | None, PATH] = None
+    keep: Count | None = 3  #: How many recent checkpoints to keep. `null` keeps all.
+    keep_every_steps: Count | None = None  #: Also save at this interval, and never delete those.
+    #: Also save at these steps, and never delete those.
+    keep_at_steps: list[Count] = field(default_factory=list)
+    mirror: Annotated[str | None, PATH] = None  #: Copy checkpoints to this folder or fsspec URL.
     pause_at_step: Count | None = None  #: Save and exit after this step.
-    pause_after_minutes: Positive | None = None  #: Save and exit after this much of one launch.
+    pause_after_minutes: Positive | None = None  #: Save and exit this long after each launch.
 
 
 @dataclass(frozen=True)
 class GuardConfig:
-    max_skips: Count = 5  #: This many skipped steps, within four times as many, fail the run.
-    #: Skip a step whose gradient norm is this many times the median of the last 100, once there are
-    #: 10.
+    #: Fail the run at this many skipped steps within four times as many steps.
+    max_skips: Count = 5
+    #: Skip a step whose gradient norm is this many times the median of the last 100. It starts
+    #: after 10 steps.
     outlier_factor: Annotated[float, Limit("above 1", lambda value: value > 1)] | None = None
     timeout_minutes: Positive = 10  #: How long a rank waits for the others, in a step or a save.
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    #: The first, the last, and every validated or skipped step are logged too.
+    #: The logging interval. The first, last, validated and skipped steps are always logged.
     every_steps: Count = 10
-    #: Any of Accelerate's, such as `wandb`.
+    #: Any of Accelerate's trackers, such as `wandb`.
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
-    #: One device's peak, for MFU; by default that of a known GPU.
+    #: One device's peak TFLOP/s, for MFU. Known GPUs need none.
     peak_tflops: Positive | None = None
-    param_norm: bool = False  #: Every `log.every_steps`, the norm of all weights before the update.
-    zero_grads: bool = False  #: Every `log.every_steps`, the count of gradients that are exactly 0.
+    param_norm: bool = False  #: Log the norm of all weights, before the update.
+    zero_grads: bool = False  #: Log the number of gradients that are exactly 0.
     #: Steps to [profile](speed.md#finding-what-is-slow).
     profile_steps: list[Count] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ValidationConfig:
-    every_steps: Count | None = 1000  #: Validate at each multiple, and always at the end.
-    tokens: Count | None = None  #: How many to score, if the data has them; by default 262,144.
-    #: Instead, as many as this many of the run's first global batches hold.
+    every_steps: Count | None = 1000  #: Validate at this interval, and at the end.
+    tokens: Count | None = None  #: Tokens to score, if there are that many; by default 262,144.
+    #: Instead of `tokens`: this many global batches, of the run's first size.
     batches: Count | None = None
-    #: They are chosen in spans of this many; by default the longest `seq_len`. Runs with the same
-    #: span score the same tokens.
+    #: Choose the tokens in spans of this length; by default the longest `seq_len`. Runs with the
+    #: same span score the same tokens.
     span: Count | None = None
 
 
 @dataclass(frozen=True)
 class EvaluationConfig(Request):
-    every_steps: Count | None = None  #: Also save and score a checkpoint at each multiple.
-    timeout_minutes: Positive = 60  #: After this long, the run goes on without the scores.
+    every_steps: Count | None = None  #: Also save and score a checkpoint at this interval.
+    timeout_minutes: Positive = 60  #: After this long, the run continues without the scores.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -429,32 +429,30 @@ class RequiresConfig:
 
 @dataclass(frozen=True)
 class Recipe:
-    #: The run's folder: new, empty, or this run's own.
+    #: The run's folder. It must be new, empty, or hold this run.
     output: Annotated[str | None, PATH, Incidental()] = None
-    #: Python files or modules that [add to tokenmill](extending.md), imported before the recipe is
-    #: checked.
+    #: Python files or modules to import as [plug-ins](extending.md).
     plugins: Annotated[list[str] | None, PLUGINS, Incidental()] = None
-    #: Decides the initialization, the data order and dropout.
+    #: Seeds the initialization, the data order and dropout.
     seed: Annotated[Index, RESHUFFLES] = 42
-    #: A folder, `tokenizer.json` or Hub id. By default that of `init_from`, else of the packed
-    #: data.
+    #: A folder, `tokenizer.json` or Hub id. By default the tokenizer of `init_from`, or of the
+    #: packed data.
     tokenizer: Annotated[
         str | dict[Literal["vocab", "merges"], str] | None, PATH_OR_HUB_ID, Incidental()
     ] = None
-    #: A run, checkpoint, folder or Hub model whose [weights to start
-    #: from](model.md#starting-from-another-model).
+    #: [Start from the weights](model.md#starting-from-another-model) of a run, checkpoint, folder
+    #: or Hub model.
     init_from: Annotated[str | None, PATH_OR_HUB_ID, STARTS_ANEW] = None
-    #: A checkpoint or run to [branch off](runs.md#branching).
+    #: [Branch off](runs.md#branching) a checkpoint or run, with its optimizer and data position.
     resume_from: Annotated[str | None, PATH, STARTS_ANEW] = None
-    #: The [fields](model.md) given; `init_from` or [`size`](tuning.md#one-dial) supplies the rest.
-    #: With a `model_type`, those of
-    #: [that class](open-models.md).
+    #: The [model's fields](model.md#fields), or just a [`size`](tuning.md#model-size). With
+    #: `model_type`, the fields of [that Transformers class](open-models.md).
     model: Annotated[
         dict[str, Any],
         MODEL_FIELDS,
         FixedOnResume("the weights belong to the model as it was", unless_branching=True),
     ] = field(default_factory=dict)
-    #: [Carry](tuning.md#transfer) the optimizer's settings over from the shape they were tuned at.
+    #: [Rescale hyperparameters](tuning.md#transfer) that were tuned on a smaller model.
     transfer: TransferConfig | None = None
     data: DataConfig = DataConfig()
     batch: BatchConfig = BatchConfig()
@@ -462,36 +460,38 @@ class Recipe:
     schedule: Annotated[ScheduleConfig, Inherited()] = ScheduleConfig()
     budget: BudgetConfig = BudgetConfig()
     loss: LossConfig = LossConfig()
-    #: Kinds of block or patterns of names to [leave as they are](#freezing).
+    #: Blocks or tensors to [freeze](#freezing).
     freeze: Annotated[list[str], WORDS, Inherited()] = field(default_factory=list)
-    precision: Precision | Literal["auto"] = "auto"  #: Master weights and moments are always fp32.
-    #: `torch.compile` by block.
+    #: The compute precision. Master weights and optimizer state are always fp32.
+    precision: Precision | Literal["auto"] = "auto"
+    #: Compile each block with `torch.compile`.
     compile: Annotated[bool | Literal["auto"], Incidental()] = "auto"
-    #: The kernel. All but `sdpa` need a GPU.
+    #: The attention kernel. All but `sdpa` need a GPU.
     attention: Annotated[AttentionKernel, Incidental()] = "auto"
-    #: On a GPU, fp32 matmuls run as TF32.
-    tf32: Annotated[bool, Incidental()] = True
-    fp8: bool = False  #: The blocks' linear layers multiply in FP8, through the `torchao` extra.
-    fp8_head: bool = False  #: The head multiplies in FP8, in training only.
-    #: Train against the ids in a micro-batch and this many others.
+    tf32: Annotated[bool, Incidental()] = True  #: On a GPU, run fp32 matmuls in TF32.
+    fp8: bool = False  #: Run the blocks' linear layers in FP8. Needs the `torchao` extra.
+    fp8_head: bool = False  #: Run the output head in FP8 while training.
+    #: Train with a [sampled softmax](#the-sampled-softmax) of this many extra ids.
     sampled_softmax: Count | None = None
-    #: Recompute each block in the backward pass. `selective` keeps what is costly to recompute.
+    #: Recompute each block in the backward pass, to save memory. `selective` recomputes only the
+    #: cheap parts.
     activation_checkpointing: Annotated[Recompute, Incidental()] = False
-    #: How [replicas](distributed.md) share the model's state.
+    #: How data-parallel ranks [shard the model's state](distributed.md#engines).
     engine: Annotated[str, NameFrom(lambda: [*ENGINES, "auto"]), Incidental()] = "auto"
-    #: Under ZeRO, keep the `optimizer` in host memory, or with `zero3` `all`, the weights too.
+    #: Under ZeRO, keep the `optimizer` state in host memory. With `zero3`, `all` adds the weights.
     offload: Annotated[Literal["none", "optimizer", "all"], Incidental()] = "none"
     parallel: Annotated[ParallelConfig, Incidental()] = ParallelConfig()
     checkpoint: Annotated[CheckpointConfig, Incidental()] = CheckpointConfig()
     guard: Annotated[GuardConfig, Incidental()] = GuardConfig()
     log: Annotated[LogConfig, Incidental()] = LogConfig()
     validation: Annotated[ValidationConfig, Incidental()] = ValidationConfig()
-    #: [Scores at checkpoints and at the end](evaluation.md#during-a-run).
+    #: [Run benchmarks](evaluation.md#during-a-run) on checkpoints and on the final model.
     evaluation: Annotated[EvaluationConfig | None, Incidental()] = None
     requires: Annotated[RequiresConfig, Incidental()] = RequiresConfig()
-    retrieval: RetrievalConfig | None = None  #: Read neighbours from a [store](retrieval-store.md).
-    stages: list[Stage] | None = None  #: Parts of one run, each with its own budget and overrides.
-    #: Train this stage alone, by its number or name.
+    retrieval: RetrievalConfig | None = None  #: Train a [Retro](retro.md) model.
+    #: [Phases](#stages) of the run, each with its own budget and settings.
+    stages: list[Stage] | None = None
+    #: Train only this stage, by its number or name.
     only_stage: Annotated[Index | str | None, Incidental()] = None
 
     @property
