@@ -23,7 +23,7 @@ from tokenmill.train.distributed.network import GLOO_INTERFACE, gloo_on_the_righ
 
 Result = TypeVar("Result")
 
-LONGEST_TIMEOUT_MINUTES = 365 * 24 * 60  # which stands for any longer one
+LONGEST_TIMEOUT_MINUTES = 365 * 24 * 60  # a longer timeout is cut to this
 # Converting data or writing final/ may take long. The heartbeat still notices a dead host.
 PATIENCE = timedelta(hours=24)
 
@@ -41,9 +41,7 @@ class World:
         # that off.
         keeps_buckets = on_cpu and started > 2
         ddp = DistributedDataParallelKwargs(
-            gradient_as_bucket_view=True,
-            find_unused_parameters=keeps_buckets,
-            broadcast_buffers=False,  # engines/buffers.py keeps them alike, under every engine
+            gradient_as_bucket_view=True, find_unused_parameters=keeps_buckets
         )
         handlers = [InitProcessGroupKwargs(timeout=self.timeout), ddp]
         with gloo_on_the_right_interface(self.timeout) if started > 1 else nullcontext():
@@ -100,7 +98,7 @@ class World:
         return mesh
 
     def within(self, group: dist.ProcessGroup) -> "World":
-        """The same ways to talk, among some of the ranks."""
+        """A `World` of only the ranks in `group`."""
         some = copy.copy(self)
         some.rank = group.rank()
         some.size = group.size()
@@ -108,7 +106,7 @@ class World:
         return some
 
     def among(self, groups: list[list[int]]) -> "World":
-        """Within the one of `groups` that has this rank. All ranks call this together."""
+        """A `World` of the one of `groups` that has this rank. All ranks call this together."""
         own = made_once(str(groups), lambda: dist.new_subgroups_by_enumeration(groups)[0])
         if own is None:
             return self.alone()
@@ -122,7 +120,7 @@ class World:
         return lone
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place, and without making the host wait for a GPU."""
+        """All-reduce in place, without making the host wait for a GPU."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
         return tensor
@@ -208,7 +206,7 @@ def _attempt(work: Callable[[], Result]) -> tuple[Any, Exception | None]:
 
 
 def _raise_any(own: Exception | None, of_all_ranks: list[Exception | None]) -> None:
-    """A rank prefers its own, which still has its traceback and its cause."""
+    """A rank prefers its own error, which still has its traceback and its cause."""
     for problem in (own, *of_all_ranks):
         if problem:
             raise problem

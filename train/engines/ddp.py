@@ -29,23 +29,27 @@ class DDP(Engine):
         self.working = WorkingWeights(self.model, self.runtime.dtype, kept_in_fp32=decays)
 
         self.wrapped = self.distribute()
-        on_nccl = self.world.device.type == "cuda"  # gloo cannot average
-        if (
-            on_nccl
-            and isinstance(self.wrapped, DistributedDataParallel)
-            and not compat.has_comm_hook(self.wrapped)
-        ):
-            self.wrapped.register_comm_hook(self.wrapped.process_group, _average)
+        if isinstance(self.wrapped, DistributedDataParallel):
+            self._configure(self.wrapped)
 
         self.optimizer = build_optimizer(self.masters, self.groups, self.settings)
         allocate_state(self.optimizer)
 
     def distribute(self) -> torch.nn.Module:
+        """Wrap the model for data parallelism. A subclass may register its own comm hook here."""
         # DDP moves the gradients that it finds into its buckets, so that there is one copy.
         if self.world.size > 1:
             for name in self.groups:
                 self.masters[name].grad = torch.zeros_like(self.masters[name])
         return self.world.accelerator.prepare_model(self.model, device_placement=False)
+
+    def _configure(self, wrapped: DistributedDataParallel) -> None:
+        # `Buffers` keeps them alike. Set here, since torch renamed the constructor's argument
+        # within the range of versions that we support, and Accelerate knows only the old name.
+        wrapped.broadcast_buffers = False
+        on_nccl = self.world.device.type == "cuda"
+        if on_nccl and not compat.has_comm_hook(wrapped):
+            wrapped.register_comm_hook(wrapped.process_group, _average)
 
     def close(self) -> None:
         self.world.accelerator.free_memory()
@@ -86,7 +90,7 @@ def _average(group: dist.ProcessGroup, bucket: GradBucket) -> torch.futures.Futu
 
     Left to itself, DDP would first divide every gradient in a pass of its own.
 
-    DDP checks these annotations.
+    DDP checks this function's type annotations.
     """
     work = dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG, group, async_op=True)
     return work.get_future().then(lambda done: done.value()[0])

@@ -1,13 +1,14 @@
 """Every engine on real processes, against one process."""
 
 import math
+import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from rank_pool import LazyRuns, notes
+from rank_pool import POOLS, LazyRuns, notes, run_on_ranks
 from support import (
     HYBRID_STYLE,
     SPEEDRUN_STYLE,
@@ -283,6 +284,12 @@ def test_a_resume_on_the_same_layout_is_exact_with_dropout_in_bf16(runs, engine)
         )
         assert resumed
         assert all(t.dtype == torch.float32 and t.equal(unbroken[name]) for name, t in resumed.items())
+
+
+def test_ddp_is_built_without_a_deprecated_argument(tmp_path, shard):
+    run_on_ranks(2, [toy(tmp_path / "run", shard, engine="ddp", budget__steps=1)])
+    log = POOLS[2].log.fileno()
+    assert b"broadcast_buffers" not in os.pread(log, os.fstat(log).st_size, 0)
 
 
 def test_further_runs_in_one_process_start_no_further_threads(runs):
