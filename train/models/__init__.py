@@ -25,9 +25,10 @@ from tokenmill.train.config.spellings import (
 )
 from tokenmill.train.models import native_config, stock_config
 from tokenmill.train.models.adapter import ModelAdapter
+from tokenmill.train.models.field_changes import SCALED_FROM_TRAINED_LENGTH
 from tokenmill.train.models.native import NativeAdapter
 from tokenmill.train.models.stock import StockAdapter
-from tokenmill.train.models.vocabulary import Growth
+from tokenmill.train.models.vocabulary import Growth, require_room
 
 LENGTH = "max_position_embeddings"
 TRAINED_LENGTH = "original_max_position_embeddings"
@@ -35,11 +36,11 @@ TRAINED_LENGTH = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """That of the checkpoint which a run goes on from."""
+    """The model in the checkpoint that a run resumes from."""
 
     folder: Path
     recipe: Recipe
-    is_own: bool  # and not one that the run branches off
+    is_own: bool  # the checkpoint is this run's, and not another's that it branches off
 
 
 def adapters_by_stage(recipe: Recipe, model: ModelAdapter) -> list[ModelAdapter]:
@@ -48,7 +49,7 @@ def adapters_by_stage(recipe: Recipe, model: ModelAdapter) -> list[ModelAdapter]
     trained = recipe.all_stages[0].data.seq_len
     for number, stage in enumerate(recipe.all_stages):
         rope = stage.model.get("rope_parameters", {})
-        is_scaled = rope.get("rope_type") in native_config.SCALED_FROM_TRAINED_LENGTH
+        is_scaled = rope.get("rope_type") in SCALED_FROM_TRAINED_LENGTH
         if is_scaled and recipe.init_from and TRAINED_LENGTH not in rope:
             raise InputError(
                 f"{rope['rope_type']} scales from the length that {recipe.init_from} was trained "
@@ -66,7 +67,7 @@ def adapter_for(
 ) -> ModelAdapter:
     """The native model is faster, so it also trains the stock models that it can compute."""
     if saved:
-        return _going_on(recipe, tokenizer, saved)
+        return _resumed(recipe, tokenizer, saved)
     base = recipe.init_from
     if base is None:
         if is_stock(recipe.model):
@@ -82,8 +83,8 @@ def adapter_for(
     return _native(recipe, tokenizer, base, growth)
 
 
-def _going_on(recipe: Recipe, tokenizer: Tokenizer | None, saved: SavedModel) -> ModelAdapter:
-    """A run keeps its adapter."""
+def _resumed(recipe: Recipe, tokenizer: Tokenizer | None, saved: SavedModel) -> ModelAdapter:
+    """A resumed run stays on the kind of adapter, native or stock, that it began with."""
     growth = Growth.between(tokenizer_of(saved.folder), tokenizer)
     if growth:
         raise InputError(
@@ -102,7 +103,8 @@ def _going_on(recipe: Recipe, tokenizer: Tokenizer | None, saved: SavedModel) ->
     # A run from scratch takes its fields from the recipe alone, so a dropped one shows as a change.
     if not (recipe.init_from or recipe.resume_from or saved.recipe.init_from):
         return _native(recipe, tokenizer, base=None)
-    # A stock config.json has no place for the first, and a stage may have changed the others.
+    # These come from the earlier recipe, not from config.json: a stock one has no place for
+    # ONLY_FOR_TRAINING, and a stage may have changed the context and the length.
     kept = [*ONLY_FOR_TRAINING, *((*CONTEXT_FIELDS, LENGTH) if saved.is_own else ())]
     fields = {name: earlier[name] for name in kept if name in earlier}
     return _native(recipe, tokenizer, saved.folder, earlier=fields)
@@ -146,7 +148,7 @@ def _stock_on_top_of(
 ) -> StockAdapter:
     least = tokenizer.size if tokenizer and growth else None
     config = stock_config.config_on_top_of(base, changes, recipe, least)
-    native_config.require_room(config.vocab_size, tokenizer, is_trained=True)
+    require_room(config.vocab_size, tokenizer, is_trained=True)
     adapter = StockAdapter(config, recipe.model, growth)
     adapter.require_shapes_of(base)
     return adapter

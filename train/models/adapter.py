@@ -45,7 +45,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Routers:
-    """Of a model whose experts the trainer balances. The lists go by sparse layer."""
+    """What the trainer needs to balance a model's experts. The lists go by sparse layer."""
 
     layers: Sequence[int]
     experts: int
@@ -61,8 +61,8 @@ class ModelPart(nn.Module, ABC):
     blocks: list[nn.Module]  # the units that are compiled, sharded and recomputed
     is_first = True
     is_last = True
-    # There the compiler drops what the backward pass does not need, but a graph break would leave
-    # the whole block uncompiled.
+    # Whether activation checkpointing goes inside `torch.compile`. The compiler then recomputes
+    # only what the backward pass needs, but a graph break would leave the whole block uncompiled.
     recomputes_within_graph = True
     head_loss: HeadLoss | None = None
     auxiliary_loss: Tensor | None = None  # summed over the targets, since it was last taken
@@ -80,7 +80,7 @@ class ModelPart(nn.Module, ABC):
 
     @abstractmethod
     def weights_read_directly(self) -> list[Tensor]:
-        """Without a call of their module, as the fused loss reads the head's."""
+        """The weights that are used without calling their module, as the head's is by the loss."""
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         return dict(self.named_parameters())
@@ -92,7 +92,7 @@ class ModelPart(nn.Module, ABC):
         return self.get_buffer(name)
 
     def with_auxiliary(self, loss: Tensor, auxiliary: Tensor) -> Tensor:
-        """It has the value of `loss`, which stays comparable, and the gradient of the sum."""
+        """A loss with the gradient of the sum, but the value of `loss`, which stays comparable."""
         earlier = 0 if self.auxiliary_loss is None else self.auxiliary_loss
         self.auxiliary_loss = earlier + auxiliary.detach()
         return loss + (auxiliary - auxiliary.detach())
@@ -118,11 +118,11 @@ class ModelPart(nn.Module, ABC):
         return []
 
     def tap_routers(self, taps: Mapping[int, RouterTap]) -> None:
-        """By layer. For a model with `Routers`."""
+        """Attach each layer's tap to its router. Only a model with `Routers` needs this."""
         raise NotImplementedError
 
     def hidden_length(self, tokens: int) -> int:
-        """Of the hidden states between two parts, for a micro-batch with so many `tokens`."""
+        """The time dimension of the hidden states between two parts, for sequences of `tokens`."""
         return tokens
 
     def fused_projections(self) -> dict[nn.Module, list[Tensor]]:
@@ -142,7 +142,7 @@ class ModelPart(nn.Module, ABC):
                 block.forward = fully_recomputed(block.forward)
 
     def _widest_output(self, block: nn.Module) -> int:
-        """Of its matmuls, as they are run."""
+        """The most output features of any matmul in the block. Fused projections count as one."""
         fused = self.fused_projections()
         widths = [0]
         for module in block.modules():
@@ -173,9 +173,8 @@ class ModelAdapter(ABC):
     growth: Growth | None  # of the vocabulary, from that of `init_from`
     roles: dict[str, Role]  # by parameter name. A tied tensor has one.
     shapes: dict[str, torch.Size]
-    # Those that are stored with the weights, without storage, and those that training writes to.
-    buffers: Mapping[str, Tensor] = {}
-    changing_buffers: Collection[str] = ()
+    buffers: Mapping[str, Tensor] = {}  # those that are saved with the weights, as meta tensors
+    changing_buffers: Collection[str] = ()  # those of them that a training pass writes to
     tied_names: dict[str, str]  # a tied tensor's other names, each with the one that it goes by
     routers: Routers | None = None
     carried: Mapping[str, Carried] = {}  # under `transfer`
@@ -190,8 +189,13 @@ class ModelAdapter(ABC):
 
     @cached_property
     def active_parameter_count(self) -> int:
-        """Those that one token meets."""
+        """The parameters that one token uses: of the routed experts, only those chosen."""
         return self.parameter_count
+
+    @cached_property
+    def stored_shapes(self) -> dict[str, torch.Size]:
+        """The shapes of the parameters, and of the buffers that are saved with them."""
+        return self.shapes | {name: buffer.shape for name, buffer in self.buffers.items()}
 
     @property
     def layers(self) -> int:
@@ -229,7 +233,7 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def with_context(self, changes: dict[str, Any], trained: int, seq_len: int) -> "ModelAdapter":
-        """For a stage of `seq_len` with these `changes` of RoPE and windows.
+        """The adapter for a stage of `seq_len`, with these `changes` of RoPE and windows.
 
         The stages before it had at most the `trained` length.
         """
@@ -244,7 +248,7 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def flops_per_token(self, seq_len: int, trained: Collection[str]) -> int:
-        """Of the forward and backward passes."""
+        """The FLOPs of the forward and backward passes, with only `trained` getting gradients."""
 
     def flops_spared(self, micro: MicroBatch) -> int:
         """What a sampled softmax or a loss mask skips, so that MFU counts only the work done."""
@@ -269,7 +273,7 @@ class ModelAdapter(ABC):
     def build(
         self, attention: str, trained: Collection[str], layers: range | None = None
     ) -> ModelPart:
-        """On the default device, which the engine chooses.
+        """Build `layers`, or the whole model, on the default device, which the engine chooses.
 
         Only the `trained` parameters want a gradient.
         """
@@ -279,7 +283,7 @@ class ModelAdapter(ABC):
         """Drawn from the seed and the name, or read from `init_from`."""
 
     def has_partial_gradient(self, name: str) -> bool:
-        """Of a parameter that tensor-parallel ranks hold whole: whether theirs must be summed.
+        """Whether tensor-parallel ranks must sum the gradients of a parameter each holds whole.
 
         Under sequence parallelism, each meets only its own heads or only its own tokens.
         """

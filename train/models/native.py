@@ -304,8 +304,8 @@ class NativeAdapter(ModelAdapter):
         return read
 
     def weights_for_checkpoint(self, read: Reader) -> Weights:
-        shapes = self.shapes | {name: buffer.shape for name, buffer in self.buffers.items()}
-        weights = Weights(shapes, read, own_types=dict.fromkeys(self.buffers, torch.float32))
+        own_types = dict.fromkeys(self.buffers, torch.float32)
+        weights = Weights(self.stored_shapes, read, own_types)
         if self.saved_config.model_type != "gpt2":  # the others have our names
             return weights
         return weights.converted(

@@ -3,7 +3,6 @@
 import logging
 import math
 from pathlib import Path
-from typing import Any, get_type_hints
 
 import torch
 from transformers import PreTrainedConfig
@@ -11,20 +10,18 @@ from transformers import PreTrainedConfig
 from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
 from tokenmill.modeling import TokenmillConfig, TokenmillForCausalLM, stock
-from tokenmill.modeling.architecture import ADJUSTABLE, EXPERT_FIELDS, Architecture
+from tokenmill.modeling.architecture import EXPERT_FIELDS, Architecture
 from tokenmill.release.compatibility import as_it_came
 from tokenmill.release.load import stored_config
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.config.spellings import MODEL_TYPE, NATIVE, is_stock, native_fields
 from tokenmill.train.models import upcycling
-from tokenmill.train.models.vocabulary import Growth
+from tokenmill.train.models.field_changes import Fields, changed_rope, is_adjustable, stated_length
+from tokenmill.train.models.vocabulary import Growth, require_known_size, require_room
 
 log = logging.getLogger(__name__)
 
-Fields = dict[str, Any]
-
-VOCAB_MULTIPLE = 64  # GPU kernels are much slower on sizes that are not
-SCALED_FROM_TRAINED_LENGTH = ("yarn", "llama3", "longrope")
+VOCAB_MULTIPLE = 64  # GPU matmuls are much slower on other sizes
 
 
 def resolve(
@@ -97,27 +94,6 @@ def with_context(
     return _checked(fields, seq_len)
 
 
-def stated_length(rope: Fields, stated: int, trained: int, seq_len: int) -> int:
-    """A stage's `max_position_embeddings`. Dynamic scaling begins there, so there it stays."""
-    if seq_len <= trained or rope.get("rope_type") == "dynamic":
-        return stated
-    return max(stated, seq_len)
-
-
-def require_room(vocab_size: int, tokenizer: Tokenizer | None, is_trained: bool = False) -> None:
-    """A trained model may lack rows for special tokens, as Gemma 3 does for its images'."""
-    if tokenizer is None:
-        return
-    spared = tokenizer.special_tokens if is_trained else {}
-    ids = (id_ for token, id_ in tokenizer.vocabulary.items() if token not in spared)
-    if vocab_size <= max(ids):
-        raise InputError(
-            f"model.vocab_size is {vocab_size:,}, but the tokenizer has {tokenizer.size:,} "
-            "entries. Leave model.vocab_size out, or use the tokenizer that belongs to the model. "
-            "A vocabulary grows only under init_from."
-        )
-
-
 def _checked(fields: Fields, seq_len: int) -> TokenmillConfig:
     try:
         config = TokenmillConfig(**fields)
@@ -148,12 +124,8 @@ def empty_model(config: TokenmillConfig) -> TokenmillForCausalLM:
 
 
 def _vocabulary_fields(recipe: Recipe, fields: Fields, tokenizer: Tokenizer | None) -> Fields:
+    require_known_size(fields, tokenizer)
     if tokenizer is None:
-        if "vocab_size" not in fields:
-            raise InputError(
-                "The size of the vocabulary is unknown. "
-                "Name the data's `tokenizer`, or set model.vocab_size."
-            )
         if recipe.data.separator is None or fields.get("eos_token_id") is not None:
             return {}
         return {"bos_token_id": recipe.data.separator, "eos_token_id": recipe.data.separator}
@@ -218,7 +190,7 @@ def _on_top_of(
 
 
 def with_stored(recipe: Recipe, stored: Fields) -> Fields:
-    """The recipe's fields, on top of those that a Megatron checkpoint tells."""
+    """The recipe's fields, on top of those stored in a Megatron checkpoint."""
     given = {name: value for name, value in recipe.model.items() if value is not None}
     if "position_embedding_type" not in stored:
         return stored | given
@@ -250,25 +222,3 @@ def _is_adjustable(name: str, original: Fields) -> bool:
     if name.startswith("retrieval_"):  # a retrofit
         return not original["retrieval_layers"]
     return is_adjustable(name)
-
-
-def is_adjustable(name: str) -> bool:
-    annotation = get_type_hints(Architecture, include_extras=True)[name]
-    return ADJUSTABLE in getattr(annotation, "__metadata__", ())
-
-
-def changed_rope(original: Fields, changes: Fields, base: str | Path) -> Fields:
-    rope = dict(original["rope_parameters"])
-    share = rope.get("partial_rotary_factor", 1.0)
-    if changes.get("partial_rotary_factor", share) != share:
-        raise InputError(
-            f"The weights of {base} were trained with a partial_rotary_factor of {share}. "
-            "Leave it out."
-        )
-    # The old type's settings no longer apply.
-    if changes.get("rope_type", rope["rope_type"]) != rope["rope_type"]:
-        kept = ("rope_theta", "partial_rotary_factor")
-        rope = {name: rope[name] for name in kept if name in rope}
-        if changes["rope_type"] in SCALED_FROM_TRAINED_LENGTH:
-            rope["original_max_position_embeddings"] = original["max_position_embeddings"]
-    return rope | changes

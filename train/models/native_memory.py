@@ -13,12 +13,11 @@ from tokenmill.modeling.masks import TILED
 from tokenmill.modeling.recurrence import CHUNK
 from tokenmill.train.config.runtime import Runtime
 from tokenmill.train.models.head_loss import HeadLoss
+from tokenmill.train.models.recomputation import RECOMPUTED_BLOCKS
 from tokenmill.train.ops import banded_attention
 
 # What the PyTorch scan keeps for each number of a key.
 KEY_FLOATS = {"kda": 45, "gdn": 16, "gla": 30}
-# One block is recomputed at a time, but its gradients and the holes that it leaves add to that.
-RECOMPUTED_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,11 @@ class NativeActivations:
 
     @property
     def mlp(self) -> float:
+        config = self.config
         copies = 2  # before and after the activation
-        if self.config.gated_mlp:
+        if config.gated_mlp:
             is_fused = self.runtime.compiled or self.runtime.attention == TILED
             copies = 3 if is_fused else 4
-        config = self.config
         numbers = copies * config.intermediate_size
         if config.num_experts:
             # A token's rows: their inputs, their inner activations, and those once weighed.
@@ -135,5 +134,5 @@ class NativeActivations:
     def runs_on_fla(self) -> bool:
         if not self.runtime.on_gpu or self.config.linear_key_head_dim > fla_kernels.LONGEST_KEY:
             return False
-        is_only_planned = not torch.cuda.is_available()  # and then taken to have the extra
+        is_only_planned = not torch.cuda.is_available()  # a plan assumes that fla-core is there
         return is_only_planned or fla_kernels.fla_runs_on("cuda", fla_kernels.LONGEST_KEY)

@@ -56,7 +56,7 @@ class NativePart(ModelPart):
     def _keep_only(self, layers: range) -> None:
         count = len(self.model.layers)
         self.is_first = layers.start == 0
-        self.is_last = count in layers  # which stands for the head
+        self.is_last = count in layers  # one past the last layer is the head
         for index in range(count):
             if index not in layers:
                 self.model.layers[index] = Elsewhere()
@@ -150,7 +150,7 @@ class NativePart(ModelPart):
         self.head_loss.speed_up(runtime)
         if runtime.fp8:
             native_kernels.convert_to_fp8(self.model.layers, emulate=not runtime.on_gpu)
-        # These read weights directly, so no rank may hold only a part.
+        # Fused projections read their weights directly, which tensor parallelism would split.
         elif runtime.parallel.tensor == 1:
             native_kernels.fuse_projections(self)
             if not runtime.on_gpu and runtime.precision == "fp32":

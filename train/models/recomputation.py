@@ -13,17 +13,21 @@ from torch.utils.checkpoint import (
 
 Forward = Callable[..., Any]
 
-# By a part of the operator's name: every kernel's attention, the traffic that shrinks or trades
-# activations, and a router's choice, which must not break a tie another way.
+# Operators whose name contains one of these are never recomputed: attention under any kernel, the
+# collectives that do not enlarge an activation, and a router's top-k, which might break a tie
+# another way.
 ALWAYS_KEPT = ("attention", "flash_attn", "all_to_all", "reduce_scatter", "topk")
-# Each with the place of its weight, and the dimension of that which counts the outputs. On some
-# CPUs a linear layer runs as a convolution.
+# By operator: which argument is the weight, and which of its dimensions counts the outputs. On
+# some CPUs a linear layer runs as a convolution.
 MATMULS = {
     "aten.mm.default": (1, 1),
     "aten.addmm.default": (2, 1),
     "aten._scaled_mm.default": (1, 1),
     "aten.convolution.default": (1, 0),
 }
+# For memory estimates, in blocks' activations. One block is recomputed at a time, but its
+# gradients and fragmentation add to that.
+RECOMPUTED_BLOCKS = 3
 
 
 def fully_recomputed(forward: Forward) -> Forward:

@@ -94,12 +94,12 @@ class StockAdapter(ModelAdapter):
 
     @cached_property
     def _routed(self) -> set[str]:
-        """Of experts that are modules of their own, which a micro-batch may pass by."""
+        """The parameters of experts that are separate modules. A micro-batch may not use them."""
         return {name for name in self._in_blocks if re.search(r"experts\.\w*\d+\.", name)}
 
     @cached_property
     def _fixed(self) -> set[str]:
-        """Never trained: the class says so, or they lie outside the blocks and the loss's reach."""
+        """Never trained: frozen by the class, or outside the blocks and without a gradient."""
         return {
             name
             for name, role in self.roles.items()
@@ -116,8 +116,8 @@ class StockAdapter(ModelAdapter):
 
     def recipe_fields(self) -> dict[str, Any]:
         """The class's defaults are not written out: a checkpoint's config.json holds them."""
-        known = {MODEL_TYPE: self.config.model_type}
-        return known | self.given | known | {"vocab_size": self.config.vocab_size}
+        given = {name: value for name, value in self.given.items() if name != MODEL_TYPE}
+        return {MODEL_TYPE: self.config.model_type, **given, "vocab_size": self.config.vocab_size}
 
     def check(self, recipe: Recipe, runtime: Runtime) -> None:
         kind = self.config.model_type
@@ -266,7 +266,7 @@ class StockAdapter(ModelAdapter):
             findings=self.findings,
             tied_names=self.tied_names,
             sometimes_idle=unreached | self._routed,
-            in_fp32=self._kept_in_fp32 | self.findings.changing_buffers,
+            in_fp32=self._kept_in_fp32,
             autocast=self._autocast,
         )
         part = StockPart(blueprint, attention, layers)
@@ -276,8 +276,9 @@ class StockAdapter(ModelAdapter):
     @cached_property
     def _kept_in_fp32(self) -> set[str]:
         patterns = compat.always_in_fp32(self.empty)
-        names = (*self.shapes, *self.buffers)
-        return {name for name in names if any(re.search(each, name) for each in patterns)}
+        names = self.stored_shapes
+        by_class = {name for name in names if any(re.search(each, name) for each in patterns)}
+        return by_class | self.findings.changing_buffers
 
     def initial_weights(self, recipe: Recipe) -> Reader:
         if recipe.init_from is None:
@@ -293,7 +294,8 @@ class StockAdapter(ModelAdapter):
 
         def read(name: str) -> Tensor:
             if self.growth and name in axes:
-                return self.growth.grown(stored[name], self._shape_of(name)[axes[name]], axes[name])
+                axis = axes[name]
+                return self.growth.grown(stored[name], self.stored_shapes[name][axis], axis)
             return stored[name]
 
         return read
@@ -313,11 +315,8 @@ class StockAdapter(ModelAdapter):
                     f"it has {shapes[1]}. Leave out the fields that change it."
                 )
 
-    def _shape_of(self, name: str) -> torch.Size:
-        return self.shapes[name] if name in self.shapes else self.buffers[name].shape
-
     def _vocabulary_axes(self) -> dict[str, int]:
-        """By tensor, found by seeing what a larger vocabulary changes."""
+        """The tensors that grow with the vocabulary, each with the dimension that grows."""
         if self.growth is None:
             return {}
         config = with_vocab_size(self.config, 2 * self.config.vocab_size)
@@ -325,7 +324,7 @@ class StockAdapter(ModelAdapter):
             name: axis
             for name, tensor in published.stored_tensors(stock_building.empty_model(config)).items()
             for axis, size in enumerate(tensor.shape)
-            if size != self._shape_of(name)[axis]
+            if size != self.stored_shapes[name][axis]
         }
 
     def has_partial_gradient(self, name: str) -> bool:
@@ -341,7 +340,7 @@ class StockAdapter(ModelAdapter):
     # Saving.
 
     def weights_for_checkpoint(self, read: Reader) -> Weights:
-        """By their names in memory, which Transformers loads too, and a resume reads one by one."""
+        """Under their names in memory where Transformers loads those, so a resume can slice."""
         return self.weights_for_final(read) if self._is_converted_in_place else self._weights(read)
 
     @property
@@ -365,11 +364,8 @@ class StockAdapter(ModelAdapter):
         return published.is_converted_in_place(self.empty)
 
     def _weights(self, read: Reader) -> Weights:
-        shapes = self.shapes | {name: buffer.shape for name, buffer in self.buffers.items()}
-        own_types = dict.fromkeys(
-            self._kept_in_fp32 | self.findings.changing_buffers, torch.float32
-        )
+        own_types = dict.fromkeys(self._kept_in_fp32, torch.float32)
         for name, buffer in self.buffers.items():
             if not buffer.is_floating_point():
                 own_types[name] = buffer.dtype
-        return Weights(shapes, read, own_types)
+        return Weights(self.stored_shapes, read, own_types)

@@ -24,15 +24,9 @@ from tokenmill.release.load import (
 )
 from tokenmill.train.config.recipe import Count, Recipe
 from tokenmill.train.config.spellings import MODEL_TYPE, OLDER_ROPE_FIELDS, with_one_rope
-from tokenmill.train.models.native_config import (
-    changed_rope,
-    is_adjustable,
-    require_room,
-    stated_length,
-)
+from tokenmill.train.models.field_changes import Fields, changed_rope, is_adjustable, stated_length
 from tokenmill.train.models.stock_building import refusing_failures
-
-Fields = dict[str, Any]
+from tokenmill.train.models.vocabulary import require_known_size, require_room
 
 # A published config.json has these, and so may a recipe that was pasted from one.
 ABOUT_A_FILE = ("transformers_version", "torch_dtype")
@@ -50,11 +44,7 @@ def new_config(recipe: Recipe, tokenizer: Tokenizer | None) -> PreTrainedConfig:
     causal_class(defaults)
     given = _by_own_names(given, defaults)
 
-    if tokenizer is None and "vocab_size" not in given:
-        raise InputError(
-            "The size of the vocabulary is unknown. "
-            "Name the data's `tokenizer`, or set model.vocab_size."
-        )
+    require_known_size(given, tokenizer)
     vocab_size: Any = given.get("vocab_size", tokenizer.size if tokenizer else None)
     require_room(vocab_size, tokenizer)
     fields = _resized(defaults.to_dict(), vocab_size)
@@ -67,7 +57,7 @@ def new_config(recipe: Recipe, tokenizer: Tokenizer | None) -> PreTrainedConfig:
 def config_on_top_of(
     base: str | Path, changes: Fields, recipe: Recipe, vocab_size: int | None
 ) -> PreTrainedConfig:
-    """`vocab_size` is the least that it must have."""
+    """The configuration of `base` after `changes`, with a vocabulary of at least `vocab_size`."""
     original = stored_config(base)
     causal_class(original)
     changes = _without_null_size(changes)
@@ -181,7 +171,7 @@ def _resized(fields: Fields, vocab_size: int) -> Fields:
 def _token_ids(
     defaults: PreTrainedConfig, vocab_size: int, tokenizer: Tokenizer | None, separator: int | None
 ) -> Fields:
-    """The class's own are those of its publisher's tokenizer."""
+    """The special tokens' ids. The class's defaults fit only its publisher's tokenizer."""
     if tokenizer:
         ids = {name: tokenizer.id_of(name.removesuffix("_id")) for name in TOKEN_IDS}
     elif separator is not None:
@@ -196,7 +186,10 @@ def _token_ids(
 
 
 def _refuse_new_meanings(changes: Fields, original: PreTrainedConfig, base: str | Path) -> None:
-    """Of the fields that we know by name. One that changes a shape is found from the shapes."""
+    """Refuse a change to a field that we know the weights depend on.
+
+    Other fields are caught by `require_shapes_of`, if they change a shape.
+    """
     for name in Architecture.__dataclass_fields__:
         own_name = original.attribute_map.get(name, name)
         if own_name not in changes or is_adjustable(name):

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from tokenmill.release.load import field_of
 from tokenmill.train.config.runtime import Runtime
 from tokenmill.train.models.head_loss import HeadLoss
-from tokenmill.train.models.native_memory import RECOMPUTED_BLOCKS
+from tokenmill.train.models.recomputation import RECOMPUTED_BLOCKS
 from tokenmill.train.models.stock_roles import is_of_experts
 from tokenmill.train.models.stock_trial import Findings
 

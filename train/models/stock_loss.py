@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from tokenmill.modeling.fused_loss import IGNORE
-from tokenmill.train.ops.selection import takes_document_offsets
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,6 @@ class Auxiliary(Enum):
     ALONE = auto()
     # It computes its cross-entropy itself, so that is subtracted.
     BY_DIFFERENCE = auto()
-
-
-def document_arguments(attention: str, positions: Tensor, offsets: Tensor | None) -> dict[str, Any]:
-    """Transformers' convention for packed documents. The model makes its own masks from them."""
-    arguments: dict[str, Any] = {"position_ids": positions}
-    if takes_document_offsets(attention):
-        arguments |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
-        arguments |= dict.fromkeys(("max_length_q", "max_length_k"), positions.shape[1])
-    return arguments
 
 
 def labels_for(targets: Tensor) -> Tensor:

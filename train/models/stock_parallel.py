@@ -137,7 +137,7 @@ class PipelineCut:
             model.base_model.get_submodule, model.config.base_model_pp_plan
         )
         self.is_first = layers.start == 0
-        self.is_last = len(blocks) in layers  # which stands for the head
+        self.is_last = len(blocks) in layers  # one past the last layer is the head
         self.received: list[Tensor] = []
         self.sent: list[Tensor] = []
 

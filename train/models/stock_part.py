@@ -19,6 +19,7 @@ from tokenmill.train.models.head_loss import HeadLoss
 from tokenmill.train.models.micro_batch import MicroBatch
 from tokenmill.train.models.stock_loss import Auxiliary
 from tokenmill.train.models.stock_trial import Findings
+from tokenmill.train.ops.selection import stock_document_arguments
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class StockPart(ModelPart):
         if self.cut and hidden is not None:
             arguments = self.cut.going_on_from(hidden)
         if micro.positions is not None:
-            arguments |= stock_loss.document_arguments(
+            arguments |= stock_document_arguments(
                 self.attention, micro.positions, micro.document_offsets
             )
         if self.cut and not self.is_last:
@@ -173,7 +174,10 @@ def _reaching(block: nn.Module, names: list[str]) -> Callable[..., Any]:
 
 
 class _Reach(torch.autograd.Function):
-    """At a block's input, so that the zeros come last, in the same order on every rank."""
+    """Passes `hidden` on, and gives the parameters gradients of zeros.
+
+    It sits at a block's input, so that the zeros come last, in the same order on every rank.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *parameters: Tensor) -> Tensor:

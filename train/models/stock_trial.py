@@ -23,9 +23,10 @@ from tokenmill.release.load import call
 from tokenmill.train.models import stock_building, stock_loss
 from tokenmill.train.models.stock_loss import Auxiliary, PlainHead
 from tokenmill.train.models.stock_watch import PassWatch, graph_of
+from tokenmill.train.ops.selection import stock_document_arguments
 
 TOKENS = 16
-BORDER = 7  # between two documents. It is odd, so that no model's own chunks end there.
+BORDER = 7  # where a second document starts. It is odd, so that no model's own chunks end there.
 ALIGNMENT = 16  # elements, between one view's rows and the next's
 # A difference up to this share of the outputs' own is rounding.
 NOISE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
@@ -41,7 +42,7 @@ class Findings:
     auxiliary: Auxiliary
     hands_on_only_hidden_states: bool  # from block to block
     blocks_get_a_cache: bool  # though none is asked for
-    kept_numbers: float  # for the backward pass, per token
+    kept_numbers: float  # the elements that all blocks save for the backward pass, per token
 
 
 class TrialPass:
@@ -74,7 +75,7 @@ class TrialPass:
             def with_positions(positions: Tensor) -> Tensor:
                 ends = torch.cat((positions.flatten(), positions.new_zeros(1)))
                 offsets = (ends == 0).nonzero().flatten().int()
-                arguments = stock_loss.document_arguments(kernel, positions, offsets)
+                arguments = stock_document_arguments(kernel, positions, offsets)
                 return self._outputs(model, ids, **arguments)
 
             whole = with_positions(columns)

@@ -35,12 +35,12 @@ INTO_THE_STREAM = (
 
 @dataclass(frozen=True)
 class Carried:
-    """How one tensor differs from its like in the tuned model."""
+    """How one tensor differs from the same tensor in the tuned model. All are ratios to that."""
 
-    inputs: float = 1.0  # of a matrix, how many times as many it has
-    outputs: float = 1.0
+    inputs: float = 1.0  # a matrix's fan-in
+    outputs: float = 1.0  # its fan-out
     folded: float = 1.0  # the factor that stands for one in the forward pass
-    start: float = 1.0  # on its initial values
+    start: float = 1.0  # the size of its initial values
     gradient: float = 1.0  # the size of its gradient's entries, which Adam's epsilon follows
 
 
@@ -73,7 +73,7 @@ def carried_tensors(config: TokenmillConfig, base: TransferConfig) -> dict[str, 
             folded = 1 / width
         elif is_in_block and name.endswith(INTO_THE_STREAM) and ".encoder." not in name:
             folded = 1 / depth
-            if config.depth_scaled_init:  # which is to be that of the tuned depth
+            if config.depth_scaled_init:  # keep the tuned depth's scaling, not this depth's
                 start *= math.sqrt(depth)
         gradient = 1 / (width * folded * (depth if is_in_block else 1))
         carried[name] = Carried(inputs, outputs, folded, start * folded, gradient)

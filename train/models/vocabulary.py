@@ -1,11 +1,35 @@
-"""Rows for the tokens that a larger tokenizer adds to a trained model."""
+"""Fitting a model's vocabulary to its tokenizer: checks of the size, and rows for new tokens."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tokenmill import InputError
 from tokenmill.data.tokenizer import Tokenizer
+
+
+def require_known_size(fields: Collection[str], tokenizer: Tokenizer | None) -> None:
+    if tokenizer is None and "vocab_size" not in fields:
+        raise InputError(
+            "The size of the vocabulary is unknown. "
+            "Name the data's `tokenizer`, or set model.vocab_size."
+        )
+
+
+def require_room(vocab_size: int, tokenizer: Tokenizer | None, is_trained: bool = False) -> None:
+    """A trained model may lack rows for special tokens, as Gemma 3 does for its images'."""
+    if tokenizer is None:
+        return
+    spared = tokenizer.special_tokens if is_trained else {}
+    ids = (id_ for token, id_ in tokenizer.vocabulary.items() if token not in spared)
+    if vocab_size <= max(ids):
+        raise InputError(
+            f"model.vocab_size is {vocab_size:,}, but the tokenizer has {tokenizer.size:,} "
+            "entries. Leave model.vocab_size out, or use the tokenizer that belongs to the model. "
+            "A vocabulary grows only under init_from."
+        )
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ def score_logits(
     targets = targets.long().contiguous()
     offsets = None if offsets is None else offsets.float().contiguous()
     # The kernel trusts its pointers.
-    assert (
-        logits.stride(1) == 1 and logits.shape[1] >= real_vocab_size and len(targets) == len(logits)
-    )
+    assert logits.stride(1) == 1
+    assert logits.shape[1] >= real_vocab_size
+    assert len(targets) == len(logits)
     assert offsets is None or len(offsets) >= real_vocab_size
     losses = torch.empty(len(logits), dtype=torch.float32)
     tensors = (logits, offsets, targets, losses)

@@ -75,8 +75,10 @@ def _library(dtype: torch.dtype, units: str) -> ctypes.CDLL | None:
 
 
 def _built(command: list[str]) -> Path:
-    recipe = [str(command).encode(), *(file.read_bytes() for file in sorted(SOURCES.iterdir()))]
-    path = compile_cache() / f"cpu-kernels-{hashlib.sha256(b''.join(recipe)).hexdigest()[:16]}.so"
+    digest = hashlib.sha256(str(command).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    path = compile_cache() / f"cpu-kernels-{digest.hexdigest()[:16]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # Other ranks may be building the same.

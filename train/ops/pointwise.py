@@ -1,6 +1,7 @@
 """RMSNorm, RoPE and SwiGLU on a CPU, by csrc/pointwise.h: fused without waiting to compile."""
 
 import ctypes
+import math
 from typing import Any
 
 import torch
@@ -73,7 +74,8 @@ class _RMSNorm(torch.autograd.Function):
         x, gain = ctx.saved_tensors
         by_task = None
         if ctx.needs_input_grad[1]:
-            by_task = gain.new_zeros(-(-len(_by_token(x)) // TOKENS_PER_TASK), len(gain))
+            tasks = math.ceil(len(_by_token(x)) / TOKENS_PER_TASK)
+            by_task = gain.new_zeros(tasks, len(gain))
         x_grad = _run(
             "rms_norm_backward", x, output_grad, gain=gain, gain_grads=by_task, epsilon=ctx.epsilon
         )
@@ -83,11 +85,9 @@ class _RMSNorm(torch.autograd.Function):
 class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        assert (
-            cos.shape == sin.shape
-            and cos.shape[1] == x.shape[1]
-            and 2 * cos.shape[-1] <= x.shape[-1]
-        )
+        assert cos.shape == sin.shape
+        assert cos.shape[1] == x.shape[1]
+        assert 2 * cos.shape[-1] <= x.shape[-1]
         ctx.angles = {
             "cos": cos.float().contiguous(),
             "sin": sin.float().contiguous(),

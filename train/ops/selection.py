@@ -68,8 +68,7 @@ class AttentionNeeds:
 
 def choose_attention(asked: str, needs: AttentionNeeds, device: Device, precision: str) -> str:
     usable = _gpu_kernels(needs, device, precision)
-    if asked in NEEDS and asked not in usable:
-        raise InputError(f"attention={asked} needs {NEEDS[asked]}. Or use attention=auto.")
+    _require_usable(asked, usable)
     if asked != "auto":
         return asked
     if device.kind == "cpu":
@@ -77,7 +76,7 @@ def choose_attention(asked: str, needs: AttentionNeeds, device: Device, precisio
     # SDPA then runs a flash kernel of its own, which only version 3 beats.
     if needs.is_plainly_causal:
         return "flash_attention_3" if "flash_attention_3" in usable else "sdpa"
-    # To which a window is data, so that a growing one compiles nothing anew.
+    # FlexAttention takes the window as data, so a growing window causes no recompilation.
     if needs.has_window and FLEX in usable:
         return FLEX
     if not usable:
@@ -94,14 +93,18 @@ def choose_stock_attention(
 ) -> str:
     """For a model that makes its own masks, among the kernels that its class supports."""
     usable = [*_gpu_kernels(needs, device, precision), "sdpa", EAGER]
-    if asked in NEEDS and asked not in usable:
-        raise InputError(f"attention={asked} needs {NEEDS[asked]}. Or use attention=auto.")
+    _require_usable(asked, usable)
     if asked != "auto":
         if asked not in supported:
             raise InputError(f"attention={asked} does not compute this model. Use attention=auto.")
         return asked
     # FlexAttention would have its mask built anew in each pass, from every pair of tokens.
     return next(kernel for kernel in usable if kernel in supported and kernel != FLEX)
+
+
+def _require_usable(asked: str, usable: Collection[str]) -> None:
+    if asked in NEEDS and asked not in usable:
+        raise InputError(f"attention={asked} needs {NEEDS[asked]}. Or use attention=auto.")
 
 
 def _gpu_kernels(needs: AttentionNeeds, device: Device, precision: str) -> list[str]:
@@ -131,25 +134,29 @@ def takes_document_offsets(attention: str) -> bool:
     return attention.startswith("flash")
 
 
-def document_arguments(attention: str, positions: Tensor, offsets: Tensor | None) -> dict[str, Any]:
-    """A model's keywords that keep attention within each document.
+def stock_document_arguments(
+    attention: str, positions: Tensor, offsets: Tensor | None
+) -> dict[str, Any]:
+    """Transformers' keywords for packed documents. A model makes its own masks from them.
 
-    `positions` is [batch, time], and restarts.
+    `positions` is [batch, time], and restarts with each document.
     """
     arguments: dict[str, Any] = {"position_ids": positions}
-    length = positions.shape[1]
-    if attention in (FLEX, TILED):
-        return arguments
-    # Left to themselves the others would find the documents from the positions, but would make the
-    # host wait.
     if takes_document_offsets(attention):
-        return arguments | {
-            "cu_seq_lens_q": offsets,
-            "cu_seq_lens_k": offsets,
-            "max_length_q": length,
-            "max_length_k": length,
-        }
-    columns = torch.arange(length, device=positions.device)
+        arguments |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
+        arguments |= dict.fromkeys(("max_length_q", "max_length_k"), positions.shape[1])
+    return arguments
+
+
+def document_arguments(attention: str, positions: Tensor, offsets: Tensor | None) -> dict[str, Any]:
+    """The same for the native model, with a dense mask for the kernels that need one.
+
+    Transformers could build that mask from the positions, but would make the host wait.
+    """
+    arguments = stock_document_arguments(attention, positions, offsets)
+    if attention in (FLEX, TILED) or takes_document_offsets(attention):
+        return arguments
+    columns = torch.arange(positions.shape[1], device=positions.device)
     is_causal = columns <= columns[:, None]  # [query, key]
     in_document = columns >= (columns - positions)[..., None]  # [batch, query, key]
     return arguments | {"attention_mask": (is_causal & in_document)[:, None]}

@@ -49,16 +49,14 @@ def _run(
     assert all(each.shape[3] == width for each in tensors) and width % WIDTH_MULTIPLE == 0
     first = first.expand(sequences, length).int().contiguous()
     call = _AttentionCall(
-        *(
-            sequences,
-            length,
-            heads,
-            key.shape[2],
-            width,
-            scale,
-            first.data_ptr(),
-            normalizers.data_ptr(),
-        ),
+        sequences,
+        length,
+        heads,
+        key.shape[2],
+        width,
+        scale,
+        first.data_ptr(),
+        normalizers.data_ptr(),
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:3]) for tensor in tensors),
     )
     run_kernel(kernel, query.dtype, call)
@@ -138,10 +136,13 @@ def attend(
     assert not kwargs.get("dropout")
     width = query.shape[-1]
     inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-    if missing := -width % WIDTH_MULTIPLE:
+    missing = -width % WIDTH_MULTIPLE
+    if missing:
         inputs = [nn.functional.pad(tensor, (0, missing)) for tensor in inputs]
     output, _ = _forward(*inputs, mask, scaling)
-    return output[..., :width] if missing else output, None
+    if missing:
+        output = output[..., :width]
+    return output, None
 
 
 AttentionInterface.register(TILED, attend)

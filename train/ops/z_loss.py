@@ -7,7 +7,7 @@ from tokenmill.modeling.fused_loss import IGNORE, softmax_loss_fusable
 
 
 class ZLoss:
-    """It joins the gradient of the fused loss, whose value stays the language model's."""
+    """Adds to the fused loss's gradient only, so the logged loss stays the cross-entropy."""
 
     def __init__(self, weight: float) -> None:
         self.weight = weight
@@ -18,7 +18,7 @@ class ZLoss:
             self.total = torch.zeros((), device=device)
 
     def __call__(self, logits: Tensor, targets: Tensor, real: int) -> tuple[Tensor, Tensor]:
-        """As the other softmax losses."""
+        """A `fused_loss.SoftmaxLoss`: the summed loss, and the gradient of the logits."""
         loss, gradient = softmax_loss_fusable(logits, targets, real)
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
         factors = self.factors(logits[:, :real].logsumexp(-1, keepdim=True), targets)
