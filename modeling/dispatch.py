@@ -18,7 +18,7 @@ class Assignment(NamedTuple):
 
     @classmethod
     def of(cls, chosen: Tensor, experts: int, multiple: int = 1) -> "Assignment":
-        """With a `multiple`, spare rows fill each group up to it, and a GPU would have to wait."""
+        """With a `multiple`, spare rows pad each group to it, and the host waits for a GPU."""
         choices = chosen.flatten()
         counts = count_choices(choices, experts)
         sorted_choices, order = choices.sort(stable=True)
@@ -98,13 +98,13 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def has_grouped_matmul(device: torch.device, dtype: torch.dtype, sizes: torch.Size) -> bool:
-    if not hasattr(nn.functional, "grouped_mm") or any(
-        n * dtype.itemsize % ALIGNMENT for n in sizes
-    ):
+    is_aligned = all(size * dtype.itemsize % ALIGNMENT == 0 for size in sizes)
+    if not is_aligned or not hasattr(nn.functional, "grouped_mm"):
         return False
     if device.type == "cuda":
         return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
-    is_traced = torch.compiler.is_compiling()  # which only bf16 can be
-    return device.type == "cpu" and (
-        dtype == torch.bfloat16 or (dtype.itemsize <= 4 and not is_traced)
-    )
+    if device.type != "cpu":
+        return False
+    if torch.compiler.is_compiling():  # the compiler traces it only in bf16
+        return dtype == torch.bfloat16
+    return dtype.itemsize <= 4

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from .configuration_tokenmill import TokenmillConfig
 from .dispatch import Assignment, grouped_linear
-from .layers import MLP, matmul_flops
+from .layers import MLP, matmul_flops, weight_flops
 
 BIAS = "e_score_correction_bias"
 # From the tokens, the experts that each has chosen, and their weights.
@@ -44,7 +44,7 @@ class Router(nn.Module):
         log_scores = logits if bias is None else logsigmoid(logits)
         shares = log_scores.softmax(-1)
         scores = shares if bias is None else logits.sigmoid()
-        ranking = logits if bias is None else scores + bias  # which only chooses
+        ranking = logits if bias is None else scores + bias  # the bias does not weigh
         chosen = ranking.detach().topk(self.per_token, sorted=False).indices
         if self.normalizes:
             weights = log_scores.gather(1, chosen).softmax(-1)
@@ -89,7 +89,7 @@ class Experts(nn.Module):
 
 
 class ExpertLayers(nn.ModuleList):
-    """The same as an MLP for each, since quantizers know only linear layers."""
+    """`Experts` as one MLP per expert, since quantizers know only linear layers."""
 
     def __init__(self, config: TokenmillConfig) -> None:
         experts = range(config.num_experts or 0)
@@ -118,7 +118,7 @@ class SparseMLP(nn.Module):
         self.run_experts: RunExperts | None = None
 
     def forward(self, x: Tensor, is_real: Tensor | None = None) -> Tensor:
-        """`is_real` is [batch, time], and tells the `tap` what is no padding."""
+        """`is_real` is [batch, time], and lets the `tap` leave padding out."""
         tokens = x.flatten(0, -2)
         routing = self.gate(tokens)
         weights = routing.weights if self.tap is None else self.tap(routing, is_real)
@@ -127,11 +127,7 @@ class SparseMLP(nn.Module):
         return mixed if self.shared_experts is None else mixed + self.shared_experts(x)
 
     def flops(self) -> int:
-        """In training, for one token."""
-
-        def of(weight: Tensor) -> int:
-            return (6 if weight.requires_grad else 4) * weight.numel()
-
-        of_one = sum(map(of, self.experts.parameters())) // len(self.gate.weight)
-        routed = of(self.gate.weight) + self.gate.per_token * of_one
+        """Training FLOPs per token."""
+        per_expert = sum(map(weight_flops, self.experts.parameters())) // len(self.gate.weight)
+        routed = weight_flops(self.gate.weight) + self.gate.per_token * per_expert
         return routed + matmul_flops(self.shared_experts)

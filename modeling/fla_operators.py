@@ -20,12 +20,17 @@ NAMESPACE = "".join(letter if letter.isascii() and letter.isalnum() else "_" for
 while hasattr(getattr(torch.ops, NAMESPACE), "delta_rule"):
     NAMESPACE += "_again"
 
-WHOLE_SEQUENCES: dict[str, Any] = {"initial_state": None, "chunk_size": CHUNK}
 NO_BIAS: dict[str, Any] = {"bias": None, "initial_states": None, "silu_activation": True}
 
 
 def _packed(*tensors: Tensor) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
+
+
+def _scan_arguments(q: Tensor, k: Tensor, v: Tensor, **gates: Tensor | None) -> dict[str, Any]:
+    """What every chunkwise kernel takes, for whole sequences from an empty state."""
+    options = {"scale": k.shape[-1] ** -0.5, "initial_state": None, "chunk_size": CHUNK}
+    return {"q": q, "k": k, "v": v, **gates, **options}
 
 
 @torch.library.custom_op(f"{NAMESPACE}::delta_rule", mutates_args=())
@@ -38,15 +43,7 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> lis
     with torch.cuda.device_of(q):
         normalize = import_module("fla.modules.norm.l2norm").l2norm_fwd
         (q, q_rstd), (k, k_rstd) = normalize(q), normalize(k)
-        arguments = {
-            "q": q,
-            "k": k,
-            "v": v,
-            "g": g,
-            "beta": beta,
-            "scale": k.shape[-1] ** -0.5,
-            **WHOLE_SEQUENCES,
-        }
+        arguments = _scan_arguments(q, k, v, g=g, beta=beta)
         if g.dim() == 4:
             kernel = import_module("fla.ops.kda.chunk_fwd").chunk_kda_fwd
             output, _, summed_g, *scores = kernel(**arguments, output_final_state=False)[:5]
@@ -74,15 +71,7 @@ def _delta_rule_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor)
 @torch.library.custom_op(f"{NAMESPACE}::delta_rule_backward", mutates_args=())
 def _delta_rule_backward(grad: Tensor, v: Tensor, beta: Tensor, kept: list[Tensor]) -> list[Tensor]:
     grad, v, beta, q, q_rstd, k, k_rstd, summed_g, *scores = _packed(grad, v, beta, *kept)
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "g": summed_g,
-        "beta": beta,
-        "scale": k.shape[-1] ** -0.5,
-        **WHOLE_SEQUENCES,
-    }
+    arguments = _scan_arguments(q, k, v, g=summed_g, beta=beta)
     with torch.cuda.device_of(q):
         if summed_g.dim() == 4:
             kernel = import_module("fla.ops.kda.chunk_bwd").chunk_kda_bwd
@@ -125,15 +114,7 @@ _delta_rule.register_autograd(_differentiate_delta_rule, setup_context=_keep_for
 def _gla(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> list[Tensor]:
     """The output, then what the backward pass needs."""
     q, k, v, g = _packed(q, k, v, g)
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "g": g,
-        "g_cumsum": None,
-        "scale": k.shape[-1] ** -0.5,
-        **WHOLE_SEQUENCES,
-    }
+    arguments = _scan_arguments(q, k, v, g=g, g_cumsum=None)
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_fwd
         summed_g, scores, _, _, output = kernel(**arguments, output_final_state=False)
@@ -151,15 +132,7 @@ def _gla_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, summed_g: Tensor, scores: Tensor
 ) -> list[Tensor]:
     grad, q, k, v, summed_g, scores = _packed(grad, q, k, v, summed_g, scores)
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "g": None,
-        "g_cumsum": summed_g,
-        "scale": k.shape[-1] ** -0.5,
-        **WHOLE_SEQUENCES,
-    }
+    arguments = _scan_arguments(q, k, v, g=None, g_cumsum=summed_g)
     with torch.cuda.device_of(q):
         kernel = import_module("fla.ops.gla.chunk").chunk_gla_bwd
         q_grad, k_grad, v_grad, g_grad, _ = kernel(**arguments, h=None, A=scores, do=grad, dht=None)

@@ -175,19 +175,25 @@ class MLP(SharedInput):
         return self.down_proj(self.act_fn(gate) * up)
 
 
-def matmul_flops(*modules: nn.Module | None) -> int:
-    """The training FLOPs of one token in all their linear layers.
+def weight_flops(weight: Tensor) -> int:
+    """The training FLOPs of one token in a matmul with `weight`."""
+    return _flops_per_element(weight) * weight.numel()
 
-    A frozen one spares its weight's gradient.
-    """
+
+def _flops_per_element(weight: Tensor) -> int:
+    """2 in the forward pass, and 2 each for the input's gradient and, unless frozen, its own."""
+    return 6 if weight.requires_grad else 4
+
+
+def matmul_flops(*modules: nn.Module | None) -> int:
+    """The training FLOPs of one token in all their linear layers."""
     total = 0
     for module in modules:
         if not module:
             continue
         for layer in module.modules():
             if isinstance(layer, nn.Linear):
-                flops_per_weight = 6 if layer.weight.requires_grad else 4
-                total += flops_per_weight * layer.in_features * layer.out_features
+                total += _flops_per_element(layer.weight) * layer.in_features * layer.out_features
     return total
 
 

@@ -19,7 +19,7 @@ ONEDNN_IS_FASTER = bool(_CPU.get("sse4a")) and torch.backends.cpu.get_cpu_capabi
 # Each call rearranges the weight, which smaller matmuls do not earn back.
 FEWEST_ROWS = 1024
 NARROWEST = 256
-IMAGES = 16  # with fewer, torch keeps a convolution on one thread from oneDNN
+IMAGES = 16  # with a smaller batch and one thread, torch would not hand it to oneDNN
 # Without gradients. Fewer rows only wait for memory, and a smaller matmul does not earn back the
 # call.
 FEWEST_DIRECT_ROWS = 4

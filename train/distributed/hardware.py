@@ -42,7 +42,7 @@ AMD_PEAKS = {
     "MI350X": 2300,
     "MI355X": 2500,
 }
-# Of a CPU. Without them, matmuls in bf16 are up to ten times slower than in fp32.
+# A CPU's units for bf16. Without them, matmuls in bf16 are up to ten times slower than in fp32.
 BF16_UNITS = ("AVX-512 bf16", "AMX")
 VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -90,7 +90,7 @@ KNOWN_DEVICES = {
 
 @dataclass(frozen=True)
 class Links:
-    """Of a usual node. Speeds are nominal, in bytes a second that one device sends."""
+    """A usual node's interconnect, in nominal bytes a second that one device sends."""
 
     within_node: float
     between_nodes: float

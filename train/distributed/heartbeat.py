@@ -85,7 +85,7 @@ class Heartbeat:
         self.passed_at = self.turn
 
     def culprit(self) -> str | None:
-        """After a collective has failed. It takes a few seconds."""
+        """Which rank is at fault, after a collective has failed. It takes a few seconds."""
         if self.world.size == 1:
             return None
         known_before = self._finding()

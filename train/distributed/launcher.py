@@ -23,7 +23,7 @@ from tokenmill.train.config.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-LEAST_CPU_SHARE = 0.2  # of a core, that a process gets while it starts up
+LEAST_CPU_SHARE = 0.2  # the least of a core that a process is taken to get while it starts up
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 ROCM_DRIVER = Path("/dev/kfd")
 LAUNCHERS = re.compile(r"accelerate(.commands)?.launch|torchrun|torch\.distributed\.run")
@@ -155,7 +155,7 @@ def torchrun_command(processes: int, port: int | None = None) -> list[str]:
 
 
 def take_accelerate_settings() -> dict[str, str]:
-    """By name, without the prefix.
+    """Accelerate's settings in the environment, by name without the prefix.
 
     The variables are consumed, or Accelerate would set up an engine of its own.
     """

@@ -25,7 +25,7 @@ class Stragglers:
     def look(self, seconds: float, data_seconds: float) -> None:
         """All ranks call it after each step, with the same `seconds`.
 
-        Their steps last alike, so this takes a probe.
+        Collectives make every rank's step equally long, so speed is measured by a matmul instead.
         """
         self.waited += data_seconds
         if self.next_probe is None:

@@ -60,7 +60,7 @@ class Balancer:
             part.tap_routers(taps)
 
     def restore(self, counts: list[list[int]]) -> None:
-        """From those of the last step that was applied, if there was one."""
+        """Set the load from the counts of the last step that was applied, if there was one."""
         if counts:
             self.load.copy_(_shares(torch.tensor(counts, dtype=torch.float32)))
 
@@ -78,19 +78,17 @@ class Balancer:
         own = [torch.zeros_like(each) if each.grad is None else each.grad for each in self.tallies]
         for tally in self.tallies:
             tally.grad = None
-        self.counts, terms = self.world.sum(torch.stack(own)).split(
-            [self.routers.experts, len(TERMS)], 1
-        )
-        return dict(zip(TERMS, terms.mean(0) / self.tokens, strict=True)) | {
-            COUNTS: self.counts.long()
-        }
+        summed = self.world.sum(torch.stack(own))  # [layers, experts + terms]
+        self.counts, terms = summed.split([self.routers.experts, len(TERMS)], dim=1)
+        means = dict(zip(TERMS, terms.mean(0) / self.tokens, strict=True))
+        return means | {COUNTS: self.counts.long()}
 
     @torch.no_grad()
     def commit(self, buffers: Mapping[str, Tensor], discard: Tensor) -> None:
         load = _shares(self.counts)
         self.load.copy_(torch.where(discard, self.load, load))
-        # In proportion to what is missing of an even share. A step of fixed size would be either
-        # slow to get there, or never at rest.
+        # A bias moves in proportion to its expert's shortfall from an even share. A step of fixed
+        # size would either converge slowly or oscillate.
         steps = self.bias_rate * (1 - self.routers.experts * load).clamp(min=-1)
         steps = torch.where(discard, 0, steps - steps.mean(-1, keepdim=True))
         for number, name in self.moving_biases.items():

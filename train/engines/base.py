@@ -84,7 +84,7 @@ class Engine(ABC):
         """Set `model`, `wrapped` and `optimizer`."""
 
     def new_part(self, layers: range | None = None) -> ModelPart:
-        """Without storage, and ready to be sharded."""
+        """Build `layers`, or the whole model, on the meta device, ready to be sharded."""
         with torch.device("meta"):
             part = self.adapter.build(self.runtime.attention, self.groups, layers)
         return self.prepare(part)
@@ -96,7 +96,7 @@ class Engine(ABC):
 
     def _keep_decays_exact(self) -> ExactDecay:
         decays = {}
-        if self.shards is not None:  # an engine that shards also casts, and takes no exceptions
+        if self.shards is not None:  # such an engine rounds every parameter, decays included
             names = [name for name, role in self.adapter.roles.items() if role is Role.DECAY]
             decays = {name: self.shapes[name] for name in names if self.holds(name)}
         pieces = {name: self.piece(name) for name in decays if name in self.groups}
@@ -120,7 +120,7 @@ class Engine(ABC):
             hook.compile()
 
     def matrix_shape(self, name: str) -> torch.Size:
-        """Of what a `piece` is a part of: a matrix, or a stack of them."""
+        """The shape of the matrix, or the stack of matrices, that `piece` is cut from."""
         return self.adapter.as_matrices(name)
 
     def close(self) -> None:  # noqa: B027 - not every engine has any
@@ -132,7 +132,7 @@ class Engine(ABC):
         return True
 
     def shapes_of(self, kind: str) -> dict[str, torch.Size]:
-        """Of the parameters that have this kind of tensor."""
+        """The shapes of the parameters that have this kind of tensor, by name."""
         if kind not in MOMENTS:
             return self.shapes
         return {
@@ -150,12 +150,12 @@ class Engine(ABC):
         return Region.whole(self.shapes[name])
 
     def read_own(self, name: str, kind: str) -> Tensor:
-        """The values in its `region`."""
+        """The values in this rank's `region` of a tensor."""
         return self.read(name, kind)
 
     @abstractmethod
     def write(self, name: str, kind: str, value: Tensor) -> None:
-        """Set the values in its `region`. A whole tensor comes in its own shape."""
+        """Set the values in this rank's `region`. A whole tensor comes in its own shape."""
 
     @abstractmethod
     def piece(self, name: str) -> Piece:
@@ -203,13 +203,14 @@ class Engine(ABC):
         return self.replicas.sum(summed) / targets
 
     def _summed_terms(self) -> dict[str, Tensor]:
-        """Over the targets of all ranks."""
+        """The auxiliary losses, each summed over the targets of all ranks."""
         last = self.prepared[-1]
         terms = {}
         if last.auxiliary_loss is not None:
             terms["aux_loss"] = self.replicas.sum(last.auxiliary_loss)
             last.auxiliary_loss = None
-        if self.runtime.loss.z_weight:  # which only a pipeline's last stage has
+        if self.runtime.loss.z_weight:
+            # Only a pipeline's last stage has it, and each of its tensor ranks has the same sum.
             own = torch.zeros((), device=self.world.device)
             if last.head_loss and last.is_last:
                 own += last.head_loss.take_z_loss()
@@ -240,7 +241,7 @@ class Engine(ABC):
         return self.wrapped(micro)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Around a micro-batch's two passes."""
+        """The context around a micro-batch's forward and backward passes."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -248,7 +249,7 @@ class Engine(ABC):
 
     @abstractmethod
     def grad_norm(self) -> Tensor:
-        """Over all ranks, with the loss scale still in it."""
+        """The gradient's L2 norm over all ranks, with the loss scale still in it."""
 
     def step(
         self, *, lr: float, momentum: float, grad_norm: Tensor, loss_scale: float, discard: Tensor
@@ -282,7 +283,7 @@ class Engine(ABC):
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """Their L2 norm.
+    """The L2 norm of all the tensors together.
 
     Chunked on a CPU, where sequential fp32 summation loses 0.2% at 32M elements.
     """

@@ -31,8 +31,8 @@ class RoundShape:
 class Pipeline:
     """Runs this rank's parts on a pipeline schedule.
 
-    A schedule would split the tensors itself. So it gets numbers, by which each part looks its
-    micro-batch up.
+    A schedule wants one batch of tensors to split, and ours are split already. So it is given
+    their indices, by which each part looks its micro-batch up.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Pipeline:
         # Only one schedule is kept, since each holds a buffer for every micro-batch.
         self.shape: RoundShape | None = None
         self.schedule: Any = None
-        # Of the round that is running.
+        # The state of the round that is running.
         self.micro_batches: list[MicroBatch] = []
         self.scale: Tensor | float = 1.0
         self.loss = torch.zeros((), device=stages.device)

@@ -37,7 +37,7 @@ class Slicing(NamedTuple):
 
 
 def region_after(shape: torch.Size, cuts: Sequence[Slicing]) -> Region:
-    """Each cut divides what the one before has left. They are of the rows or the columns."""
+    """The region that is left after each cut, of rows or of columns, has divided the last."""
     ranges = [range(size) for size in shape]
     for dimension, rank, ranks in cuts:
         ranges[dimension] = chunk_of(ranges[dimension], rank, ranks)
@@ -123,9 +123,9 @@ class MeshEngine(Engine):
 
     @property
     def _keeps_weights_gathered(self) -> bool:
-        """Over a step's micro-batches.
+        """Whether weights stay unsharded from a step's first micro-batch to its last.
 
-        A pipeline has too many to gather for each, and a whole replica has the room.
+        A pipeline has too many micro-batches to gather for each, and a whole replica has the room.
         """
         return self.runtime.parallel.pipeline > 1 or not self.runtime.engine_kind.shards
 
@@ -224,7 +224,7 @@ class MeshEngine(Engine):
         return nullcontext()
 
     def _complete_gradients(self) -> None:
-        """The sums that FSDP2 knows nothing of."""
+        """Hand the gradients to the masters, and do the reductions that FSDP2 does not know of."""
         for name, master in self.masters.items():
             master.grad = self.held[name].grad.to_local()
             # An expert has seen its neighbours' tokens too, and FSDP2 has averaged without them.

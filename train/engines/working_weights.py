@@ -98,7 +98,7 @@ class WorkingWeights:
                 yield Slot(holder, name, [master], self.copies[master], usual=master)
 
     def _swap_during_forward(self, unit: nn.Module, slots: list[Slot]) -> None:
-        """Not by hooks, which a recomputation would pass by."""
+        """Wraps `forward` itself, since a recomputation does not run the module's hooks."""
         forward = unit.forward
 
         def forward_on_copies(*arguments: Any, **options: Any) -> Any:
@@ -114,7 +114,7 @@ class WorkingWeights:
 
 
 class _StandIn(torch.autograd.Function):
-    """A cast of the masters that was done already."""
+    """To autograd, a cast of the masters. Its result is the working copy, cast in advance."""
 
     @staticmethod
     def forward(ctx: Any, weights: WorkingWeights, slot: Slot, *masters: Tensor) -> Tensor:

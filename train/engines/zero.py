@@ -37,7 +37,7 @@ def import_deepspeed(device: str) -> ModuleType:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # DeepSpeed makes such calls at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
-    # A minute of C++ that gloo does not need.
+    # It takes a minute to compile, and gloo does not need it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
 
@@ -56,7 +56,7 @@ class Zero(Engine):
         self.deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         self.shards = self.world
         self.model = self.build_model()
-        # DeepSpeed keeps only their working copy, which bf16 would round.
+        # The fp32 shards of frozen tensors. DeepSpeed keeps only a working copy, which bf16 rounds.
         self.frozen: dict[str, Tensor] = {}
         self.parameters: dict[str, Any] = self.model.parameters_by_name()
         self.optimizer = build_optimizer(self.parameters, self.groups, self.settings)
@@ -68,7 +68,7 @@ class Zero(Engine):
 
     def close(self) -> None:
         self.wrapped.destroy()
-        for parameter in self.model.parameters():  # the hooks of stage 1 in bf16 outlive that
+        for parameter in self.model.parameters():  # stage 1's hooks in bf16 keep them alive
             parameter.data = parameter.new_empty(0)
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Zero(Engine):
             "overlap_comm": self.overlaps,
             "reduce_bucket_size": min(parameters, LARGEST_BUCKET),
         }
-        # The others step their whole group at once, so ZeRO-3 must not divide that.
+        # Other optimizers step their whole group at once, so ZeRO-3 must not divide it.
         if self.settings.name != ADAMW:
             zero["sub_group_size"] = 2 * parameters
         if runtime.offload != "none":
@@ -165,10 +165,10 @@ class Zero(Engine):
 
     @abstractmethod
     def refresh_working_copy(self, name: str, own: Tensor) -> None:
-        """DeepSpeed does that only in a step."""
+        """Copy a master to its working weight, which DeepSpeed itself does only in a step."""
 
     def equal_share(self, name: str) -> range:
-        """As ZeRO-3 cuts a tensor."""
+        """This rank's elements of a flattened tensor, as ZeRO-3 cuts it."""
         return chunk_of(range(self.shapes[name].numel()), self.world.rank, self.world.size)
 
     def padded(self, name: str, own: Tensor) -> Tensor:

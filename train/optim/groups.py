@@ -15,8 +15,10 @@ from tokenmill.train.models.transfer import Carried
 from tokenmill.train.optim.muon import SCALINGS
 
 ADAMW = "adamw"
-# What the log leaves out of a parameter's name.
-UNSAID = re.compile(r"^model\.(layers\.\d+\.)?|\.\d+(?=\.)|\.weight$|(?<=retrieval)\..*")
+# What the log leaves out of a parameter's name, so that all layers' tensors of a kind read alike.
+OMITTED_FROM_NAMES = re.compile(
+    r"^model\.(layers\.\d+\.)?|\.\d+(?=\.)|\.weight$|(?<=retrieval)\..*"
+)
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,24 @@ class Group:
     updates: int = 0  # that its moments have seen, for Adam's bias correction
     eps_scale: float = 1.0
 
+    def with_lr_times(self, factor: float) -> "Group":
+        """The weight decay is divided by `factor`, so a step shrinks the weights as before."""
+        return replace(
+            self, lr_scale=self.lr_scale * factor, weight_decay=self.weight_decay / factor
+        )
+
 
 def group_of(model: ModelAdapter, name: str, settings: OptimizerConfig, updates: int = 0) -> Group:
     """Under `transfer`, another optimizer keeps its one group, and gets `matrix_scale` instead."""
     group = _usual_group(model.roles[name], settings, updates)
     if name not in model.carried or group.method != ADAMW:
         return group
-    factor = _elementwise_scale(model.carried[name])
-    return replace(
-        group,
-        lr_scale=group.lr_scale * factor,
-        weight_decay=group.weight_decay / factor,  # a step takes off the same share as before
-        eps_scale=model.carried[name].gradient,
-    )
+    carried = model.carried[name]
+    return replace(group.with_lr_times(_elementwise_scale(carried)), eps_scale=carried.gradient)
 
 
 def matrix_scale(model: ModelAdapter, name: str, settings: OptimizerConfig) -> float:
-    """On the learning rate of a matrix under another optimizer than AdamW."""
+    """The factor on a matrix's learning rate under `transfer`, for optimizers other than AdamW."""
     if name not in model.carried:
         return 1.0
     carried = model.carried[name]
@@ -90,27 +93,29 @@ def _members(groups: Mapping[str, Group]) -> dict[Group, list[str]]:
 def describe_groups(
     model: ModelAdapter, settings: OptimizerConfig, trained: Sequence[str]
 ) -> list[str]:
+    """A line for the log on each set of tensors that are updated alike."""
+    groups = {name: _effective_group(model, name, settings) for name in trained}
     lines = []
-    groups = {}
-    for name in trained:
-        group = replace(group_of(model, name, settings), eps_scale=1.0)
-        if group.method != ADAMW:
-            scale = round(matrix_scale(model, name, settings), 9)
-            group = replace(
-                group, lr_scale=group.lr_scale * scale, weight_decay=group.weight_decay / scale
-            )
-        groups[name] = group
     for group, names in _members(groups).items():
-        kinds = Counter(UNSAID.sub("", name) for name in names)
-        tensors = ", ".join(
-            kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items()
-        )
+        title = OPTIMIZERS[group.method].title
         lr = settings.lr * group.lr_scale
-        lines.append(
-            f"  {OPTIMIZERS[group.method].title} at {lr:.3g}, decay {group.weight_decay:.3g}: "
-            f"{tensors}"
-        )
+        lines.append(f"  {title} at {lr:.3g}, decay {group.weight_decay:.3g}: {_summary(names)}")
     return lines
+
+
+def _effective_group(model: ModelAdapter, name: str, settings: OptimizerConfig) -> Group:
+    """With `matrix_scale` in it, and without what the log does not show."""
+    group = replace(group_of(model, name, settings), eps_scale=1.0)
+    if group.method == ADAMW:
+        return group
+    # Rounded, or scales that differ in their last bits would each get a line.
+    return group.with_lr_times(round(matrix_scale(model, name, settings), 9))
+
+
+def _summary(names: Sequence[str]) -> str:
+    """Such as `embed_tokens, mlp.up_proj x12`."""
+    kinds = Counter(OMITTED_FROM_NAMES.sub("", name) for name in names)
+    return ", ".join(kind if count == 1 else f"{kind} x{count}" for kind, count in kinds.items())
 
 
 def build_optimizer(

@@ -25,7 +25,7 @@ SCALINGS: dict[str, Callable[[float, float], float]] = {
     "original": lambda rows, columns: max(1, rows / columns) ** 0.5,
     "match_rms_adamw": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
 }
-# In the whole matrices that a rank holds at once, unless one for each rank is more.
+# The most elements of whole matrices that a rank holds in a round. It takes at least one matrix.
 ROUND_ELEMENTS = 2**26
 # Matrices in one matmul or one compiled call: enough to fill a GPU, and quick to compile.
 BATCH = 16
@@ -84,7 +84,7 @@ class Round:
         return self.names[rank * self.per_rank : (rank + 1) * self.per_rank]
 
     def orthogonalize(self, flat: Tensor) -> Tensor:
-        """Whole matrices, which lie end to end. Of a stack of experts, each is one of its own."""
+        """`flat` holds whole matrices, end to end. Each expert of a stack counts as a matrix."""
         if not len(flat):  # the round has fewer matrices than there are ranks
             return flat
         rows, columns = self.shape[-2:]
@@ -106,14 +106,13 @@ class Muon(MatrixHook):
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         alike = defaultdict(list)
         for name, piece in self.pieces.items():
-            alike[self.shapes[name], self.scales[name], piece.sharers, piece.column_blocks].append(
-                name
-            )
+            kind = (self.shapes[name], self.scales[name], piece.sharers, piece.column_blocks)
+            alike[kind].append(name)
         self.rounds = [round_ for names in alike.values() for round_ in self._plan_rounds(names)]
         super().attach(optimizer)
 
     def compile(self) -> None:
-        """Each becomes one pass over memory, in place of one for each of its operations."""
+        """Fuse the elementwise steps, so that each makes one pass over memory."""
         self.look_ahead = torch.compile(look_ahead, dynamic=False)
         self.descend = torch.compile(descend, dynamic=False)
 
@@ -125,13 +124,10 @@ class Muon(MatrixHook):
         pieces = [each for own in by_rank for each in own.values()]
         is_replicated = all(len(each) == shape.numel() for each in pieces)
         solve: Callable[[Round, Tensor], Tensor] = _solve_sharded
-        matrix = shape[-2:].numel()
         if is_replicated:
             solve = _solve_replicated
-        elif len(shape) > 2 and all(
-            each.start % matrix == len(each) % matrix == 0 for each in pieces
-        ):
-            solve = Round.orthogonalize  # every rank holds whole experts, so nothing travels
+        elif all(_is_whole_experts(each, shape) for each in pieces):
+            solve = Round.orthogonalize  # nothing needs to travel
 
         # A replica also holds the matrices of the other ranks.
         copies = world.size if is_replicated else 1
@@ -168,6 +164,11 @@ class Muon(MatrixHook):
         lr = factors.lr * (self.own_scales[first] * self.scales[first])
         for names, directions in _by_batch(held, pieces.split_with_sizes(sizes)):
             self.descend([self.weights[name] for name in names], directions, lr, factors.decay)
+
+
+def _is_whole_experts(elements: range, shape: torch.Size) -> bool:
+    matrix = shape[-2:].numel()
+    return len(shape) > 2 and elements.start % matrix == 0 and len(elements) % matrix == 0
 
 
 def _solve_replicated(round_: Round, matrices: Tensor) -> Tensor:

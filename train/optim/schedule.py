@@ -36,9 +36,9 @@ class ScheduleState:
 
 @dataclass(frozen=True)
 class Phases:
-    """Of one schedule, in tokens from its start."""
+    """Where one schedule's warm-up and decay end, in tokens from its start."""
 
-    origin: int  # where that is in the run
+    origin: int  # the run's tokens before that start
     warmup: float
     horizon: float
 
@@ -51,7 +51,7 @@ class Schedule:
         self.order = order
         self.state = state
         self.last_step = order.steps
-        # Between them lies one schedule.
+        # The steps after which a stage starts a schedule of its own.
         self.boundaries = boundaries(recipe, order, restarts_schedule)
         self.restarts = [0, recipe.schedule.restart_after_step or 0, *self.boundaries]
 
@@ -64,7 +64,7 @@ class Schedule:
         return stage.optimizer.lr * behind.warmed * (floor + (1 - floor) * height)
 
     def momentum(self, step: int) -> float:
-        """Muon's."""
+        """Muon's momentum, which rises over its own warm-up."""
         stage = stage_at(self.recipe, self.order, step)
         begun = max((boundary for boundary in self.boundaries if boundary < step), default=0)
         risen = self._share_behind(step, stage.schedule.momentum_warmup_steps, begun)
@@ -132,7 +132,10 @@ class Schedule:
         return ScheduleState(warmed=0.0 if has_warmup else 1.0)
 
     def _share_behind(self, step: int, steps: float, begun: int) -> float:
-        """Of the `steps` after step `begun`, or of the rest of the run if that is shorter."""
+        """The share done before `step` of a ramp of `steps`, which starts after step `begun`.
+
+        A ramp that would outlast the run is shortened to end with it.
+        """
         origin = self.order.tokens_after(begun)
         remaining = self.order.tokens_after(self.last_step) - origin
         span = min(steps * self._step_tokens(begun + 1), remaining)
@@ -141,7 +144,7 @@ class Schedule:
         return min(1.0, (self.order.tokens_after(step - 1) - origin) / span)
 
     def _step_tokens(self, step: int) -> int:
-        """What a key that counts steps means by one. A ramp's small batches do not shorten it."""
+        """The tokens per step for keys that count steps: the full batch, even during a ramp."""
         segment = self.order.segment_of(min(step, self.order.steps))
         batch = self.recipe.all_stages[segment.stage].batch
         batch_size = batch.global_ if batch.ramp else segment.batch_size
