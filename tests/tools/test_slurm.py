@@ -135,6 +135,7 @@ def test_submitting_keeps_the_script_and_passes_on_a_refusal(tmp_path, recipe, c
     assert "absent is not to be seen" in errors
     script = (tmp_path / "received").read_text()
     assert script == (tmp_path / "run" / "slurm" / "job-41" / "job.sh").read_text()
+    assert (tmp_path / "run" / "slurm" / "job-41" / "job.sh").stat().st_mode & 0o077 == 0, "it may hold a password"
     assert f"#SBATCH --output={tmp_path}/run/slurm/slurm-%j.out\n" in script
 
     (folder := RunFolder(tmp_path / "run")).write_progress({"status": "finished"})

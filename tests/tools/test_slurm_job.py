@@ -147,6 +147,7 @@ def test_text_stays_text_all_the_way_into_the_container(job, tmp_path):
         seen = [ODD, str(rank), f"{folder}/python-user-base", "localhost:20041", f"{folder}/recipe.yaml"]
         assert text_of(folder / f"rank-{rank}.log").splitlines() == seen
     assert load_recipe(folder / "recipe.yaml") == load_recipe(job.recipe, [data])
+    assert (folder / "recipe.yaml").stat().st_mode & 0o077 == 0, "it may hold a password"
     assert list((folder / "python-user-base").iterdir()) == []
 
 

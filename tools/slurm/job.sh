@@ -59,6 +59,7 @@ rm -f "$TOKENMILL_PAUSE_FILE"
 
 @SETUP@
 
+(umask 077 && touch "$job_folder/recipe.yaml") # it may hold a password
 cat >"$job_folder/recipe.yaml" <<'END_OF_RECIPE'
 @RECIPE@
 END_OF_RECIPE

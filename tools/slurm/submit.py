@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tokenmill import InputError
-from tokenmill.common.files import write_text
+from tokenmill.common.files import atomic_write, write_text
 from tokenmill.common.paths import absolute, expand, is_glob
 from tokenmill.tools.slurm.cluster import Cluster
 from tokenmill.tools.slurm.script import batch_script, log_folder
@@ -31,8 +31,15 @@ def submit(recipe: Recipe, cluster: Cluster) -> str:
     script = batch_script(recipe, cluster)
     job = sbatch(script)
     (logs / f"job-{job}").mkdir(exist_ok=True)
-    write_text(logs / f"job-{job}" / "job.sh", script)
+    write_script(logs / f"job-{job}" / "job.sh", script)
     return job
+
+
+def write_script(path: Path, script: str) -> None:
+    """Readable by its owner alone, since the recipe in it may hold a URL's password."""
+    with atomic_write(path) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.write(script.encode())
 
 
 def check_submission(recipe: Recipe, cluster: Cluster) -> None:

@@ -4,16 +4,14 @@ Each element runs its trial's usual job script, so it saves and requeues by itse
 """
 
 import logging
-import os
 from collections import defaultdict
 from pathlib import Path
 
 from tokenmill.common.display import counted
-from tokenmill.common.files import write_text
 from tokenmill.common.run_layout import SLURM
 from tokenmill.tools.slurm import script
 from tokenmill.tools.slurm.cluster import Cluster
-from tokenmill.tools.slurm.submit import check_submission, sbatch
+from tokenmill.tools.slurm.submit import check_submission, sbatch, write_script
 from tokenmill.tools.sweep.grid import Trial
 
 log = logging.getLogger(__name__)
@@ -34,8 +32,7 @@ def submit_arrays(trials: list[Trial], cluster: Cluster, sweep: Path) -> None:
         logs.mkdir(exist_ok=True)
         jobs = [logs / f"{Path(str(recipe.output)).name}.sh" for recipe in recipes]
         for job, recipe in zip(jobs, recipes, strict=True):
-            write_text(job, script.batch_script(recipe, cluster, job_logs=logs))
-            os.chmod(job, 0o600)  # its recipe may hold a password
+            write_script(job, script.batch_script(recipe, cluster, job_logs=logs))
         earlier = sbatch(script.array_script(jobs, cluster, sweep.name, logs, after=earlier))
         log.info(f"Submitted array {earlier}, of {counted(len(jobs), 'trial')}.")
     if rounds:
