@@ -8,9 +8,10 @@ from tokenmill.data.order import Order
 from tokenmill.data.sources import Catalog
 from tokenmill.data.summary import passages
 from tokenmill.train.checkpoint.run_folder import RunFolder
+from tokenmill.train.checkpoint.search import likely_origin
 from tokenmill.train.inputs.history import with_contents
 from tokenmill.train.inputs.stage_data import open_stages
-from tokenmill.train.inputs.tokenizer_choice import resolve_tokenizer
+from tokenmill.train.inputs.tokenizer_choice import base_model, resolve_tokenizer
 
 
 def replay(run: Path, step: int) -> dict[str, Any]:
@@ -23,7 +24,9 @@ def replay(run: Path, step: int) -> dict[str, Any]:
     catalog = Catalog(as_in_format_1=order.begun_as == 1)
     if not 1 <= step <= order.steps:
         raise InputError(f"{run} has the steps 1 to {order.steps:,}. Give --step one of those.")
-    tokenizer = resolve_tokenizer(recipe, catalog, recipe.init_from)
+    origin = likely_origin(recipe)
+    base = base_model(recipe, origin.path if origin else None)
+    tokenizer = resolve_tokenizer(recipe, catalog, base)
     stages = open_stages(recipe, catalog, tokenizer, recipe.model["vocab_size"])
     # Refuses data that is no longer what the step read.
     with_contents(order, step, stages, branching=True)

@@ -25,7 +25,7 @@ from tokenmill.train.distributed.hardware import find_device
 from tokenmill.train.distributed.world import World
 from tokenmill.train.inputs.neighbors import uses_of, with_neighbors
 from tokenmill.train.inputs.stage_data import StageData, open_stages
-from tokenmill.train.inputs.tokenizer_choice import resolve_tokenizer
+from tokenmill.train.inputs.tokenizer_choice import base_model, resolve_tokenizer
 from tokenmill.train.monitor.validation import choose_windows
 from tokenmill.train.setup.shared_data import shared_catalog
 
@@ -37,7 +37,9 @@ def _catalog(recipe: Recipe) -> Catalog:
 
 
 def _open_data(recipe: Recipe, catalog: Catalog) -> tuple[Tokenizer, list[StageData]]:
-    tokenizer = resolve_tokenizer(recipe, catalog, recipe.resume_from or recipe.init_from)
+    origin = search.likely_origin(recipe)
+    base = base_model(recipe, origin.path if origin else None)
+    tokenizer = resolve_tokenizer(recipe, catalog, base)
     if tokenizer is None:
         raise InputError(
             "The embedder reads text, and this data has no tokenizer. Name its `tokenizer` in "
@@ -73,14 +75,14 @@ def build(recipe: Recipe) -> dict[str, float]:
     tokenizer, stages = world.together(lambda: _open_data(recipe, catalog))
     embedder = world.on_main(lambda: identity_of(retrieval.embedder))
     settings = Settings(
-        tokenizer.fingerprint,
-        stages[0].sequences.separator,
-        bool(recipe.data.separator_first),
-        retrieval.chunk_length,
-        embedder,
-        retrieval.index,
-        retrieval.search,
-        retrieval.stored_neighbors,
+        tokenizer=tokenizer.fingerprint,
+        separator=stages[0].sequences.separator,
+        separator_first=bool(recipe.data.separator_first),
+        chunk_length=retrieval.chunk_length,
+        embedder=embedder,
+        index=retrieval.index,
+        search=retrieval.search,
+        stored_neighbors=retrieval.stored_neighbors,
     )
     return building.build(
         Path(retrieval.store), settings, uses_of(stages), tokenizer, retrieval.embedder, world

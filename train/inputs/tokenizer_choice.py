@@ -9,10 +9,20 @@ from tokenmill.data.sources import Catalog, Scan
 from tokenmill.data.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.release.load import tokenizer_of
 from tokenmill.release.locate import model_folder
+from tokenmill.release.megatron import checkpoint_in
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.inputs.stage_data import all_specs
 
 log = logging.getLogger(__name__)
+
+
+def base_model(recipe: Recipe, checkpoint: Path | None) -> str | Path | None:
+    """The model whose tokenizer a run takes: the `checkpoint` that it resumes, or `init_from`."""
+    if checkpoint:
+        return checkpoint
+    if checkpoint_in(recipe.init_from):  # Megatron's checkpoints have no tokenizer
+        return None
+    return recipe.init_from
 
 
 def resolve_tokenizer(
@@ -50,11 +60,7 @@ def resolve_tokenizer(
             )
 
     _take_chat_template(tokenizer, packed)
-    separators = [
-        recipe.data.separator,
-        *(scan.manifest.separator for scan in packed.values() if scan.manifest),
-    ]
-    separator = next((id_ for id_ in separators if id_ is not None and id_ < tokenizer.size), None)
+    separator = _separator_id(recipe, packed.values(), tokenizer)
     if separator is not None:
         # A model from elsewhere knows its own first token, and so does one whose tokenizer starts
         # every text with it. Any other only ever sees the separator before a document.
@@ -63,6 +69,13 @@ def resolve_tokenizer(
         began_otherwise = of_base is not None and of_base.first_id != separator
         tokenizer.separate_with(separator, also_first=not (has_own_start or began_otherwise))
     return tokenizer
+
+
+def _separator_id(recipe: Recipe, packed: Iterable[Scan], tokenizer: Tokenizer) -> int | None:
+    """The recipe's, else the packed data's, if the tokenizer has that id."""
+    candidates = [recipe.data.separator]
+    candidates += [scan.manifest.separator for scan in packed if scan.manifest]
+    return next((id_ for id_ in candidates if id_ is not None and id_ < tokenizer.size), None)
 
 
 def _largest(tokenizer: Tokenizer, scans: Iterable[Scan]) -> Tokenizer:
@@ -77,7 +90,7 @@ def _largest(tokenizer: Tokenizer, scans: Iterable[Scan]) -> Tokenizer:
 
 
 def _take_chat_template(tokenizer: Tokenizer, packed: dict[str, Scan]) -> None:
-    """The model must be asked as its conversations were rendered."""
+    """The model must be prompted with the template that its conversations were packed with."""
     templates = {
         path: load_tokenizer(scan.tokenizer).settings.get("chat_template")
         for path, scan in packed.items()

@@ -10,7 +10,6 @@ from tokenmill.data.order import Order
 from tokenmill.data.sources import Catalog
 from tokenmill.release.assets import Assets
 from tokenmill.release.locate import model_folder
-from tokenmill.release.megatron import checkpoint_in
 from tokenmill.train.checkpoint.description import RunDescription
 from tokenmill.train.checkpoint.retention import kept_multiple
 from tokenmill.train.checkpoint.search import branch_point
@@ -24,7 +23,7 @@ from tokenmill.train.config.stages import boundaries, needs_new_engine, require_
 from tokenmill.train.distributed.hardware import Device
 from tokenmill.train.inputs import history, neighbors
 from tokenmill.train.inputs.stage_data import StageData, demand_of, open_stages, resolve_order
-from tokenmill.train.inputs.tokenizer_choice import resolve_tokenizer
+from tokenmill.train.inputs.tokenizer_choice import base_model, resolve_tokenizer
 from tokenmill.train.models import SavedModel, adapter_for, adapters_by_stage
 from tokenmill.train.models.adapter import ModelAdapter
 from tokenmill.train.optim.schedule import note_odd_schedules
@@ -50,7 +49,7 @@ class Job:
 
     @property
     def model(self) -> ModelAdapter:
-        """For all that the stages share."""
+        """The first stage's, for whatever is the same in all stages."""
         return self.models[0]
 
     @cached_property
@@ -170,7 +169,7 @@ def prepare_job(
     note_odd_schedules(recipe, order)
     _note_the_nearer_budget(recipe, stages)
     if origin:
-        _check_going_on(job, origin, state, branching)
+        _check_continuation(job, origin, state, branching)
     else:
         history.note_repeats(recipe, order)
     return job, state
@@ -192,19 +191,17 @@ def _starting_state(origin: Checkpoint | None, branching: bool, output: str | No
 def _resolve_model(
     recipe: Recipe, catalog: Catalog, origin: Checkpoint | None, branching: bool
 ) -> tuple[Assets, ModelAdapter]:
-    source = origin.path if origin else recipe.init_from
-    if checkpoint_in(source):  # Megatron's have no tokenizer
-        source = None
-    tokenizer = resolve_tokenizer(recipe, catalog, source)
-    if source:
-        assets = Assets.of(model_folder(source, weights=False), tokenizer)
+    base = base_model(recipe, origin.path if origin else None)
+    tokenizer = resolve_tokenizer(recipe, catalog, base)
+    if base:
+        assets = Assets.of(model_folder(base, weights=False), tokenizer)
     else:
         assets = Assets(tokenizer)
     saved = SavedModel(origin.path, origin.recipe, is_own=not branching) if origin else None
     return assets, adapter_for(recipe, tokenizer, saved)
 
 
-def _check_going_on(job: Job, origin: Checkpoint, state: RunState, branching: bool) -> None:
+def _check_continuation(job: Job, origin: Checkpoint, state: RunState, branching: bool) -> None:
     recipe = job.recipe
     if not job.steps_left(state):
         if branching:
@@ -222,6 +219,7 @@ def _check_going_on(job: Job, origin: Checkpoint, state: RunState, branching: bo
 
 
 def _note_the_nearer_budget(recipe: Recipe, stages: list[StageData]) -> None:
+    """Where a budget has both steps and tokens, say which of them ends the stage."""
     for number, stage in enumerate(data.stage for data in stages):
         if not (stage.budget.steps and stage.budget.tokens):
             continue
