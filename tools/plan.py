@@ -22,7 +22,7 @@ from tokenmill.tools.layout_search import RunWork, fastest_layout, overrides_for
 from tokenmill.tools.step_cost import StepCost
 from tokenmill.tools.suggestion import suggest
 from tokenmill.train.checkpoint import search
-from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.config.recipe import DataConfig, Recipe
 from tokenmill.train.config.stages import needs_new_engine
 from tokenmill.train.distributed import hardware
 from tokenmill.train.distributed.hardware import Device
@@ -83,20 +83,17 @@ def plan(
     size = footprint.model.parameter_count - footprint.census.tables
     is_from_scratch = not (recipe.init_from or recipe.resume_from)
     last_step = StepCost(footprint, recipe.all_stages[-1], runtime.micro_batch_sizes[-1])
-    kept = None
-    grows_with_steps = recipe.checkpoint.keep is None or recipe.checkpoint.keep_every_steps
-    if sum(steps) < ENDLESS or not grows_with_steps:
-        kept = disk.checkpoints_at_once(recipe.checkpoint, sum(steps), hours)
-        kept += sum(starmap(needs_new_engine, pairwise(recipe.all_stages)))
+    suggestion = None
+    if is_from_scratch and length["steps"]:
+        suggestion = suggest(size, sum(tokens), flops)
+    kept = _checkpoints_kept(recipe, sum(steps), hours)
     return {
         "parameters": footprint.model.parameter_count,
         "active_parameters": footprint.model.active_parameter_count,
         "size": size,
         "shape": {name: field_of(footprint.model.config, name) for name in SHAPE},
         **length,
-        "suggestion": suggest(size, sum(tokens), flops)
-        if is_from_scratch and length["steps"]
-        else None,
+        "suggestion": suggestion,
         "hours": hours,
         "days": hours / 24,
         "assumed_mfu": mfu,
@@ -152,6 +149,15 @@ def peak_flops(recipe: Recipe, device: Device, devices: int) -> float:
     return measured * devices if device.kind == "cuda" else measured
 
 
+def _checkpoints_kept(recipe: Recipe, steps: int, hours: float) -> int | None:
+    """None if their number grows with the steps, and only a deadline ends the run."""
+    grows_with_steps = recipe.checkpoint.keep is None or recipe.checkpoint.keep_every_steps
+    if steps >= ENDLESS and grows_with_steps:
+        return None
+    at_boundaries = sum(starmap(needs_new_engine, pairwise(recipe.all_stages)))
+    return disk.checkpoints_at_once(recipe.checkpoint, steps, hours) + at_boundaries
+
+
 def _tokens_by_stage(recipe: Recipe, batches: Batches) -> list[int]:
     by_stage = zip(recipe.all_stages, batches, strict=True)
     return [
@@ -162,7 +168,10 @@ def _tokens_by_stage(recipe: Recipe, batches: Batches) -> list[int]:
 def _proposal(
     recipe: Recipe, outline: Outline, device: Device, devices: int, flops_per_second: float
 ) -> dict[str, Any] | None:
-    """None for a device whose links are unknown, and without overrides if nothing fits."""
+    """The fastest layout, by estimate.
+
+    None if the device's links are unknown. Its `overrides` are None if no layout fits.
+    """
     links = hardware.links_of(device)
     if links is None:
         return None
@@ -254,13 +263,25 @@ def _outline_without_data(recipe: Recipe, device: Device, devices: int) -> Outli
     unknown = dict.fromkeys(("tokens", "epochs", "target_share"))
     sources = {}
     for stage in recipe.all_stages:
-        weights = [1.0 if spec.weight is None else spec.weight for spec in stage.data.train]
-        for spec, weight in zip(stage.data.train, weights, strict=True):
-            sources[spec.name or spec.shown_path] = unknown | {"weight": weight / sum(weights)}
+        for name, weight in _weights_without_data(stage.data).items():
+            sources[name] = unknown | {"weight": weight}
     models = adapters_by_stage(recipe, model)
     in_the_way = obstacles(models[-1].saved_config, tokenizer, is_known=tokenizer is not None)
     footprint = Footprint.of(recipe, runtime, model)
     return Outline(footprint, batches, sources, in_the_way, flops_by_stage(recipe, models))
+
+
+def _weights_without_data(data: DataConfig) -> dict[str, float | None]:
+    """Each source's share of the blend. None where that follows from the sources' sizes."""
+    given = {spec.name or spec.shown_path: spec.weight for spec in data.train}
+    goes_by_size = all(weight is None for weight in given.values() if weight != 0)
+    if goes_by_size and len(given) > 1 and not data.weights:
+        return given
+    weights = data.weights or {
+        name: 1.0 if weight is None else weight for name, weight in given.items()
+    }
+    total = sum(weights.values())
+    return {name: weight / total if total else None for name, weight in weights.items()}
 
 
 def _tokenizer_if_at_hand(recipe: Recipe) -> Tokenizer | None:

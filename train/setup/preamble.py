@@ -157,7 +157,8 @@ def sources_of(stages: list[StageData], order: Order) -> dict[str, dict[str, Any
 def describe_sources(sources: dict[str, dict[str, Any]]) -> Iterator[str]:
     width = max(map(len, sources))
     for name, source in sources.items():
-        line = f"  {name:<{width}}  weight {source['weight']:.3f}"
+        weight = "by size" if source["weight"] is None else f"{source['weight']:.3f}"
+        line = f"  {name:<{width}}  weight {weight}"
         if source["tokens"] is not None:
             line += f"  {source['tokens']:>17,} tokens"
         if source["epochs"] is not None:
