@@ -79,7 +79,14 @@ class Mirror:
         path = f"{self.root}/{OWNER}"
         if not self.files.exists(path):
             return None
-        return json.loads(self.files.cat_file(path))["run_id"]
+        # Not `read_versioned`, which would take a passing network error for damage.
+        record = json.loads(self.files.cat_file(path))
+        if record["version"] > VERSION:
+            raise InputError(
+                f"{self.url} has format version {record['version']}, and this release reads "
+                f"{VERSION}. Upgrade tokenmill."
+            )
+        return record["run_id"]
 
     def claim(self, run_id: str) -> None:
         if self.owner() != run_id:
@@ -105,9 +112,9 @@ class Mirror:
             raise InputError(f"{self.url} is the mirror of another run. {ONE_EACH}")
 
     def _why_another_run(self, stored: Checkpoint) -> str | None:
-        """A run may go on in a new output.
+        """Name the run that saved `stored`, unless this launch continues that run.
 
-        But a variant or a copy, whose recipe still names this mirror, may not.
+        A run may go on in a new output. A variant or a copy that still names its mirror may not.
         """
         try:
             changed = changes(stored.recipe, self.recipe)
@@ -220,7 +227,7 @@ class Uploader:
         self.is_abandoned = False
         # Each folder, and whether a copy that is there already will do. None ends the thread.
         self.queue: SimpleQueue[tuple[Path, bool] | None] = SimpleQueue()
-        # Which an earlier launch may not have lived to copy. The newest matters most.
+        # An earlier launch may have ended before it copied these. The newest matters most.
         for path in reversed(checkpoints_of(mirror.run).values()):
             self.queue.put((path, True))
         # A daemon, so that the process can end in the middle of a file.

@@ -479,6 +479,15 @@ def test_the_mirror_of_another_run_is_refused(tmp_path, paused, shard):
         run(toy(paused, shard, checkpoint__mirror=tmp_path / "mirror"))
 
 
+def test_a_mirror_from_a_later_release_is_left_alone(tmp_path, paused, shard):
+    (tmp_path / "mirror").mkdir()
+    (tmp_path / "mirror" / "mirror.json").write_text(json.dumps({"version": 2, "run_id": "any"}))
+    before = contents(tmp_path / "mirror")
+    with pytest.raises(InputError, match="Upgrade tokenmill"):
+        run(toy(paused, shard, checkpoint__mirror=tmp_path / "mirror"))
+    assert contents(tmp_path / "mirror") == before
+
+
 def test_no_thread_outlives_its_save(tmp_path, shard, monkeypatch):
     """One that lived on would keep its OpenMP workers, and slow every later step."""
     writers = []
