@@ -10,10 +10,10 @@ import pytest
 import torch
 from support import contents, metrics, progress, recipe_file, run, same_weights, toy
 
-from tokenmill import api
+from tokenmill import RunFailed, api
 from tokenmill.eval import figures
 from tokenmill.eval.runs import ranked, read_runs
-from tokenmill.tools.sweep import ranking, workers
+from tokenmill.tools.sweep import ranking, worker, workers
 from tokenmill.tools.sweep.grid import Grid, split_values
 
 pytestmark = pytest.mark.xdist_group("sweep")
@@ -145,3 +145,9 @@ def test_trials_share_out_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4,5,6,7")
     shares = workers.shares_of_the_machine(per_trial=2, jobs=None)
     assert shares == [{"CUDA_VISIBLE_DEVICES": "3,4"}, {"CUDA_VISIBLE_DEVICES": "5,6"}]
+
+
+def test_a_trial_of_several_processes_reports_their_failure(tmp_path, shard, monkeypatch):
+    monkeypatch.setattr(worker, "torchrun_command", lambda processes: ["sh", "-c", "exit 3"])
+    with pytest.raises(RunFailed, match="2 processes ended with status 3"):
+        worker.train_trial(toy(tmp_path / "run", shard, parallel__tensor=2))

@@ -38,13 +38,16 @@ def train_trial(values: dict[str, Any]) -> None:
         file = Path(scratch, "recipe.yaml")
         file.write_text(json.dumps(values))
         command = [*torchrun_command(processes), "-m", "tokenmill.train.pretrain", str(file)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as launcher:
-            earlier = signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
-        signal.signal(signal.SIGTERM, earlier)
+        launcher = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        earlier_handler = signal.signal(signal.SIGTERM, lambda *_: launcher.terminate())
+        status = launcher.wait()
+        signal.signal(signal.SIGTERM, earlier_handler)
+    if status:
+        raise RunFailed(f"Its {processes} processes ended with status {status}.")
 
 
 def stop_with_the_sweep() -> None:
-    """If that is killed, the trial saves and pauses, and leaves its folder to the next sweep."""
+    """If the sweep is killed, pause the trial, so that the next sweep finds its folder free."""
     parent = os.getppid()
     while os.getppid() == parent:
         time.sleep(0.2)
@@ -53,7 +56,7 @@ def stop_with_the_sweep() -> None:
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a library prints is no answer
+    os.dup2(2, 1)  # so that what a library prints is not taken for an answer
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep passes it on
     threading.Thread(target=stop_with_the_sweep, daemon=True).start()
     for line in sys.stdin:
@@ -69,7 +72,7 @@ def main() -> None:
             print(json.dumps(problem), file=answers, flush=True)
         except BrokenPipeError:
             os._exit(1)
-        torch.compiler.reset()  # or the shapes of all trials would count against its limit
+        torch.compiler.reset()  # or all trials would share one limit on recompilations
         gc.collect()
         torch.cuda.empty_cache()
 
