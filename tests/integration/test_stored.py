@@ -3,20 +3,23 @@
 import json
 import math
 import re
+import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, checkpoint_at, metrics, run, saved_steps
+from support import ROOT, checkpoint_at, contents, metrics, run, saved_steps
 from transformers import AutoModelForCausalLM
 
+from tokenmill import api
 from tokenmill.data.order import Order
 from tokenmill.data.pack_job import PackOptions, request_digest
 from tokenmill.data.planner import Demand
 from tokenmill.data.planner import request_digest as order_digest
 from tokenmill.data.text import TextInput, TextOptions
+from tokenmill.tools.megatron.importer import import_flags, write_once
 from tokenmill.train.distributed import hardware
 
 
@@ -51,13 +54,66 @@ def test_a_stored_run_resumes_on_its_packed_data(unpacked, name, command, monkey
     assert not any(report.values())
 
 
-def test_a_stored_index_still_answers(unpacked):
+@pytest.mark.parametrize("name", ["version-1-hybrid-retro", "version-2"])
+def test_a_stored_index_still_answers(unpacked, name):
     pytest.importorskip("faiss")
     from tokenmill.data.retrieval import Searcher, Store
 
-    unpacked("version-1-hybrid-retro")
+    unpacked(name)
     chunks = (store := Store.open("store")).database.tokens(np.arange(2))
     assert np.array_equal(Searcher(store).search(chunks, 1).tokens[:, 0, :4], chunks)
+
+
+def test_stored_scores_of_format_2_reach_a_report(unpacked, command):
+    unpacked("version-2")
+    (scores,) = Path("run/evaluations").glob("*.json")
+    loss = json.loads(scores.read_text())["results"]["perplexity"]["loss"]
+    assert command("report", "run", "--output", "report.html")[0] == 0
+    assert f"{loss:.4f}" in Path("report.html").read_text()
+
+
+# In version-1-sweep, the trial of 5 steps has finished, and that of 10 has branched off it and paused at step 6.
+# Each has a mirror. The data is named by a relative URL, so the trials' digests hold in any folder.
+
+
+def test_a_stored_sweep_finds_its_trials_and_finishes_them(unpacked, command):
+    expected = unpacked("version-1-sweep")
+    (finished,) = Path("sweep").glob("steps=5-*")
+    before = contents(finished)
+    assert command("report", "sweep", "--output", "report.html")[0] == 0
+    assert f"{expected['valid_loss'][finished.name]:.4f}" in Path("report.html").read_text()
+    assert api.load_recipe("sweep/best.yaml").budget.steps == 5
+    _, report = AutoModelForCausalLM.from_pretrained(finished / "final", output_loading_info=True)
+    assert not any(report.values())
+
+    result = api.sweep("recipe.yaml", expected["vary"], "sweep")
+    losses = {Path(trial["output"]).name: trial["valid_loss"] for trial in result["trials"]}
+    assert losses.keys() == expected["valid_loss"].keys(), "the digests have changed; see grid.digest_without"
+    assert losses == pytest.approx(expected["valid_loss"], rel=1e-4)
+    assert contents(finished) == before
+    (branch,) = Path("sweep").glob("steps=10-*")
+    assert "Resuming at step 6" in (branch / "train.log").read_text()
+    for key, values in expected["metrics"].items():
+        assert metrics(branch, key) == pytest.approx(values, rel=1e-4), key
+
+
+def test_a_run_resumes_from_a_stored_mirror(unpacked):
+    expected = unpacked("version-1-sweep")
+    (mirror,) = Path("mirror").glob("steps=10-*")
+    overrides = ["output=run", f"checkpoint.mirror={mirror}", "checkpoint.pause_at_step=null"]
+    recipe = api.load_recipe(checkpoint_at(mirror, 6) / "state" / "recipe.yaml", overrides)
+    shutil.rmtree("sweep")
+    api.train(recipe)
+    assert "Resuming at step 6" in Path("run/train.log").read_text()
+    for key, values in expected["metrics"].items():
+        assert metrics("run", key) == pytest.approx(values, rel=1e-4), key
+    assert (mirror / "final" / "model.safetensors").is_file()
+
+
+def test_a_stored_import_of_megatrons_flags_is_known_to_be_unedited(unpacked):
+    flags = unpacked("version-1-sweep")["megatron_flags"].split()
+    assert write_once(import_flags([*flags, "--lr", "0.5"]), Path("imported.yaml"))
+    assert api.load_recipe("imported.yaml").optimizer.lr == 0.5
 
 
 def test_a_run_of_format_1_keeps_its_reading_framing_and_validation(unpacked, command):

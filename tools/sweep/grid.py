@@ -28,7 +28,7 @@ BESIDE_THE_POINT = ("output", "checkpoint.", "log.", "guard.timeout_minutes", "r
 
 @dataclass(frozen=True)
 class Point:
-    """Of the grid."""
+    """One combination of the varied values, and its recipe."""
 
     overrides: dict[str, Any]
     recipe: Recipe
@@ -130,7 +130,11 @@ def split_values(text: str) -> list[str]:
 
 
 def digest_without(recipe: Recipe, left_out: Collection[str], but: Collection[str] = ()) -> str:
-    """Of its keys, without those that begin as one of `left_out`."""
+    """A digest of the keys that do not start with one of `left_out`, and of those in `but`.
+
+    It names a trial's folder, so it is a stored format: a new recipe key must default to None or
+    be left out here, or earlier sweeps would train all their trials again.
+    """
     keys = flatten(without_secrets(values_of(recipe)))
     kept = {
         key: value
