@@ -37,7 +37,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def values_in(name: str | Path, overrides: Sequence[str]) -> dict[str, Any]:
-    """As they were written, and not yet checked."""
+    """A recipe's values with its parents and overrides merged, and not yet checked."""
     values = _read(name)
     for override in overrides:
         apply_override(values, override)
@@ -61,7 +61,7 @@ def read_back(path: Path) -> Recipe:
 
 
 def read_as_saved(path: Path) -> Recipe:
-    """The same for a checkpoint's, with the paths that it had when it was saved."""
+    """As `read_back`, but the paths stay as they were saved, even if the run has moved."""
     return _typed(read_with_parents(str(path), "recipe", {}))
 
 

@@ -46,7 +46,7 @@ NOT_NEEDED = {
     "FP8 scales come from the tensors at hand": (
         "fp8-amax-* fp8-margin fp8-interval fp8-param-gather fp8-recipe"
     ),
-    "only whole blocks are recomputed, and attention stores no scores": """
+    "activation_checkpointing decides what is recomputed, and attention stores no scores": """
         recompute-* *activations-checkpoint-* checkpoint-num-layers
         deepspeed-activation-checkpointing distribute-*-activations partition-activations
         contigious-checkpointing checkpoint-in-cpu synchronize-each-layer""",
@@ -89,7 +89,9 @@ HARMLESS = {
 }
 
 REFUSED = {
-    "there is no mixture of experts": "*expert* *moe* topk mlp-type use-tutel",
+    "experts are not imported; set model.num_experts and its related keys": (
+        "*expert* *moe* topk mlp-type use-tutel"
+    ),
     "the optimizers are AdamW and Muon": "optimizer sgd-momentum",
     "weight decay is constant": "*-weight-decay weight-decay-incr-style",
     "set data.skip_batches, which passes over data and not over steps": "iterations-to-skip",

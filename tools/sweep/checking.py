@@ -23,10 +23,9 @@ def checked_trials(grid: Grid, devices: int | None) -> list[Trial]:
     jobs = [_job_of(point, catalog, devices) for point in grid.points]
     _require_one_validation(grid.points, jobs)
 
-    families = defaultdict(list)
-    for point, job in sorted(
-        zip(grid.points, jobs, strict=True), key=lambda pair: pair[1].order.steps
-    ):
+    families = defaultdict(list)  # of trials that differ only in their budget
+    by_length = sorted(zip(grid.points, jobs, strict=True), key=lambda pair: pair[1].order.steps)
+    for point, job in by_length:
         family = digest_without(
             point.recipe, (*BESIDE_THE_POINT, "budget."), but=_beside_budget(point)
         )
@@ -87,7 +86,7 @@ def _require_one_validation(points: list[Point], jobs: list[Job]) -> None:
 
 
 def _steps_before_cooldown(job: Job, has_company: bool) -> int:
-    """Those that a longer budget would take in the very same way. 0 where that is not sure."""
+    """How many steps a longer budget would take in the very same way, or 0 if that is unsure."""
     recipe = job.recipe
     schedule = recipe.schedule
     has_one_horizon = not (recipe.stages or schedule.decay_steps or schedule.restart_after_step)

@@ -103,14 +103,14 @@ def _noise(groups: list[list[Row]]) -> list[str]:
     first, second = groups[:2]
     gap = _mean(second) - _mean(first)
     runner_up = settings_in_words(_settings_of(second[0]))
-    freedom = sum(len(group) - 1 for group in groups[:3])
+    best_few = groups[:3]  # since runs near divergence scatter far more
+    freedom = sum(len(group) - 1 for group in best_few)
     if not freedom:
         return [
             f"The best leads {runner_up} by {gap:.4f}. To tell that from noise, --vary seed=1,2,3."
         ]
-    # Of the best few only: runs near divergence scatter far more.
-    squares = sum((row["valid_loss"] - _mean(group)) ** 2 for group in groups[:3] for row in group)
-    spread = math.sqrt(squares / freedom)
+    squares = sum((row["valid_loss"] - _mean(group)) ** 2 for group in best_few for row in group)
+    spread = math.sqrt(squares / freedom)  # the pooled standard deviation
     is_noise = gap < 2 * spread * math.sqrt(1 / len(first) + 1 / len(second))
     return [
         f"Over the seeds, the best leads {runner_up} by {gap:.4f}. That is "

@@ -75,7 +75,8 @@ def train_all(trials: list[Trial], jobs: int | None, after_each: Callable[[], ob
         interrupts = stack.enter_context(catch_interrupts())
         is_pausing = False
         while running or (waiting and not is_pausing):
-            for trial in [] if is_pausing else list(filter(is_ready, waiting))[: len(idle)]:
+            ready = [] if is_pausing else list(filter(is_ready, waiting))
+            for trial in ready[: len(idle)]:
                 waiting = [other for other in waiting if other is not trial]
                 worker = idle.pop()
                 log.info(f"[{total - len(waiting)}/{total}] {trial.point.name}")

@@ -16,7 +16,7 @@ def kept_multiple(settings: CheckpointConfig) -> int:
 
 @dataclass(frozen=True)
 class Retention:
-    """What was saved to be kept stays, whatever a later launch's settings say."""
+    """A checkpoint that `keep: null` or `keep_every_steps` kept stays in later launches too."""
 
     settings: CheckpointConfig
     boundaries: Collection[int] = ()  # of stages
@@ -30,7 +30,10 @@ class Retention:
         return [step for step in steps[: -self.settings.keep] if step not in kept]
 
     def _is_kept(self, step: int, earlier: int) -> bool:
-        """The first from each multiple on, since a skipped step postpones its save."""
+        """`earlier` is the step of the checkpoint before.
+
+        A skipped step postpones a save, so the first checkpoint at or after a multiple is kept.
+        """
         when_saved = next(
             (multiple for last_step, multiple in self.kept_by_launch if step <= last_step), 0
         )

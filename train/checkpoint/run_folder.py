@@ -60,7 +60,7 @@ class RunFolder:
         write_json(self.path / PROGRESS, {"version": PROGRESS_VERSION, **progress})
 
     def write_failure(self, progress: dict[str, Any], error: str, rank: int) -> None:
-        """Any rank may: on GPUs, the main one can be killed while it waits for the failed one."""
+        """Any rank calls this: on GPUs, the main one may be killed while it waits for another."""
         error = inert(without_secrets(error))
         with suppress(OSError, InputError):
             if self.status() != Status.FAILED:  # the first to fail knows the cause
@@ -87,8 +87,8 @@ class RunFolder:
         return earlier is not None and not changes(earlier, recipe)
 
     def check_usable(self) -> None:
-        # Before a run's first step on this machine, there may be only what came, or began to come,
-        # from its mirror.
+        """Refuse a folder that is neither vacant nor a run's."""
+        # A run that was fetched from its mirror, even in part, has no progress.json yet.
         has_checkpoints = any(self.checkpoints.glob(f"*step-{'[0-9]' * 8}*"))
         if self.progress() is not None or has_checkpoints:
             if (self.path / "config.json").exists():
@@ -97,7 +97,7 @@ class RunFolder:
                     "Set `output` to its run, or branch off with resume_from."
                 )
             return
-        # A job's logs come first too, and its script may have made empty folders.
+        # A Slurm job writes its logs before the run begins, and may have made empty folders.
         others = (entry for entry in self.path.glob("[!.]*") if entry.name not in (STOP, SLURM))
         if self.path.is_file() or any(not entry.is_dir() or files_under(entry) for entry in others):
             ownership.require_vacant(self.path)

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What this rank has of one checkpoint. Training goes on, and leaves it alone."""
+    """This rank's share of one checkpoint, as a copy that further training does not change."""
 
     shipment: Shipment
     state: RunState

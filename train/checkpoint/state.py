@@ -25,7 +25,7 @@ class RunState:
     seconds: float = 0.0  # summed over launches
     ended_at_minutes: float | None = None  # the deadline that ended the run, if one did
     updates: int = 0  # steps that changed the weights: Adam's own count
-    # By tensor: those before its moments began.
+    # By tensor: the updates from before its moments were last started, as while it was frozen.
     updates_missed: dict[str, int] = field(default_factory=dict)
     precision: str | None = None  # of the launch that saved this
     store: str | None = None  # the digest of the retrieval store that it reads

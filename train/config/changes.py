@@ -17,7 +17,7 @@ Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by dotted key
 def values_of(recipe: Recipe) -> dict[str, Any]:
     """What its YAML holds.
 
-    So that a later override reaches a stage, that repeats nothing which it may inherit.
+    A stage leaves out what it inherits, so that a later override of the recipe still reaches it.
     """
     values = schema.to_plain(recipe)
     for stage in values["stages"] or ():
@@ -50,9 +50,10 @@ def changes(before: Recipe, after: Recipe) -> Changes:
 
 
 def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
-    """A run keeps its skipped batches.
+    """The recipe with the keys that a run keeps from its `earlier` launches.
 
-    It keeps its framing and its size of validation unless the recipe sets them.
+    It keeps `data.skip_batches`, and unless the recipe sets them, `data.separator_first` and the
+    size of the validation.
     """
     if earlier is None:
         return recipe

@@ -24,8 +24,8 @@ class LayoutLimits:
 
     layers: int
     tensor_dimensions: dict[str, int]  # by field: what tensor parallelism must divide
-    head_counts: dict[str, int]  # what it and context parallelism must divide together
-    against_tensor: list[str]  # its features that rule that out
+    head_counts: dict[str, int]  # by field: what tensor x context parallelism must divide
+    against_tensor: list[str]  # the model's features that rule this axis out
     against_pipeline: list[str]
     against_context: list[str]
     experts: int = 0  # in a layer, if expert parallelism can share them out

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from tokenmill.train.config.recipe import ParallelConfig
 
-# micro-batches per stage, from which batch.micro=auto prefers larger ones to more.
+# With this many micro-batches per stage, the bubble is small. Beyond that, batch.micro=auto
+# prefers larger micro-batches to more of them.
 FULL_PIPELINE = 4
 BUFFER_BYTES = 2**32  # for what a stage receives within one round
 FORWARD_SHARE = 1 / 3  # of a layer's cost

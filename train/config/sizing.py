@@ -1,7 +1,7 @@
 """`model.size`: a well-proportioned shape for a number of parameters. It needs no torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,11 +46,11 @@ def sized(size: int, given: Fields) -> Fields:
 
 def _candidates(size: int, aspect: float, given: Fields) -> Iterator[Fields]:
     usual_width = (size * aspect / 12) ** (1 / 3)  # a block has about 12 x width x width
-    step = (
-        16 if usual_width < 64 else 32 if usual_width < 192 else 64 if usual_width < 1500 else 128
-    )
-    widths = range(step, int(2 * usual_width) + 4 * step, step)
-    for width in [given["hidden_size"]] if "hidden_size" in given else widths:
+    step = _width_step(usual_width)
+    widths: Sequence[int] = range(step, int(2 * usual_width) + 4 * step, step)
+    if "hidden_size" in given:
+        widths = [given["hidden_size"]]
+    for width in widths:
         shape = {"hidden_size": width}
         if not given.keys() & {"head_dim", "num_attention_heads"}:
             shape["num_attention_heads"] = max(1, width // step)
@@ -59,18 +59,25 @@ def _candidates(size: int, aspect: float, given: Fields) -> Iterator[Fields]:
         # A sample of layers, since a pattern may make them differ.
         sample = 12 + given.get("first_k_dense_replace", 0)
         with suppress(ValueError):
-            per_layer = (
-                parameters_of(_completed(shape | given | {"num_hidden_layers": sample})) / sample
-            )
+            sampled = _completed(shape | given | {"num_hidden_layers": sample})
+            per_layer = parameters_of(sampled) / sample
             for layers in (math.floor(size / per_layer), math.ceil(size / per_layer)):
                 yield shape | {"num_hidden_layers": max(1, layers)} | given
 
 
+def _width_step(width: float) -> int:
+    """What the widths near this one are multiples of. It is also the size of their heads."""
+    for below, step in ((64, 16), (192, 32), (1500, 64)):
+        if width < below:
+            return step
+    return 128
+
+
 def _fitting_mlp(size: int, fields: Fields, usual: int) -> int:
+    """The `intermediate_size`, not far from the `usual` one, that comes nearest to `size`."""
     at_usual = parameters_of(_completed(fields))
-    per_unit = (
-        parameters_of(_completed(fields | {"intermediate_size": 2 * usual})) - at_usual
-    ) / usual
+    at_double = parameters_of(_completed(fields | {"intermediate_size": 2 * usual}))
+    per_unit = (at_double - at_usual) / usual
     lowest, highest = (share * usual for share in MLP_STRETCH)
     wanted = min(max(usual + (size - at_usual) / per_unit, lowest), highest)
     multiple = 64 if usual >= 1024 else 16
@@ -84,7 +91,7 @@ def _completed(fields: Fields) -> Any:
 
 
 def parameters_of(model: Any) -> int:
-    """In the blocks' matrices, which are all but a thousandth of those outside the tables."""
+    """Counts the blocks' matrices: 99.9% of the parameters outside the embedding and the head."""
     width = model.hidden_size
     matrices = 3 if model.gated_mlp else 2
     total = 0

@@ -83,7 +83,7 @@ class Feed:
         return MicroBatch(**tensors)  # type: ignore[arg-type]
 
     def _own_stretch(self, tokens: NDArray[np.integer]) -> NDArray[np.integer]:
-        """The targets are shifted already, so no border between two stretches loses one."""
+        """This rank's positions under context parallelism. Targets are shifted before the cut."""
         ranks = self.runtime.parallel.context
         return np.ascontiguousarray(np.split(tokens, ranks, axis=1)[self.replicas.rank % ranks])
 
@@ -96,9 +96,10 @@ class Feed:
 
 
 def _scored_places(targets: NDArray[np.integer]) -> NDArray[np.intp] | None:
-    """The targets' places, filled up with others so that few sizes occur. None if that is all.
+    """The flat indices of the targets, or None if every position is to be scored.
 
-    They are found here, since on a GPU the host would have to wait for their number.
+    Ignored positions pad them to a multiple, so that few shapes occur. They are found on the host,
+    which would otherwise have to wait for a GPU to count them.
     """
     is_ignored = targets.ravel() == IGNORE
     count = max(1, len(is_ignored) - int(is_ignored.sum()))

@@ -169,7 +169,10 @@ def validation_tokens(recipe: Recipe, order: Order) -> list[int]:
 
 
 def first_order(recipe: Recipe, stages: list[StageData]) -> Order:
-    """Empty. A run that starts from another's weights reads first what that one has not read."""
+    """A new run's order, with no steps yet.
+
+    A run that starts from another's weights first reads what that one has not read.
+    """
     order = Order(recipe.seed, recipe.data.shuffle, recipe.longest_seq_len)
     found = _order_of(recipe.init_from)
     if found is None:
@@ -211,7 +214,7 @@ def first_order(recipe: Recipe, stages: list[StageData]) -> Order:
 
 
 def note_repeats(recipe: Recipe, order: Order) -> None:
-    """Of what the run that `init_from` names has read."""
+    """Say whether this run repeats what the run behind `init_from` has read."""
     for key, tokens in order.tokens_by_source(order.steps).items():
         if key not in order.inherited:
             continue

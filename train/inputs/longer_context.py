@@ -15,7 +15,7 @@ FEW = 0.05  # of the tokens
 
 
 def describe_extensions(stages: list[StageData], order: Order, step: int) -> Iterator[str]:
-    """Of those that are not over at `step`."""
+    """A line for each growth of the sequence length whose stage is not over at `step`."""
     old = 0
     for before, segment in pairwise(order.segments):
         old = max(old, before.seq_len)

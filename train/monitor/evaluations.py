@@ -25,11 +25,14 @@ from tokenmill.train.distributed.interrupts import Interrupts
 
 log = logging.getLogger(__name__)
 
-OF_THE_LAUNCHER = "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCHELASTIC_|PMI_|OMPI_"
+# With these in its environment, the subprocess would take itself for a rank of the run.
+LAUNCHER_VARIABLES = re.compile(
+    "RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|MASTER_|ACCELERATE_|TORCHELASTIC_|PMI_|OMPI_"
+)
 
 
 def warn_if_it_will_fail(settings: EvaluationConfig) -> None:
-    """No refusal: the data may be fetched while the run goes on."""
+    """Only a warning, since the data may be fetched while the run goes on."""
     problems = []
     needs_harness = settings.harness_tasks or settings.ruler_tasks
     if needs_harness and importlib.util.find_spec("lm_eval") is None:
@@ -71,7 +74,7 @@ def evaluate(
 def _output_of(settings: EvaluationConfig, model: Path, interrupts: Interrupts, end: float) -> str:
     request = json.dumps({field.name: getattr(settings, field.name) for field in fields(Request)})
     environment = {
-        name: value for name, value in os.environ.items() if not re.match(OF_THE_LAUNCHER, name)
+        name: value for name, value in os.environ.items() if not LAUNCHER_VARIABLES.match(name)
     }
     command = [sys.executable, "-P", "-m", run.__name__, str(model), request, *plugins.imported]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

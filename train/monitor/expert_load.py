@@ -26,13 +26,14 @@ class ExpertLoad:
         self.has_collapsed = False
 
     def count(self, step: int, counts: list[list[int]]) -> None:
-        """Those of a step that was applied."""
+        """Add the tokens, by layer and expert, of a step that was applied."""
         self.since_record += counts
         self.watched += counts
         self.watched_steps += 1
         if self.watched_steps == WATCHED_STEPS:
             self._look_for_collapse(step)
-            self.watched[:] = self.watched_steps = 0
+            self.watched[:] = 0
+            self.watched_steps = 0
 
     def take(self, in_full: bool) -> dict[str, Any]:
         """Of the steps since the last record. An expert's load is 1 at an even share."""
@@ -40,8 +41,13 @@ class ExpertLoad:
             return {}
         load = _load_of(self.since_record)
         self.since_record[:] = 0
-        metrics = {"expert_imbalance": float(load.max()), "dead_experts": int((load == 0).sum())}
-        return metrics | {"expert_load": load.round(3).tolist()} if in_full else metrics
+        metrics: dict[str, Any] = {
+            "expert_imbalance": float(load.max()),
+            "dead_experts": int((load == 0).sum()),
+        }
+        if in_full:
+            metrics["expert_load"] = load.round(3).tolist()
+        return metrics
 
     def _look_for_collapse(self, step: int) -> None:
         routers = self.routers

@@ -1,4 +1,4 @@
-"""Whether the run's disk will do."""
+"""Checks of the run's disk: that all ranks share it, and that the checkpoints fit."""
 
 import logging
 import shutil
@@ -37,9 +37,9 @@ def checkpoints_at_once(settings: CheckpointConfig, steps: int, hours: float | N
     """
     by_steps = steps // settings.every_steps + 1 if settings.every_steps else 1
     if settings.keep is None:
-        by_time = (
-            int(60 * hours / settings.every_minutes) if hours and settings.every_minutes else 0
-        )
+        by_time = 0
+        if hours and settings.every_minutes:
+            by_time = int(60 * hours / settings.every_minutes)
         return min(steps, by_steps + by_time)
     saves = steps if settings.every_minutes else by_steps
     for_good = steps // settings.keep_every_steps if settings.keep_every_steps else 0

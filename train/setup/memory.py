@@ -26,7 +26,7 @@ class Census:
     """A model's parameters, counted once for all the layouts that are weighed."""
 
     by_layer: list[int]  # the embedding is with the first layer, and the head comes last
-    in_experts: list[int]  # by layer too, and a part of those
+    in_experts: list[int]  # the part of `by_layer` that is in experts
     tables: int  # the embedding and the head
     moments: int  # the numbers in the optimizer's state, in the stage that has most
 
@@ -58,9 +58,9 @@ class Census:
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes, for the fullest device, or on a CPU the whole process.
+    """Bytes of memory on the fullest device, or on a CPU in the whole process.
 
-    A `rank` is a place in the pipeline.
+    A `rank` here is a rank of the pipeline.
     """
 
     recipe: Recipe
