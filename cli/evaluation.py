@@ -97,7 +97,7 @@ def evaluate(
     precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
     include_path: IncludePath = None,
 ) -> None:
-    """Score models on benchmarks, on text, or on your own prompts. Several are shown side by side."""
+    """Score one or more models on benchmarks, on text, or on your own prompts."""
     from tokenmill.eval import run
     from tokenmill.release.scores import is_scores_file
 

@@ -203,6 +203,8 @@ def _info(file: Remote) -> dict[str, Any] | None:
     def ask() -> dict[str, Any]:
         try:
             return files.info(path)
+        except NotADirectoryError as error:  # a file:// path that leads through a file
+            raise FileNotFoundError(path) from error
         except FileNotFoundError as error:
             # Over HTTP, fsspec says that of any failure.
             status = getattr(error.__cause__, "status", None)

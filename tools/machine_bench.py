@@ -33,7 +33,7 @@ def bench(folders: list[Path]) -> list[dict[str, Any]] | None:
     world = World(hardware.find_device())
     own: dict[str, Any] = {"host": socket.gethostname(), "rank": world.rank}
     world.gather(None)  # a barrier, so that all ranks start together
-    own["matmul_tflops"] = hardware.matmul_flops(world.device, seconds=4) / 1e12
+    own["matmul_tflops"] = hardware.measure_flops_per_second(world.device, seconds=4) / 1e12
     own["all_reduce_gb_s"] = _all_reduce_bandwidth(world) if world.size > 1 else None
     rows = []
     for folder in folders:

@@ -144,7 +144,7 @@ def peak_flops(recipe: Recipe, device: Device, devices: int) -> float:
     peak_tflops = recipe.log.peak_tflops or device.peak_tflops
     if peak_tflops:
         return peak_tflops * 1e12 * devices
-    measured = hardware.matmul_flops(torch.device(device.kind), seconds=0.4)
+    measured = hardware.measure_flops_per_second(torch.device(device.kind), seconds=0.4)
     # CPU processes share one machine.
     return measured * devices if device.kind == "cuda" else measured
 

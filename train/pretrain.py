@@ -16,6 +16,7 @@ from tokenmill.train.checkpoint.run_folder import RunFolder
 from tokenmill.train.config.combinations import check_combinations
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.distributed import launcher
+from tokenmill.train.distributed.accelerate_settings import with_launcher_choices
 from tokenmill.train.distributed.interrupts import catch_interrupts
 from tokenmill.train.recipe_files import load_recipe
 
@@ -29,7 +30,8 @@ def train(recipe: Recipe, seconds_spent: float = 0.0) -> Status:
     folder = RunFolder.of(recipe)
     with catch_interrupts() as interrupts, messages_to(stdout) as messages:
         launcher.adopt_slurm_ranks()
-        recipe = launcher.with_launcher_choices(recipe)
+        launcher.check_process_count()
+        recipe = with_launcher_choices(recipe)
         if folder.has_finished(recipe):
             stdout.print(
                 f"This run is finished; a larger budget would extend it. The model: {folder.final}"

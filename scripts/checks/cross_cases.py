@@ -9,6 +9,7 @@ from typing import Any
 
 from s3_server import BUCKET
 
+import tokenmill.scripts.quiet  # noqa: F401
 from tokenmill.common.yaml_files import merge
 from tokenmill.train.config.recipe import Recipe
 from tokenmill.train.recipe_files import recipe_from

@@ -41,7 +41,7 @@ def make_data(folder: Path) -> None:
         [{"role": "user", "content": word}, {"role": "assistant", "content": following}]
         for word, following in pairwise(words[:600])
     ]
-    records = {
+    records: dict[str, list[dict[str, object]]] = {
         "text": [{"text": line} for line in lines],
         "chat": [{"messages": messages} for messages in turns],
     }

@@ -341,7 +341,7 @@ def compare(
             pipes[contender.name].recv()  # waits until it has warmed up
         for done in range(rounds):
             update(completed=done, total=rounds, note="")
-            limits.append(hardware.matmul_flops(torch.device(device.kind), 0.3))
+            limits.append(hardware.measure_flops_per_second(torch.device(device.kind), 0.3))
             for name, pipe in pipes.items():
                 time.sleep(0.2)  # until the last one's threads stop spinning
                 pipe.send(5 if device.kind == "cuda" else 1)

@@ -94,7 +94,10 @@ def test_an_expired_checkpoint_leaves_the_users_files(tmp_path, shard):
     assert list(contents(folder / "checkpoints" / "left-in-step-00000002").values()) == [b"weights"]
 
 
-@pytest.mark.parametrize(("kept", "expected"), [({"keep": None}, [1, 2, 3, 4]), ({"keep_every_steps": 2}, [2, 4])])
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [({"keep": None}, [1, 2, 3, 4]), ({"keep_every_steps": 2}, [2, 4]), ({"keep_at_steps": [3]}, [3])],
+)
 def test_what_was_saved_to_be_kept_stays_under_later_settings(tmp_path, shard, kept, expected):
     def launch(**settings):
         run(toy(tmp_path / "run", shard, checkpoint={"every_steps": 1, "mirror": tmp_path / "mirror"} | settings))

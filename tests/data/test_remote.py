@@ -189,3 +189,8 @@ def test_a_signed_url_leaves_no_trace(shard, tmp_path, capsys):
     assert "hunter2" not in capsys.readouterr().out
     with pytest.raises(InputError, match="Give the whole URL again"):
         remote.location_of("http://me:***@127.0.0.1/a.bin")
+
+
+def test_a_file_url_may_name_a_single_shard(shard, tmp_path):
+    local = run(toy(tmp_path / "local", shard, budget__steps=2))
+    assert same_weights(run(toy(tmp_path / "url", shard.as_uri(), budget__steps=2)), local)

@@ -34,7 +34,7 @@ def test_a_resumed_run_brings_no_code_of_its_own(nayara, monkeypatch, tmp_path):
     code = {"plugins": ["theirs.py"], "evaluation": {"tasks": ["theirs"], "include_path": str(tmp_path)}}
     stored.write_text(json.dumps(yaml.safe_load(stored.read_text()) | code))
     monkeypatch.setenv("NAYARA_RESUME", str(stored.parent))
-    recipe = recipe_for("today", root, [])
+    recipe = recipe_for("today", root, ["data.seq_len=32"])
     assert not recipe.plugins
     assert recipe.evaluation is None
 

@@ -52,12 +52,13 @@ def changes(before: Recipe, after: Recipe) -> Changes:
 def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
     """The recipe with the keys that a run keeps from its `earlier` launches.
 
-    It keeps `data.skip_batches`, and unless the recipe sets them, `data.separator_first` and the
-    size of the validation.
+    It keeps `data.skip_batches` and `checkpoint.keep_at_steps`. Unless the recipe sets them, it
+    also keeps `data.separator_first` and the size of the validation.
     """
     if earlier is None:
         return recipe
     skip_batches = earlier.data.skip_batches | recipe.data.skip_batches
+    kept_steps = sorted({*earlier.checkpoint.keep_at_steps, *recipe.checkpoint.keep_at_steps})
 
     def remembering(data: DataConfig, before: DataConfig) -> DataConfig:
         if data.separator_first is None:
@@ -74,6 +75,7 @@ def with_remembered(recipe: Recipe, earlier: Recipe | None) -> Recipe:
         recipe,
         data=remembering(recipe.data, earlier.data),
         stages=stages or None,
+        checkpoint=replace(recipe.checkpoint, keep_at_steps=kept_steps),
         validation=_remembered_validation(recipe.validation, earlier.validation),
     )
 

@@ -230,7 +230,9 @@ def check_requirements(requires: RequiresConfig, device: Device) -> None:
         )
 
 
-def matmul_flops(device: torch.device, seconds: float, dtype: torch.dtype | None = None) -> float:
+def measure_flops_per_second(
+    device: torch.device, seconds: float, dtype: torch.dtype | None = None
+) -> float:
     """The best FLOP/s of square matmuls within `seconds`, by default in the faster dtype."""
     on_gpu = device.type == "cuda"
     size, repeats = (8192, 10) if on_gpu else (2048, 1)

@@ -53,7 +53,9 @@ class Stragglers:
                 )
 
     def _slow_ranks(self) -> dict[int, float]:
-        speeds = self.world.gather(hardware.matmul_flops(self.world.device, seconds=0.1))
+        speeds = self.world.gather(
+            hardware.measure_flops_per_second(self.world.device, seconds=0.1)
+        )
         usual = statistics.median_high(speeds)
         return {
             rank: speed / usual for rank, speed in enumerate(speeds) if speed < SLOW_BELOW * usual

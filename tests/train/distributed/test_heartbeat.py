@@ -15,7 +15,7 @@ from tokenmill.train import engines, loop, pretrain
 from tokenmill.train.distributed import hardware, heartbeat, stragglers
 stragglers.FIRST_PROBE_SECONDS, heartbeat.BEAT_SECONDS, heartbeat.STALL_REPORTED = 0, 0.3, 2 / 600
 is_faulty, step = os.environ["RANK"] == "1", loop.Loop.step
-hardware.matmul_flops = lambda *_, **__: 1 if is_faulty else 4
+hardware.measure_flops_per_second = lambda *_, **__: 1 if is_faulty else 4
 
 def faulty(self, micro_batches):
     if is_faulty and self.state.step == 4:
