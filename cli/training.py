@@ -78,7 +78,7 @@ def _shape_words(result: dict[str, Any]) -> str:
     names = ("layers", "width", "heads", "MLP")
     shape = zip(names, result["shape"].values(), strict=True)
     words = ", ".join(f"{name} {size}" for name, size in shape if size)
-    return f"{words}; {result['size']:,} parameters outside the tables"
+    return f"{words}; {result['size']:,} parameters without embeddings"
 
 
 def _suggestion_words(suggestion: dict[str, Any], seq_len: int) -> str:

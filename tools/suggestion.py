@@ -8,7 +8,7 @@ TRUSTED_TOKENS = (1e9, 1.1e11)
 
 
 def suggest(parameters: int, tokens: int, flops: int) -> dict[str, Any]:
-    """`parameters` are those outside the tables."""
+    """`parameters` leaves out the embedding and the head."""
     outside = [
         name
         for name, value, (lowest, highest) in (

@@ -74,7 +74,9 @@ def has_comm_hook(model: DistributedDataParallel) -> bool:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    # The public name is new in torch 2.14, which deprecates the private one.
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timeout, group)
 
 
 def rendezvous_store() -> Any:

@@ -353,5 +353,5 @@ class Trainer:
         else:
             log.info(
                 f"Paused at step {step}. "
-                f"The same command goes on from there, and will write {self.folder.final}"
+                f"The same command resumes it, and will write {self.folder.final}"
             )

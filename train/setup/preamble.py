@@ -55,7 +55,7 @@ def describe_job(job: Job, state: RunState) -> Iterator[str]:
         retrieval = recipe.retrieval
         amount = f"{retrieval.neighbors} neighbours for each {retrieval.chunk_length} tokens"
         yield f"Retrieval: {amount}, from {retrieval.store}"
-    yield "Sources:"
+    yield "Sources, with their last weights:" if recipe.stages else "Sources:"
     yield from describe_sources(sources_of(job.stages, job.order))
     if any(source.stream.is_masked for stage in job.stages for source in stage.train):
         yield (
@@ -102,7 +102,7 @@ def _stage_title(name: str, steps: int, stage: Stage, before: Stage | None) -> s
     if before is None:
         return title
     for part, restarts in (("optimizer", restarts_optimizer), ("schedule", restarts_schedule)):
-        title += f"; the {part} {'starts afresh' if restarts(before, stage) else 'goes on'}"
+        title += f"; the {part} {'restarts' if restarts(before, stage) else 'continues'}"
     return title
 
 

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from tokenmill import InputError
+from tokenmill.common.display import value_as_text
 from tokenmill.common.paths import absolute
 from tokenmill.common.policies import FixedOnResume, WholeRun
 from tokenmill.common.schema import policy_of
@@ -53,7 +54,10 @@ def check_changes(before: Recipe, after: Recipe, order: Order, step: int, branch
         )
 
     if changed:
-        lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()]
+        lines = [
+            f"  {key}: {value_as_text(old)} -> {value_as_text(new)}"
+            for key, (old, new) in changed.items()
+        ]
         log.info("\n".join(["Changed in the recipe:", *lines]))
     if after.stages:
         _note_keys_that_reach_no_stage(changed)
