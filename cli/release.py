@@ -50,10 +50,10 @@ def export(
     if push:
         pushing.check_access(push, is_folder=to != Form.gguf)
     error = api.export(model, to.value, output, scores or (), license_id, dtype and dtype.lower())
-    tolerance = f" within {error:.0e}" if error else ""
+    verdict = f"match the source's within {error:.0e}" if error else "equal the source's"
     if error > 1e-4:  # a rounded type
-        tolerance = f", rounded: at half of the positions within {error:.1%} of the largest"
-    stdout.print(f"Its logits are the source's{tolerance}. The export: {output}")
+        verdict = f"are rounded, with a median error of {error:.1%} of the largest"
+    stdout.print(f"Verified: the logits {verdict}. The export: {output}")
     if push:
         stdout.print(f"Uploaded: {pushing.upload(output, push, private=not public)}")
 

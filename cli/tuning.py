@@ -113,8 +113,8 @@ def fit(
     held_out = result["held_out"]
     if held_out:
         facts["held out"] = (
-            f"fitted without the {short_count(held_out['parameters'])} model, it misses that by up "
-            f"to {held_out['error']:+.2%}"
+            f"predicts the {short_count(held_out['parameters'])} model from the smaller ones with "
+            f"a worst error of {held_out['error']:+.2%}"
         )
     for title, key in (("forecast", "prediction"), ("best use", "optimum")):
         if key in result:

@@ -101,7 +101,19 @@ def pack(
             source.weight = weights[name] if options.weights else source.tokens / total
         manifest.save(unfinished)
         unfinished.replace(finished)
+    if options.valid_fraction:
+        _warn_of_nothing_held_out(manifest)
     return manifest
+
+
+def _warn_of_nothing_held_out(manifest: Manifest) -> None:
+    for name, source in manifest.sources.items():
+        if not source.valid_documents:
+            log.warning(
+                f"Nothing of {name} was held out, because --valid-fraction takes whole documents "
+                f"and it has only {source.documents:,}. To validate on it, raise the fraction, or "
+                'set data.split="90,10" in the recipe.'
+            )
 
 
 def _try_template(corpus: Corpus, encoder: RecordEncoder) -> None:

@@ -72,7 +72,7 @@ def export(
 
     if is_multimodal(whole_config(folder)):
         log.warning(f"{model} is multimodal. The export has only its language model.")
-    log.info(f"Running {model}, to check the export against.")
+    log.info(f"Computing reference logits with {model}")
     source = read_whole(folder)
     dtype = source.dtype
     drops_padding = to == "gguf" or isinstance(source.config, TokenmillConfig)
@@ -81,7 +81,7 @@ def export(
     )
     check = LogitCheck(source, vocab_size)
 
-    log.info(f"Writing {output}, and running that.")
+    log.info(f"Writing and verifying {output}")
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     assets = Assets.of(folder, tokenizer)
     if to == "gguf":

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 import zstandard
-from support import TINY, contents, metrics, run, toy
+from support import TINY, contents, metrics, run, toy, write_jsonl
 
 from tokenmill import InputError
 from tokenmill.data import pack, records
@@ -261,3 +261,12 @@ def test_held_out_files_among_the_text_are_refused_and_an_idle_split_is_noted(tm
     notes = packing(folder / "train.jsonl", "--split", "train")[2]
     assert "only within a dataset" in notes
     assert "held-out" not in notes
+
+
+@pytest.mark.parametrize(("count", "is_said"), [(1, True), (200, False)])
+def test_a_source_with_nothing_held_out_is_said(command, tmp_path, tokenizer_folder, count, is_said):
+    write_jsonl(tmp_path / "few.jsonl", [{"text": f"Document {number}"} for number in range(count)])
+    options = ["--tokenizer", tokenizer_folder, "--valid-fraction", 0.05, "--output", tmp_path / "packed"]
+    status, *printed = command("pack", tmp_path / "few.jsonl", *options)
+    assert status == 0
+    assert ("was held out, because" in " ".join(" ".join(printed).split())) == is_said

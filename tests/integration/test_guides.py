@@ -54,7 +54,7 @@ def test_a_guides_quick_commands_run_without_noise(guide, tmp_path, request):
     )
     print(done.stdout)
     assert done.returncode == 0
-    assert re.search(r"^(perplexity.* (loss|bits_per_byte)|Loss) ", done.stdout, re.MULTILINE)
+    assert re.search(r"^(perplexity.* (loss|bits_per_byte)|Loss|  validation: loss) ", done.stdout, re.MULTILINE)
     assert guide.stem != "chat" or done.stdout.endswith("It is in the barn.\n")
     assert not re.findall(r"^.*(?:\w+Warning|Traceback|\[transformers\]|it/s\]).*", done.stdout, re.MULTILINE)
 

@@ -129,8 +129,8 @@ def _describe_cost(costs: list[tuple[Trial, Job]]) -> str:
         spared += shared
     words += f". To train: {flops:.2e} FLOPs"
     if spared:
-        words += f" (branching spares {spared / (flops + spared):.0%})"
+        words += f" (branching saves {spared / (flops + spared):.0%})"
     return (
-        f"{words}, an estimated {duration(flops / speed)} of one {first.device.name}, "
-        f"and at least {in_bytes(disk_bytes)} of disk."
+        f"{words}, and at least {in_bytes(disk_bytes)} of disk. Estimated compute, without "
+        f"start-up: {duration(flops / speed)} on one {first.device.name}."
     )

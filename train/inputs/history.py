@@ -225,7 +225,7 @@ def note_repeats(recipe: Recipe, order: Order) -> None:
             "has not read"
         )
         if tokens > unread:
-            log.warning(f"{said}, and then repeats what that has.")
+            log.warning(f"{said}, and then repeats data which that run has seen.")
         else:
             log.info(f"{said}.")
 
