@@ -7,6 +7,7 @@ sight, under characters that Unicode keeps out of all text, and comes back as or
 import datetime
 import json
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,9 @@ STAND_IN = "\ufdd2"  # for a message's content, to see where that goes
 RESERVED = re.compile(f"[{CONTROL}{ESCAPE}{STAND_IN}]")
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 GENERATION_MARK = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# In Transformers 5.17, all threads share the state that tracks a template's marks. Rendering is
+# pure Python, so taking turns costs nothing.
+RENDERING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,14 +83,15 @@ class ChatTemplate:
         source = self.source_for(tools)
         settings = self.tokenizer.settings
         try:
-            texts, spans = render_jinja_template(
-                [messages],
-                tools=tools,
-                chat_template=source,
-                return_assistant_tokens_mask=bool(GENERATION_MARK.search(source)),
-                add_generation_prompt=add_generation_prompt,
-                **{role: settings[role] for role in ROLES if role in settings},
-            )
+            with RENDERING:
+                texts, spans = render_jinja_template(
+                    [messages],
+                    tools=tools,
+                    chat_template=source,
+                    return_assistant_tokens_mask=bool(GENERATION_MARK.search(source)),
+                    add_generation_prompt=add_generation_prompt,
+                    **{role: settings[role] for role in ROLES if role in settings},
+                )
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template cannot be read: {error}. Fix it.") from error
         except Exception as error:  # a template raises what it likes

@@ -225,6 +225,7 @@ def test_ruler_runs_offline_and_its_average_names_other_lengths(own_run, ruler_d
     assert ruler.judge(False, {"outputs": ["a1", "b2"]}, ["a1"]) == {"fraction": 0.5, "all": 0}
 
 
+@pytest.mark.slow
 def test_rulers_haystack_is_filled_under_a_small_vocabulary(trained, ruler_data):
     from tokenmill.eval import ruler
     from tokenmill.eval.request import Request

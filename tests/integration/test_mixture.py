@@ -251,7 +251,7 @@ EXPORTS = {
 }
 
 
-@pytest.fixture(scope="module", params=EXPORTS)
+@pytest.fixture(scope="module", params=["mixtral", slow("qwen3_moe"), slow("glm4_moe"), "glm4_moe-shared"])
 def mixture(request, tmp_path_factory, packed):
     model = TINY | {"hidden_size": 64, "num_experts": 4, "moe_intermediate_size": 32} | EXPORTS[request.param]
     values = toy(tmp_path_factory.mktemp("sparse") / "run", packed, model=model, budget__steps=15, data__seq_len=32)

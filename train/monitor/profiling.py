@@ -17,7 +17,8 @@ LISTED = 8
 @contextmanager
 def profiled(folder: Path, step: int, world: World) -> Iterator[None]:
     """Each rank writes a trace that Perfetto opens, and the log names the costliest operators."""
-    with profiler.profile(record_shapes=True) as trace:
+    # There is only one cycle, but without `acc_events` torch 2.11 warns that it would drop others.
+    with profiler.profile(record_shapes=True, acc_events=True) as trace:
         yield
     path = folder / f"step-{step}.rank-{world.rank}.json"
     try:

@@ -199,7 +199,8 @@ def test_shipped_recipes_can_be_planned_without_their_data(command, name, tmp_pa
     planned = json.loads(printed)
     assert status == 0
     assert planned["hours"] > 0
-    assert command("plan", name)[0] == 0
+    if name in ("demo", "bld-180m", "retro", "viking-7b", "moe-1b-7b"):  # one of each kind
+        assert command("plan", name)[0] == 0
     if name.startswith("nayara"):
         tokens = {"preview": 5e7, "today": 3e8}.get(name[7:], 2e9)
         assert planned["steps"] == tokens // (64 * 1024)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 from hosts import cluster_of
-from support import VOCAB, metrics, progress, recipe_file, run, same_weights, slow, toy, wait_for_step
+from support import VOCAB, metrics, progress, recipe_file, run, same_weights, toy, wait_for_step
 
 from tokenmill.train.distributed import network
 
@@ -56,7 +56,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", [name if name == "is-cut-off" else slow(name) for name in FAULTS])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_host_at_fault_is_named_and_the_others_go_on(tmp_path, shard, fault):
     strike, words = FAULTS[fault]
     with cluster_of(*HOSTS) as cluster:

@@ -32,7 +32,7 @@ KINDS = {
     "experts": ({"num_experts": 4}, {}),
     "experts-muon": ({"num_experts": 4, "router": "sigmoid"}, MUON),
 }
-QUICK = ("adamw", "tied", "muon", "hybrid", "experts-muon")
+QUICK = ("adamw", "tied", "muon", "hybrid")
 # With few different tokens, a gradient's rank is below even the narrowest width, as the rules assume.
 PHRASE = np.arange(2, 6)
 
