@@ -39,7 +39,8 @@ def sized(size: int, given: Fields) -> Fields:
     if abs(reached / size - 1) > TOLERANCE:
         raise InputError(
             f"model.size is {size:,}, but the nearest shape that the other fields allow has "
-            f"{reached:,} parameters. Leave hidden_size and num_hidden_layers out, or the size."
+            f"{reached:,} parameters. Remove hidden_size and num_hidden_layers from the recipe, or "
+            f"start from an empty model with the overrides model=null model.size={size}."
         )
     return fields
 
