@@ -108,7 +108,7 @@ def convert(
     paths: Annotated[
         list[str], typer.Argument(metavar="PATH...", help="Token data, joined in this order.")
     ],
-    to: Annotated[TokenFormat, typer.Option(help="The format to write.")],
+    to: Annotated[TokenFormat, typer.Option(metavar="llmc|megatron", help="The format to write.")],
     output: Annotated[Path, typer.Option(metavar="PATH", help="The shard, or Megatron's prefix.")],
     max_tokens: Annotated[
         int | None, count_option("Write exactly this many; fewer in the input is an error.")

@@ -264,7 +264,9 @@ def report(
     runs: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps, finished or not.")
     ],
-    output: Annotated[Path, typer.Option(metavar="FILE.html")] = Path("report.html"),
+    output: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path(
+        "report.html"
+    ),
     png: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also save each figure there.")
     ] = None,

@@ -21,7 +21,11 @@ class Form(StrEnum):
 def export(
     model: ModelName,
     to: Annotated[
-        Form, typer.Option(help="A folder with its own code, a stock architecture, or a GGUF file.")
+        Form,
+        typer.Option(
+            metavar="hub|stock|gguf",
+            help="A folder with its own code, a stock architecture, or a GGUF file.",
+        ),
     ],
     output: Annotated[
         Path, typer.Option(metavar="PATH", help="A new folder, or for gguf a new file.")
@@ -60,8 +64,8 @@ def export(
 
 def quantize(
     model: ModelName,
-    bits: Annotated[int, typer.Option(metavar="8|4")],
-    output: Annotated[Path, typer.Option(metavar="DIR")],
+    bits: Annotated[int, typer.Option(metavar="8|4", help="Bits per weight.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
     text: Annotated[
         str | None,
         typer.Option(metavar="PATH", help="Text to measure perplexity on; by default Python code."),

@@ -20,7 +20,7 @@ def sweep(
     overrides: Overrides = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B...", help="A key and its values. Repeat it for a grid."),
+        typer.Option(metavar="KEY=A,B...", help="A key and its values. Several make a grid."),
     ] = None,
     jobs: Annotated[
         int | None, count_option("Trials at a time; by default one for each GPU, or one.")

@@ -1,4 +1,4 @@
-# A 350M model on one H100: 300M tokens or 90 minutes, whichever ends first.
+# A 341M model on one H100: 300M tokens or 90 minutes, whichever ends first.
 # The learning rate decays either way.
 # python -m tokenmill.scripts.nayara runs this and the other nayara profiles, which extend it.
 output: checkpoints-today

@@ -54,7 +54,7 @@ HYBRIDS = {
 STOCK = {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 6}
 STOCK_WITH_EXPERTS = "olmoe"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
-SIGMOID_EXPERTS = {"router": "sigmoid", "shared_expert_intermediate_size": 16}
+SIGMOID_EXPERTS = {"router": "sigmoid", "shared_expert_intermediate_size": 48}
 REMOTE = f"s3://{BUCKET}"
 # In the first of two stages; otherwise the MLPs.
 FROZEN = {"retro": "base"} | dict.fromkeys(HYBRIDS, "attention")

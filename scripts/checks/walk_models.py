@@ -116,7 +116,7 @@ class Walk:
             model = {"model_type": model_type, "vocab_size": VOCAB}
             api.plan(api.recipe_from(self.recipe("scratch", init_from=None, model=model)))
         except InputError as refusal:
-            return f"No toy checkpoint could be built, and from scratch: {self.plainly(refusal)}"
+            return f"Tried only from scratch: {self.plainly(refusal)}"
         return None
 
     # What every model must do.

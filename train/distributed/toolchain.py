@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import sysconfig
+import warnings
 from pathlib import Path
 
 import torch
@@ -52,7 +53,9 @@ def import_failure(module: str) -> str | None:
     Kernels built for another torch install well and fail only here.
     """
     try:
-        importlib.import_module(module)
+        # fla warns that it finds no GPU, which the caller knows.
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)
     except Exception as error:  # loaders and Triton raise OSError, RuntimeError and more
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return None

@@ -75,6 +75,13 @@ class DDP(Engine):
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.world.accelerator.no_sync(self.wrapped)
 
+    def backward(self, loss: Tensor) -> None:
+        # A checkpoint within `torch.compile` lies inside the block's own swap. Where the compiler
+        # gives up on the block, it is recomputed eagerly, and must still find the working copies.
+        may_recompute_inside = self.runtime.recompute and self.runtime.compiled
+        with self.working.in_place() if may_recompute_inside else nullcontext():
+            loss.backward()
+
     def grad_norm(self) -> Tensor:
         return total_norm(self.masters[name].grad for name in self.groups)
 

@@ -8,6 +8,7 @@ copy's gradient goes straight into the master's, so micro-batches add up in fp32
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ class WorkingWeights:
         self.kept_in_fp32 = set(kept_in_fp32)
         self.fused = model.fused_projections()
         self.copies: dict[Tensor, Tensor] = {}  # by master
+        self.slots: list[Slot] = []
         self.stale: set[Tensor] = set()  # the masters whose gradient is the last step's
         if dtype == torch.float32:
             return
@@ -50,8 +52,14 @@ class WorkingWeights:
         done = set[nn.Module]()
         for unit in (*model.blocks, model):
             modules = [module for module in unit.modules() if module not in done]
-            self._swap_during_forward(unit, list(self._slots(modules)))
+            slots = list(self._slots(modules))
+            self._swap_during_forward(unit, slots)
+            self.slots += slots
             done.update(modules)
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """Within the block, every module finds its working copy."""
+        return self._swapped(self.slots)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -102,15 +110,20 @@ class WorkingWeights:
         forward = unit.forward
 
         def forward_on_copies(*arguments: Any, **options: Any) -> Any:
-            for slot in slots:
-                slot.holder[slot.name] = _StandIn.apply(self, slot, *slot.masters)
-            try:
+            with self._swapped(slots):
                 return forward(*arguments, **options)
-            finally:  # a recomputation ends early, by an exception
-                for slot in slots:
-                    slot.holder[slot.name] = slot.usual
 
         unit.forward = forward_on_copies
+
+    @contextmanager
+    def _swapped(self, slots: list[Slot]) -> Iterator[None]:
+        for slot in slots:
+            slot.holder[slot.name] = _StandIn.apply(self, slot, *slot.masters)
+        try:
+            yield
+        finally:  # a recomputation ends early, by an exception
+            for slot in slots:
+                slot.holder[slot.name] = slot.usual
 
 
 class _StandIn(torch.autograd.Function):

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from tokenmill.modeling import TokenmillForCausalLM, matmul
 from tokenmill.modeling.experts import SparseMLP
+from tokenmill.modeling.fla_kernels import fla_runs_on
 from tokenmill.modeling.layers import SharedInput
 from tokenmill.modeling.modeling_tokenmill import Stretch
+from tokenmill.modeling.recurrent import Recurrent
 from tokenmill.train.config.runtime import Runtime
 from tokenmill.train.distributed.mesh import TENSOR, Mesh
 from tokenmill.train.distributed.world import World
@@ -158,6 +160,8 @@ class NativePart(ModelPart):
 
         if self.sparse_mlps:
             self._speed_up_experts(runtime)
+        if self._has_plain_scan(runtime):  # at which the graph breaks
+            self.recomputes_within_graph = False
 
         if runtime.compiled:
             self.compile_blocks(runtime)
@@ -166,6 +170,12 @@ class NativePart(ModelPart):
         # The compiler would fuse these steps itself.
         elif not runtime.on_gpu and has_kernels(runtime.dtype):
             native_kernels.use_pointwise_kernels(self, self.config.hidden_act)
+
+    def _has_plain_scan(self, runtime: Runtime) -> bool:
+        mixers = (module for module in self.modules() if isinstance(module, Recurrent))
+        return any(
+            not fla_runs_on(runtime.device_type, mixer.key_width, mixer.kind) for mixer in mixers
+        )
 
     def _speed_up_experts(self, runtime: Runtime) -> None:
         # Wherever the host needs the groups' sizes, the graph breaks.

@@ -54,6 +54,16 @@ def test_recomputing_a_block_in_bf16_changes_no_gradient(tmp_path, shard):
     assert metrics(recomputed, "grad_norm") == metrics(kept, "grad_norm")
 
 
+def test_a_block_that_the_compiler_gives_up_on_is_recomputed_on_its_working_copies(tmp_path, shard):
+    settings = {"precision": "bf16", "compile": True, "budget__steps": 3}
+    with torch.compiler.set_stance("force_eager"):
+        kept, recomputed = (
+            run(toy(tmp_path / str(on), shard, activation_checkpointing=on, **settings)) for on in (False, True)
+        )
+    assert "compiled" in (recomputed / "train.log").read_text()
+    assert metrics(recomputed, "grad_norm") == metrics(kept, "grad_norm")
+
+
 def test_fused_matmuls_keep_no_copy_of_their_weights_and_change_no_gradient():
     plain, ids = build_model(attention_bias=True), random_ids(1, 4)
     fused = copy.deepcopy(plain)
