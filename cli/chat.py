@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokenmill import InputError
-from tokenmill.cli.common import ModelName, count_option, precision_named
+from tokenmill.cli.common import ModelName, Precision, Seed, count_option, precision_named
 from tokenmill.common.terminal import stderr, stdout
 
 NEW = "/new"
@@ -22,14 +22,13 @@ def chat(
         str | None, typer.Option(metavar="TEXT", help="Answer this one message, and exit.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    max_new_tokens: Annotated[int, count_option("For each answer.")] = 512,
+    max_new_tokens: Annotated[int, count_option("The most tokens in each answer.")] = 512,
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="0 is greedy; by default the model's own.")
+        float | None,
+        typer.Option(min=0, help="The sampling temperature; by default the model's. 0 is greedy."),
     ] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**63, help="By default a new one each time.")
-    ] = None,
-    precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    seed: Seed = None,
+    precision: Precision = "fp32",
 ) -> None:
     """Chat with a model. Each line that you type is a turn."""
     precision_named(precision)

@@ -34,6 +34,13 @@ def count_option(help_text: str) -> Any:
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a Hub id.")
 ]
+Seed = Annotated[
+    int | None,
+    typer.Option(min=0, max=2**63, help="Makes sampling repeatable; by default it is random."),
+]
+Precision = Annotated[
+    str, typer.Option(metavar="P", help="The precision to compute in: fp32, bf16 or fp16.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
 

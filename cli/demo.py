@@ -19,9 +19,10 @@ PROMPT = "def read(self, size):"
 
 
 def demo(
-    output: Annotated[Path, typer.Option(metavar="DIR", help="Where everything goes.")] = Path(
-        "runs/demo"
-    ),
+    output: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="The folder for the tokenizer, the data and the run."),
+    ] = Path("runs/demo"),
     minutes: Annotated[float, typer.Option(min=0.05, metavar="M", help="How long to train.")] = 3.0,
 ) -> None:
     """Tokenize, pack, train and sample, on text that needs no download."""

@@ -12,6 +12,8 @@ from rich.table import Table
 from tokenmill import InputError, api
 from tokenmill.cli.common import (
     ModelName,
+    Precision,
+    Seed,
     count,
     count_option,
     one_line,
@@ -24,10 +26,15 @@ from tokenmill.common.terminal import stdout
 from tokenmill.eval.request import SUITES, Request
 
 Tasks = Annotated[
-    list[str] | None, typer.Option(metavar="A,B", help="lm-eval's tasks, or passkey.")
+    list[str] | None,
+    typer.Option(metavar="A,B", help="Tasks to score: any of lm-eval's, or passkey."),
 ]
-SuiteName = Annotated[str | None, typer.Option(metavar="S", help=f"{', '.join(SUITES)}.")]
-IncludePath = Annotated[str | None, typer.Option(metavar="DIR", help="Further task files.")]
+SuiteName = Annotated[
+    str | None, typer.Option(metavar="S", help=f"A fixed set of tasks: {', '.join(SUITES)}.")
+]
+IncludePath = Annotated[
+    str | None, typer.Option(metavar="DIR", help="A folder of your own lm-eval task files.")
+]
 
 
 def _words(given: list[str] | None) -> list[str]:
@@ -57,7 +64,7 @@ def evaluate(
         str | None, typer.Option(metavar="DIR", help="Benchmark data, from `tokenmill data fetch`.")
     ] = None,
     limit: Annotated[
-        int | None, count_option("Examples per task; for perplexity, windows.")
+        int | None, count_option("Score only this many examples per task, or windows of text.")
     ] = None,
     fewshot: Annotated[
         int, typer.Option(min=0, max=1000, metavar="N", help="Solved examples before each prompt.")
@@ -70,31 +77,43 @@ def evaluate(
         typer.Option(metavar="FILE", help="Write the scores here, as JSON."),
     ] = None,
     text: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Text, for perplexity.")
+        list[str] | None, typer.Option(metavar="PATH", help="Measure perplexity on this text.")
     ] = None,
     tokens: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Token data, for perplexity.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Measure perplexity on this token data."),
     ] = None,
     reference: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="With --text, for LongPPL.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Measure LongPPL on the text. This model picks the key tokens."
+        ),
     ] = None,
-    short_context: Annotated[int, count_option("LongPPL's short context.")] = 4096,
+    short_context: Annotated[
+        int, count_option("For LongPPL, the context that the full one is compared with.")
+    ] = 4096,
     prompts: Annotated[
-        str | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and reference.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Generate answers to these JSON Lines of `prompt` and `reference`."
+        ),
     ] = None,
     metric: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="For --prompts: a Hub name or a script."),
+        typer.Option(
+            metavar="NAME", help="An `evaluate` metric for the answers: a Hub name or a script."
+        ),
     ] = None,
-    max_new_tokens: Annotated[int, count_option("For --prompts.")] = 64,
+    max_new_tokens: Annotated[int, count_option("The most tokens in each answer.")] = 64,
     context: Annotated[
         int | None, count_option("The context length; by default the model's, up to 4,096.")
     ] = None,
     lengths: Annotated[
-        list[str] | None, typer.Option(metavar="N,N", help="For RULER and passkey.")
+        list[str] | None,
+        typer.Option(metavar="N,N", help="The context lengths that RULER and passkey try."),
     ] = None,
-    batch_size: Annotated[int | None, count_option("For lm-eval's tasks.")] = None,
-    precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    batch_size: Annotated[int | None, count_option("The batch size of lm-eval's tasks.")] = None,
+    precision: Precision = "fp32",
     include_path: IncludePath = None,
 ) -> None:
     """Score one or more models on benchmarks, on text, or on your own prompts."""
@@ -168,7 +187,9 @@ def _table_of(files: list[dict[str, Any]]) -> Table:
 
 
 def fetch(
-    output: Annotated[Path, typer.Option(metavar="DIR", help="For `tokenmill eval --data`.")],
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder to write, for `tokenmill eval --data`.")
+    ],
     tasks: Tasks = None,
     suite: SuiteName = None,
     include_path: IncludePath = None,
@@ -189,19 +210,28 @@ def generate(
         str, typer.Option(metavar="TEXT", help="The text to continue; by default a new document.")
     ] = "",
     max_new_tokens: Annotated[int, count_option("The most tokens to generate.")] = 200,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.8,
-    top_k: Annotated[int, typer.Option(min=0, help="0 is no limit.")] = 40,
-    top_p: Annotated[float, typer.Option(min=1e-6, max=1)] = 1.0,
-    repetition_penalty: Annotated[float, typer.Option(min=0.01)] = 1.0,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**63, help="By default a new one each time.")
-    ] = None,
-    precision: Annotated[str, typer.Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    temperature: Annotated[
+        float, typer.Option(min=0, help="The sampling temperature. 0 is greedy.")
+    ] = 0.8,
+    top_k: Annotated[
+        int, typer.Option(min=0, help="Sample from this many likeliest tokens. 0 is no limit.")
+    ] = 40,
+    top_p: Annotated[
+        float, typer.Option(min=1e-6, max=1, help="The probability mass for nucleus sampling.")
+    ] = 1.0,
+    repetition_penalty: Annotated[
+        float, typer.Option(min=0.01, help="Above 1, repeated tokens become less likely.")
+    ] = 1.0,
+    seed: Seed = None,
+    precision: Precision = "fp32",
     store: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For retrieval; by default the run's.")
+        Path | None, typer.Option(metavar="DIR", help="The retrieval store; by default the run's.")
     ] = None,
     neighbors: Annotated[
-        int | None, typer.Option(min=0, max=1000, help="For each chunk; 0 retrieves nothing.")
+        int | None,
+        typer.Option(
+            min=0, max=1000, help="Neighbours to retrieve per chunk. 0 turns retrieval off."
+        ),
     ] = None,
     show_passages: Annotated[
         bool, typer.Option("--show-passages", help="List what was retrieved.")

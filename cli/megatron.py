@@ -18,13 +18,13 @@ def import_megatron(
         list[str],
         typer.Argument(
             metavar="FILE | -- FLAGS...",
-            help="A file or job log with the command line, or the flags.",
+            help="A script or job log with Megatron's command line, or its flags after --.",
         ),
     ],
     output: Annotated[Path, typer.Option(metavar="RECIPE", help="The YAML file to write.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, on top of the flags."),
+        typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key, overriding the flags."),
     ] = None,
     train: Annotated[
         bool, typer.Option("--train", help="Also train the recipe, under the current launcher.")

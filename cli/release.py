@@ -35,17 +35,23 @@ def export(
         typer.Option(metavar="T", help="For gguf: f32, f16, bf16 or q8_0; by default the model's."),
     ] = None,
     scores: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Further scores for the card.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Add a file from `tokenmill eval --output` to the model card."
+        ),
     ] = None,
     license_id: Annotated[
-        str | None, typer.Option("--license", metavar="ID", help="As in apache-2.0.")
+        str | None,
+        typer.Option(
+            "--license", metavar="ID", help="The model card's license, such as apache-2.0."
+        ),
     ] = None,
     push: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to this Hub repository.")
     ] = None,
     public: Annotated[
         bool,
-        typer.Option("--public", help="A repository that --push creates is otherwise private."),
+        typer.Option("--public", help="Make a new repository public; by default it is private."),
     ] = False,
 ) -> None:
     """Export a model for the Hub, Transformers or llama.cpp, and verify its logits."""
@@ -74,11 +80,16 @@ def quantize(
         str | None, typer.Option(metavar="PATH", help="Token data to measure it on instead.")
     ] = None,
     group_size: Annotated[
-        int | None, count_option("Weights that share a scale; 32 for 4 bits, a row for 8.")
+        int | None,
+        count_option("Weights per scale; by default 32 for 4 bits, and a whole row for 8."),
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Tokens for GPTQ; 8192 for 4 bits. 0 only rounds."),
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Tokens to calibrate GPTQ on; by default 8192 for 4 bits. 0 skips GPTQ.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

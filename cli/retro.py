@@ -84,12 +84,18 @@ def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
     model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="By default the recipe's run.")
+        str | None,
+        typer.Option(
+            "--model", metavar="MODEL", help="The model to score; by default the recipe's run."
+        ),
     ] = None,
     baseline: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A plain model, on the same tokens.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Also score this model without retrieval, on the same tokens."
+        ),
     ] = None,
-    limit: Annotated[int | None, count_option("Validation samples; by default all.")] = None,
+    limit: Annotated[int | None, count_option("Score only this many validation samples.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score the validation data with true neighbours, random ones and none."""

@@ -12,7 +12,11 @@ from tokenmill.common.terminal import stdout
 def slurm(
     recipe: RecipeName,
     cluster: Annotated[
-        str, typer.Option(metavar="FILE", help="A YAML file, or a shipped one: lumi or nvidia.")
+        str,
+        typer.Option(
+            metavar="FILE",
+            help="The cluster's settings: a YAML file, or the shipped lumi or nvidia.",
+        ),
     ],
     overrides: Annotated[
         list[str] | None,

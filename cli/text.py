@@ -28,7 +28,8 @@ Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag 
 Format = Annotated[
     str | None,
     typer.Option(
-        metavar="F", help="text, jsonl, csv, tsv, parquet or arrow; by default from the name."
+        metavar="F",
+        help="text, jsonl, csv, tsv, parquet or arrow; by default the file's extension decides.",
     ),
 ]
 SplitOn = Annotated[
@@ -39,7 +40,9 @@ SplitOn = Annotated[
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(metavar="E", help="For text that is not UTF-8 or UTF-16, as in cp1252."),
+    typer.Option(
+        metavar="E", help="The encoding of text that is not UTF-8 or UTF-16, such as cp1252."
+    ),
 ]
 SkipBroken = Annotated[
     bool, typer.Option("--skip-broken", help="Skip records that cannot be parsed.")
@@ -117,7 +120,7 @@ def pack(
         float, typer.Option(help="The share of documents to hold out.")
     ] = 0.0,
     shard_tokens: Annotated[
-        int, count_option("Tokens per file; a kill loses at most one.")
+        int, count_option("Tokens per shard. If packing is killed, at most one shard is redone.")
     ] = 100_000_000,
     column: Column = None,
     subset: Subset = None,

@@ -16,7 +16,9 @@ from tokenmill.common.terminal import stdout
 
 def sweep(
     recipe: RecipeName,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or this sweep's own.")],
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="A new folder, or that of the sweep to resume.")
+    ],
     overrides: Overrides = None,
     vary: Annotated[
         list[str] | None,
@@ -26,7 +28,10 @@ def sweep(
         int | None, count_option("Trials at a time; by default one for each GPU, or one.")
     ] = None,
     cluster: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Submit the trials to Slurm, as an array.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Submit the trials as a Slurm array, with this cluster file."
+        ),
     ] = None,
 ) -> None:
     """Train a grid of settings, or resume it, and rank the trials."""
@@ -75,7 +80,8 @@ def fit(
     runs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="RUN_OR_SWEEP_OR_CSV...", help="A CSV has the columns parameters, tokens, loss."
+            metavar="RUN_OR_SWEEP_OR_CSV...",
+            help="Runs, sweeps, or CSV files with the columns parameters, tokens and loss.",
         ),
     ],
     predict: Annotated[
