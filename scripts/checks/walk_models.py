@@ -231,6 +231,9 @@ FEATURES: dict[str, Callable[[Walk], None]] = {
     "ddp": lambda walk: walk.check_layout(engine="ddp"),
     "zero2": lambda walk: walk.check_layout(engine="zero2"),
     "zero3": lambda walk: walk.check_layout(engine="zero3"),
+    "selective": lambda walk: walk.check_layout(
+        engine="zero3", activation_checkpointing="selective"
+    ),
     "compile": lambda walk: walk.check_layout(engine="fsdp2", compile=True),
 }
 IN_THE_TABLE = ("isolation", "tensor", "pipeline")

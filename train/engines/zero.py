@@ -20,11 +20,13 @@ import torch
 from torch import Tensor
 
 from tokenmill import needs_extra
+from tokenmill.common.patching import replaced
 from tokenmill.release.weights import Region
 from tokenmill.train.distributed import launcher
 from tokenmill.train.engines.base import GRADIENT, WEIGHT, Engine, total_norm
 from tokenmill.train.matrix_optimizer import Piece, chunk_of
 from tokenmill.train.models.adapter import ModelPart
+from tokenmill.train.models.micro_batch import MicroBatch
 from tokenmill.train.optim.groups import ADAMW, allocate_state, build_optimizer
 
 LARGEST_BUCKET = 200_000_000  # elements
@@ -93,6 +95,8 @@ class Zero(Engine):
             "stage": runtime.engine_kind.shards,
             "overlap_comm": self.overlaps,
             "reduce_bucket_size": min(parameters, LARGEST_BUCKET),
+            # It would replace torch's `linear` in the whole process. See `Zero3.summed_loss`.
+            "memory_efficient_linear": False,
         }
         # Other optimizers step their whole group at once, so ZeRO-3 must not divide it.
         if self.settings.name != ADAMW:
@@ -256,9 +260,7 @@ class Zero3(Zero):
     def build_model(self) -> ModelPart:
         from transformers.initialization import no_init_weights
 
-        sharded_init = self.deepspeed.zero.Init(
-            config_dict_or_path=self.deepspeed_config(), mem_efficient_linear=False
-        )
+        sharded_init = self.deepspeed.zero.Init(config_dict_or_path=self.deepspeed_config())
         with sharded_init, no_init_weights():
             model = self.adapter.build(self.runtime.attention, self.groups)
         # As a leaf, each block is gathered in one collective.
@@ -273,6 +275,19 @@ class Zero3(Zero):
         for weight in model.weights_read_directly():
             self.deepspeed.zero.register_external_parameter(model, weight)
         return self.prepare(model)
+
+    def summed_loss(self, micro: MicroBatch) -> Tensor:
+        """torch's `linear` saves a view of the gathered weight, which would keep that in memory.
+
+        DeepSpeed's saves the parameter itself. A recomputed block saves neither, and must not use
+        DeepSpeed's: that adds the bias in place, to a result that selective recomputation keeps.
+        """
+        from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+        if self.runtime.recompute:
+            return super().summed_loss(micro)
+        with replaced(torch.nn.functional, linear=zero3_linear_wrap):
+            return super().summed_loss(micro)
 
     def masters(self) -> list[Tensor]:
         return self.zero.fp32_partitioned_groups_flat

@@ -134,10 +134,13 @@ class ModelPart(nn.Module, ABC):
 
         It wraps what each block's `forward` is by now, and none of its hooks.
         """
+        # The compiler may recompute a router with other rounding, and so choose other experts.
+        # Elsewhere the top-k repeats exactly, and some stock routers overwrite its result.
+        keeps_top_k = runtime.compiled and self.recomputes_within_graph
         for block in self.blocks:
             if runtime.recompute == "selective":
                 widest = self._widest_output(block) // runtime.parallel.tensor
-                block.forward = selectively_recomputed(block.forward, widest)
+                block.forward = selectively_recomputed(block.forward, widest, keeps_top_k)
             else:
                 block.forward = fully_recomputed(block.forward)
 
