@@ -72,7 +72,8 @@ def speed_of(workload: str) -> Callable[[Runs], Iterator[Finding]]:
         if ON_GPU:
             figures = throughput.compare(throughput.WORKLOADS[workload], peers, rounds=5)
         else:
-            figures = throughput.compare(throughput.WORKLOADS["toy"], peers[:1], rounds=1)
+            peers = peers[:1]
+            figures = throughput.compare(throughput.WORKLOADS["toy"], peers, rounds=1)
         ours = figures[throughput.OURS]
         is_h100 = "H100" in hardware.find_device().name
         targets = {

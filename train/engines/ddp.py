@@ -80,7 +80,7 @@ class DDP(Engine):
         # gives up on the block, it is recomputed eagerly, and must still find the working copies.
         may_recompute_inside = self.runtime.recompute and self.runtime.compiled
         with self.working.in_place() if may_recompute_inside else nullcontext():
-            loss.backward()
+            super().backward(loss)
 
     def grad_norm(self) -> Tensor:
         return total_norm(self.masters[name].grad for name in self.groups)
