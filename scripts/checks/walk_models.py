@@ -262,6 +262,7 @@ def table(verdicts: list[Finding]) -> str:
         if verdict.refusal:
             # Without the advice at its end, and without Transformers' own words.
             reason = re.split(r"\. [A-Z]|: (?:Class val|ValueE|KeyE)", verdict.refusal)[0]
+            reason = re.sub(r"In the recipe's model.*", "Transformers rejects its config", reason)
             reason = reason.removesuffix(".")
             reason = re.sub(r", of type [\w-]+,", "", reason)
             refused[reason].append(f"`{verdict.model_type}`")

@@ -145,6 +145,11 @@ class StockAdapter(ModelAdapter):
                 f"A {kind} writes to a cache in each pass, so a recomputed one would do so twice. "
                 "Set activation_checkpointing=false."
             )
+        if runtime.engine == "zero3" and not self.findings.blocks_suit_backward_hooks:
+            raise InputError(
+                f"A {kind} calls a block more than once, or only with keyword arguments, so ZeRO-3 "
+                "cannot tell when the block's gradients are complete. Use engine=fsdp2."
+            )
         self._autocast = runtime.dtype if self.trial.needs_autocast(runtime.dtype) else None
         scalars = [name for name, shape in self.shapes.items() if not shape]
         if scalars and (runtime.engine == "fsdp2" or runtime.parallel.is_used):

@@ -42,6 +42,9 @@ class Findings:
     auxiliary: Auxiliary
     hands_on_only_hidden_states: bool  # from block to block
     blocks_get_a_cache: bool  # though none is asked for
+    # Whether a block's backward hook runs once, after all of its gradients are there. That takes
+    # one call of each block, with a positional argument that needs a gradient.
+    blocks_suit_backward_hooks: bool
     kept_numbers: float  # the elements that all blocks save for the backward pass, per token
 
 
@@ -244,6 +247,7 @@ class TrialPass:
                 "hand, where no engine sees them. Choose another model."
             )
         parameters = model.named_parameters(remove_duplicate=False)
+        is_looped = any(calls > 1 for calls in watch.calls.values())
         return Findings(
             block_calls=watch.whole_blocks(),
             reached={name for name, parameter in parameters if parameter in leaves},
@@ -254,6 +258,7 @@ class TrialPass:
             auxiliary=auxiliary,
             hands_on_only_hidden_states=watch.hands_on_only_hidden_states,
             blocks_get_a_cache=watch.blocks_get_a_cache,
+            blocks_suit_backward_hooks=watch.inputs_are_positional and not is_looped,
             kept_numbers=watch.kept_bytes / self.dtype.itemsize / self.ids.numel(),
         )
 

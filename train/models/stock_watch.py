@@ -23,6 +23,7 @@ class PassWatch:
         self.last_output: Any = None
         self.hands_on_only_hidden_states = True
         self.blocks_get_a_cache = False
+        self.inputs_are_positional = True
         self.head_node: Any = None
         self.has_used_loss_function = False
         self.weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
@@ -70,6 +71,8 @@ class PassWatch:
             self.hands_on_only_hidden_states = False
         if any(isinstance(each, Cache) for each in (*others, *options.values())):
             self.blocks_get_a_cache = True
+        if not any(torch.is_tensor(each) and each.requires_grad for each in arguments):
+            self.inputs_are_positional = False
         self.calls[name] += 1
         self.running.append(name)
 

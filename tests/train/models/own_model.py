@@ -12,6 +12,8 @@ class OwnConfig(PreTrainedConfig):
     hidden_size: int = 16
     penalty: float = 0.0
     peeks: bool = False
+    loops: int = 1
+    by_keyword: bool = False
     tie_word_embeddings: bool = True
 
 
@@ -55,8 +57,8 @@ class OwnForCausalLM(PreTrainedModel):
 
     def forward(self, input_ids, labels=None):
         x = self.embedding(input_ids)
-        for block in self.blocks:
-            x = block(x, input_ids)
+        for block in [*self.blocks] * self.config.loops:
+            x = block(x=x, ids=input_ids) if self.config.by_keyword else block(x, input_ids)
         logits, loss = self.head(x), None
         if labels is not None:
             loss = nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])

@@ -205,6 +205,13 @@ def test_idle_and_routed_weights_of_an_own_class_hang_no_engine(engine, shard, t
     assert tensors(tmp_path / "two" / "final")["blocks.0.idle.weight"].equal(start.blocks[0].idle.weight), "undecayed"
 
 
+@pytest.mark.parametrize("calls", [{"loops": 2}, {"by_keyword": True}], ids=["looped", "by-keyword"])
+def test_zero3_refuses_blocks_whose_backward_hook_would_run_too_early(calls, shard, tmp_path):
+    pytest.importorskip("deepspeed")
+    with pytest.raises(InputError, match="Use engine=fsdp2"):
+        run(toy(tmp_path / "run", shard, **OWN | {"model": OWN["model"] | calls}, engine="zero3"))
+
+
 def test_its_buffers_are_state_that_a_resume_keeps_and_a_skipped_step_does_not_change(shard, tmp_path, monkeypatch):
     spoil_steps(monkeypatch, [2])
     whole = run(toy(tmp_path / "whole", shard, **OWN, budget__steps=4))
