@@ -98,12 +98,16 @@ def read_versioned(path: Readable, newest: int) -> dict[str, Any]:
         raise InputError(
             f"{path} is damaged or not tokenmill's ({error!r}). Restore it, or use another path."
         ) from error
+    require_known_version(str(path), version, newest)
+    return content
+
+
+def require_known_version(location: str, version: int, newest: int) -> None:
     if version > newest:
         raise InputError(
-            f"{path} has format version {version}, and this release reads {newest}. Upgrade "
+            f"{location} has format version {version}, and this release reads {newest}. Upgrade "
             "tokenmill."
         )
-    return content
 
 
 def sync_folder(folder: Path) -> None:

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 
 from tokenmill import InputError
 from tokenmill.common import ownership
+from tokenmill.common.files import require_known_version
 from tokenmill.common.ownership import CHECKSUMS
 from tokenmill.common.policies import Incidental
 from tokenmill.common.retries import with_retries
@@ -81,11 +82,7 @@ class Mirror:
             return None
         # Not `read_versioned`, which would take a passing network error for damage.
         record = json.loads(self.files.cat_file(path))
-        if record["version"] > VERSION:
-            raise InputError(
-                f"{self.url} has format version {record['version']}, and this release reads "
-                f"{VERSION}. Upgrade tokenmill."
-            )
+        require_known_version(self.url, record["version"], VERSION)
         return record["run_id"]
 
     def claim(self, run_id: str) -> None:
