@@ -34,11 +34,7 @@ def plan(
     ] = None,
 ) -> None:
     """Show what a recipe will do and cost, without training."""
-    from tokenmill.train.config.combinations import check_combinations
-
-    loaded = api.load_recipe(recipe, overrides or ())
-    check_combinations(loaded)  # planning takes seconds to import torch
-    result = api.plan(loaded, devices=devices, mfu=mfu, gpu=gpu)
+    result = api.plan(api.load_recipe(recipe, overrides or ()), devices=devices, mfu=mfu, gpu=gpu)
     if as_json:
         return print_json(result)
     from tokenmill.train.setup.preamble import describe_sources

@@ -172,6 +172,9 @@ def plan(
     recipe: Recipe, devices: int | None = None, mfu: float | None = None, gpu: str | None = None
 ) -> dict[str, Any]:
     """What a recipe will do and cost, as `tokenmill plan --json` prints it."""
+    from tokenmill.train.config.combinations import check_combinations
+
+    check_combinations(recipe)  # before the planner, which takes seconds to import torch
     from tokenmill.tools import plan as planning
 
     return planning.plan(recipe, devices, mfu, gpu)
