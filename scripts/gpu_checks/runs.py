@@ -15,6 +15,7 @@ from tokenmill.common.run_layout import METRICS, read_metrics
 from tokenmill.common.yaml_files import setting
 from tokenmill.scripts.measure import throughput
 from tokenmill.train.config.recipe import Recipe
+from tokenmill.train.monitor.metrics import Metrics
 from tokenmill.train.pretrain import train
 from tokenmill.train.recipe_files import load_recipe, recipe_from
 
@@ -23,7 +24,6 @@ HALF_TOLERANCE = 2e-2
 
 # What was checked, the error (None if it could not run), and the largest error allowed.
 Finding = tuple[str, float | None, float]
-Metrics = dict[str, Any]  # of one step
 
 
 def relative(actual: Tensor, expected: Tensor) -> float:
